@@ -1,0 +1,118 @@
+"""Errors for bad input.
+
+Each is the natural built-in type and also the type that GraphBolt raises for the same mistake, so
+``except`` clauses written for either catch it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import operator
+import os
+import sys
+import warnings
+from types import FrameType, ModuleType
+from typing import Any
+
+
+class BadValueError(ValueError, AssertionError):
+    """An argument has a wrong value."""
+
+
+class BadTypeError(TypeError, AssertionError):
+    """An argument has a wrong type or dtype."""
+
+
+class BadGraphError(ValueError, RuntimeError):
+    """A graph's arrays contradict each other."""
+
+
+class BadIdError(IndexError, ValueError, RuntimeError):
+    """An ID is outside its range."""
+
+
+class UnknownNameError(KeyError, ValueError, AssertionError, RuntimeError):
+    """There is no type, attribute or feature of that name."""
+
+    __str__ = Exception.__str__  # KeyError would print the message in quotes
+
+
+class SizeOverflowError(ValueError, RuntimeError):
+    """A batch or graph is larger than its fixed size."""
+
+
+class TooLargeError(MemoryError, ValueError):
+    """The arguments ask for more memory than the machine has."""
+
+
+class GBWarning(UserWarning):
+    """The category of gbpipes' warnings."""
+
+
+def gb_warning(message: str, category: type[Warning] = GBWarning) -> None:
+    """Issue a warning that points at the nearest caller outside gbpipes."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("gbpipes."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def check_int(name: str, value: Any, minimum: int | None = None) -> int:
+    """Return ``value`` as a Python int, refusing floats, bools and anything below ``minimum``."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise BadTypeError(f"{name} must be an integer, but is {describe(value)}.")
+    if minimum is not None and not minimum <= number < 2**63:
+        bound = f"at least {minimum}" if number < minimum else "below 2**63"
+        raise BadValueError(f"{name} must be {bound}, but is {number}.")
+    return number
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Return ``value`` as a bool. Anything but a truth value is most likely a misplaced argument."""
+    if value is None or getattr(value, "ndim", 0) > 0 or value not in (True, False):
+        raise BadTypeError(f"{name} must be True or False, but is {describe(value)}.")
+    return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    """Return ``value`` if it is one of ``choices``."""
+    if not isinstance(value, str) or value not in choices:
+        raise BadValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {describe(value)}.")
+    return value
+
+
+def check_fits_memory(num_bytes: int, what: str, remedy: str) -> None:
+    """Refuse an allocation beyond the machine's memory, which the system might grant and then kill us for."""
+    if num_bytes < 2**28 or not hasattr(os, "sysconf"):
+        return
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if num_bytes > total:
+        raise TooLargeError(
+            f"{what} would take {num_bytes / 2**30:,.1f} GiB, but this machine has "
+            f"{total / 2**30:,.1f} GiB of memory. {remedy}"
+        )
+
+
+def describe(value: Any) -> str:
+    """A short account of a value, for an error message."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"a {type(value).__name__} of shape {tuple(value.shape)} and dtype {value.dtype}"
+    if value is None or isinstance(value, (str, int, float)):
+        return repr(value)
+    return f"a {type(value).__name__}"
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {module}, which cannot be imported ({error}). "
+            f"Install gbpipes with its '{extra}' extra: pip install '.[{extra}]' in a checkout."
+        ) from error

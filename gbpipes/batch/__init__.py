@@ -1,0 +1,1 @@
+"""The records that flow through a pipe, and the item sets that they start from."""

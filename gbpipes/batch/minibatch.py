@@ -1,0 +1,240 @@
+"""The record that every stage fills in."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from gbpipes._errors import BadTypeError
+from gbpipes._types import by_type, restore
+from gbpipes.batch.links import Links, is_old, links_of
+from gbpipes.batch.record import Record, mover
+
+_SHARED = ("labels", "sampled_subgraphs", "input_nodes", "node_features", "edge_features")
+_FINAL = ("seeds", "indexes", "compacted_seeds")
+_COMPACTED_OLD = ("compacted_node_pairs", "compacted_negative_srcs", "compacted_negative_dsts")
+_OLD = ("seed_nodes", "node_pairs", "negative_srcs", "negative_dsts", *_COMPACTED_OLD)
+_MASKS = ("seeds_mask", "input_nodes_mask")
+FIELDS = frozenset(_SHARED + _FINAL + _OLD + _MASKS)
+
+
+@dataclasses.dataclass(init=False, repr=False)
+class MiniBatch(Record):
+    """A batch of seeds, and what the stages have added to it. Build it with keywords.
+
+    Unset fields are ``None``, and any other attribute may be set too. On a typed graph each field is a dict
+    by node or edge type. Node IDs count within their type; *compacted* IDs are rows of the model's output.
+
+    Attributes:
+        seeds: (N,) nodes, (N, 2) links or (N, M) hyperlinks.
+        labels: A row for each seed.
+        indexes: (N,) for each link, the row of the positive that it belongs to.
+        compacted_seeds: ``seeds`` of links in compacted IDs.
+        sampled_subgraphs: A `SampledSubgraph` for each layer, outermost first.
+        input_nodes: The rows of layer 0.
+        node_features: Tensors at ``input_nodes``, by name or ``(type, name)``.
+        edge_features: For each layer, tensors at its edges, keyed likewise.
+        seeds_mask, input_nodes_mask: ``True`` where the entry is real, after padding. Negatives drawn after
+            sampling set ``seeds_mask`` too.
+        seed_nodes, node_pairs, negative_srcs, negative_dsts: The old dialect's seeds: (N,) nodes, or
+            ``(sources, destinations)`` with (N, R) negatives. ``seeds``, ``indexes`` and ``compacted_seeds``
+            are then derived from these and from their ``compacted_`` forms.
+    """
+
+    _static = ("_padded_fields",)
+
+    labels: Any = None
+    seeds: Any = None
+    indexes: Any = None
+    sampled_subgraphs: Any = None
+    input_nodes: Any = None
+    node_features: Any = None
+    edge_features: Any = None
+    compacted_seeds: Any = None
+    seed_nodes: Any = None
+    node_pairs: Any = None
+    negative_srcs: Any = None
+    negative_dsts: Any = None
+    compacted_node_pairs: Any = None
+    compacted_negative_srcs: Any = None
+    compacted_negative_dsts: Any = None
+    seeds_mask: Any = None
+    input_nodes_mask: Any = None
+
+    def __init__(self, **fields: Any) -> None:
+        if not FIELDS.issuperset(fields):
+            raise BadTypeError(
+                f"MiniBatch has no field {min(fields.keys() - FIELDS)!r}. Its fields are {sorted(FIELDS)}; "
+                "set any other attribute after building it."
+            )
+        self.__dict__.update({name: value for name, value in fields.items() if value is not None})
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FINAL:
+            raise AttributeError(f"This MiniBatch has no attribute {name!r}.")
+        if name == "seeds" and self.node_pairs is None:
+            return self.seed_nodes
+        if name == "indexes":
+            return self._of_links(_indexes, "") if self._has_negatives("") else None
+        return self._of_links(lambda links: torch.stack(links.all_pairs(), 1), name.removesuffix("seeds"))
+
+    def _printed(self) -> list[str]:
+        listed = [*(_OLD if is_old(self) else _FINAL), *_SHARED]
+        return listed + [name for name in super()._printed() if name not in listed]
+
+    def node_ids(self) -> Any:
+        """``input_nodes``."""
+        return self.input_nodes
+
+    def num_layers(self) -> int:
+        """The number of sampled layers."""
+        return len(self.sampled_subgraphs or ())
+
+    def edge_ids(self, layer_id: int) -> Any:
+        """The ``original_edge_ids`` of one layer."""
+        return self.sampled_subgraphs[layer_id].original_edge_ids
+
+    def set_node_features(self, node_features: Any) -> None:
+        """Set ``node_features``."""
+        self.node_features = node_features
+
+    def set_edge_features(self, edge_features: Any) -> None:
+        """Set ``edge_features``."""
+        self.edge_features = edge_features
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> MiniBatch:
+        """Move the batch in place, and return it. In the old dialect, what a model does not read stays behind."""
+        return self._become(self._mapped(mover(device, non_blocking), self._movable()))
+
+    def _movable(self, extra: Iterable[str] = ()) -> list[str] | None:
+        """The attributes that move to a device, or ``None`` for all. Old programs index CPU tensors with the rest."""
+        if self.compacted_node_pairs is not None:
+            seeds: tuple[str, ...] = _COMPACTED_OLD
+        elif self.seed_nodes is not None and self.sampled_subgraphs is not None:
+            seeds = ("seed_nodes",) if self.labels is None else ()
+        else:
+            return None
+        return [*seeds, *(name for name in _SHARED if name != "input_nodes"), *_MASKS, *extra]
+
+    def unpad(self) -> MiniBatch:
+        """The batch exactly as it was before `FixedSizePadder`, with the features fetched since."""
+        from gbpipes.shapes.unpad import unpad
+
+        return unpad(self)
+
+    @property
+    def blocks(self) -> Any:
+        """A DGL block for each layer, built from the layers as they are now."""
+        return self.compute_blocks()
+
+    def compute_blocks(self) -> Any:
+        """`blocks`."""
+        if not self.sampled_subgraphs:
+            return None
+        from gbpipes.interop.dgl import to_blocks
+
+        return to_blocks(self)
+
+    def to_pyg_data(self) -> Any:
+        """The union of the layers as a PyG ``Data``, or ``HeteroData`` if typed."""
+        from gbpipes.interop.pyg import to_pyg_data
+
+        return to_pyg_data(self)
+
+    def to_flat(self) -> Any:
+        """The union of the layers as one graph, for models of the form ``model(x, edge_index)``."""
+        from gbpipes.shapes.flat import to_flat
+
+        return to_flat(self)
+
+    def to_graph_batch(self) -> Any:
+        """The subgraphs of a batch sampled with ``disjoint=True``, as a `GraphBatch`."""
+        from gbpipes.shapes.subgraphs import to_graph_batch
+
+        return to_graph_batch(self)
+
+    # The old dialect's views of a link batch, in compacted IDs.
+
+    @property
+    def positive_node_pairs(self) -> Any:
+        """``(sources, destinations)`` of the positives."""
+        return self.compacted_node_pairs
+
+    @property
+    def negative_node_pairs(self) -> Any:
+        """``(sources, destinations)`` of the negatives, each (N, R)."""
+        if not self._has_negatives():
+            return None
+        return self._of_links(lambda links: tuple(end.contiguous() for end in links.negatives() or ()))
+
+    @property
+    def node_pairs_with_labels(self) -> Any:
+        """``(pairs, labels)``: the given labels, or else ones for the positives and zeros for the negatives."""
+        if self.compacted_node_pairs is None:
+            return None
+        if self.labels is not None:
+            return self.compacted_node_pairs, self.labels
+        if not self._has_negatives():
+            return None
+        typed = isinstance(self.compacted_node_pairs, dict)
+
+        def labels(links: Links) -> torch.Tensor:
+            count = links.sources.shape[0]
+            positive = torch.arange(count * (1 + links.ratio), device=links.sources.device) < count
+            return positive.to(links.sources.dtype if typed else torch.float32)
+
+        return self._of_links(Links.all_pairs), self._of_links(labels)
+
+    @property
+    def positive_node_pairs_mask(self) -> Any:
+        """(N,) ``True`` for the real ones of `positive_node_pairs`."""
+        return self._of_mask(lambda mask, links: mask[: links.sources.shape[0]])
+
+    @property
+    def negative_node_pairs_mask(self) -> Any:
+        """(N, R) ``True`` for the real ones of `negative_node_pairs`."""
+        if not self._has_negatives():
+            return None
+        return self._of_mask(
+            lambda mask, links: mask[links.sources.shape[0] :].view(links.sources.shape[0], links.ratio)
+        )
+
+    @property
+    def node_pairs_with_labels_mask(self) -> Any:
+        """``True`` for the real ones of `node_pairs_with_labels`."""
+        return self.seeds_mask if self.labels is None else self.positive_node_pairs_mask
+
+    def _has_negatives(self, prefix: str = "compacted_") -> bool:
+        return any(links.ratio for links in links_of(self, prefix).values())
+
+    def _of_links(self, view: Callable[[Links], Any], prefix: str = "compacted_") -> Any:
+        if getattr(self, f"{prefix}node_pairs") is None:
+            return None
+        return restore({key: view(links) for key, links in links_of(self, prefix).items()})
+
+    def _of_mask(self, view: Callable[[torch.Tensor, Links], torch.Tensor]) -> Any:
+        if self.seeds_mask is None or self.compacted_node_pairs is None:
+            return None
+        masks = by_type(self.seeds_mask)
+        return restore({key: view(masks[key], links) for key, links in links_of(self, "compacted_").items()})
+
+
+del MiniBatch.seeds, MiniBatch.indexes, MiniBatch.compacted_seeds  # unset, they are derived by __getattr__
+
+
+def _indexes(links: Links) -> torch.Tensor:
+    positives = torch.arange(links.sources.shape[0], device=links.sources.device)
+    return torch.cat([positives, positives.repeat_interleave(links.ratio)])
+
+
+def check_minibatch(batch: Any, stage: str) -> MiniBatch:
+    """Return ``batch`` if it is what ``stage`` works on."""
+    if not isinstance(batch, MiniBatch):
+        raise BadTypeError(
+            f"{stage} needs MiniBatches, but got a {type(batch).__name__}. Give the ItemSet names, such as "
+            "names='seeds', or build a MiniBatch in an earlier stage."
+        )
+    return batch

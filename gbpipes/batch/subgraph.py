@@ -1,0 +1,152 @@
+"""One sampled layer."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe
+from gbpipes._types import as_ids, etype_str_to_tuple
+from gbpipes.batch.record import Record
+
+
+@dataclasses.dataclass(repr=False)
+class CSCFormatBase(Record):
+    """Edges by destination: column ``c`` has the sources ``indices[indptr[c]:indptr[c + 1]]``."""
+
+    indptr: torch.Tensor = None  # type: ignore[assignment]
+    indices: torch.Tensor = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.indptr is None or self.indices is None or not getattr(self.indptr, "is_cpu", True):
+            return  # reading a GPU's tensor would stall it
+        if len(self.indptr) == 0 or self.indptr[-1] != len(self.indices):
+            end = f"ends at {int(self.indptr[-1])}" if len(self.indptr) else "is empty"
+            raise BadValueError(f"indptr must end at len(indices), which is {len(self.indices)}, but {end}.")
+
+
+class PyGLayerData(NamedTuple):
+    """A layer as PyG's bipartite convolutions take it: ``conv(x, edge_index, size=size)``."""
+
+    x: Any
+    edge_index: Any
+    size: Any
+
+
+class SampledSubgraph(Record):
+    """The edges that one hop sampled, from its *rows* (sources) to its *columns* (the hop's seeds).
+
+    Each attribute is a tensor, or on a typed graph a dict by node or edge type.
+
+    Attributes:
+        sampled_csc: The edges. In a batch's layers ``indices`` are positions in the rows; from a graph's
+            own methods they are node IDs.
+        original_column_node_ids: (columns,) node IDs.
+        original_row_node_ids: (rows,) node IDs. The real columns come first.
+        original_edge_ids: (edges,) edge IDs.
+        edges_mask, rows_mask, columns_mask: After padding, ``True`` where the entry is real.
+    """
+
+    sampled_csc: Any = None
+    original_column_node_ids: Any = None
+    original_row_node_ids: Any = None
+    original_edge_ids: Any = None
+    edges_mask: Any = None
+    rows_mask: Any = None
+    columns_mask: Any = None
+
+    def exclude_edges(self, edges: Any, assume_num_node_within_int32: bool = True, async_op: bool = False) -> Any:
+        """A copy without every edge whose (source, destination), in node IDs, is listed in ``edges``.
+
+        The other edges keep their order, and rows and columns stay as they are.
+
+        Args:
+            edges: (N, 2) pairs or ``(sources, destinations)``, or a dict of those by edge type.
+            assume_num_node_within_int32: Has no effect: IDs of any size are compared in full.
+            async_op: Return an object whose ``wait()`` gives the result.
+        """
+        from gbpipes.sampling.exclusion import exclude_edges
+
+        result = exclude_edges(self, edges)
+        return Finished(result) if async_op else result
+
+    def to_pyg(self, x: Any) -> PyGLayerData:
+        """The layer as ``((x, x[:columns]), edge_index, (len(x), columns))``, with dicts if ``x`` is a dict.
+
+        ``edge_index`` is int64 and in CSC order. No shape depends on a tensor's values, so this compiles.
+        """
+        if isinstance(x, dict) != isinstance(self.sampled_csc, dict):
+            wanted = "a dict by node type" if isinstance(self.sampled_csc, dict) else "a tensor"
+            raise BadTypeError(f"x must be {wanted} for this layer, but is {describe(x)}.")
+        if not isinstance(x, dict):
+            columns = self.sampled_csc.indptr.shape[0] - 1
+            return PyGLayerData((x, x[:columns]), edge_index_of(self.sampled_csc), (x.shape[0], columns))
+        targets, edge_index, sizes = {}, {}, {}
+        for edge_type, csc in self.sampled_csc.items():
+            source, _, destination = etype_str_to_tuple(edge_type)
+            if source not in x or destination not in x:
+                raise UnknownNameError(f"x needs both node types of {edge_type!r}, but has {list(x)}.")
+            columns = csc.indptr.shape[0] - 1
+            targets[destination] = x[destination][:columns]
+            edge_index[edge_type], sizes[edge_type] = edge_index_of(csc), (x[source].shape[0], columns)
+        return PyGLayerData((x, targets), edge_index, sizes)
+
+
+@dataclasses.dataclass(repr=False)
+class SampledSubgraphImpl(SampledSubgraph):
+    """The `SampledSubgraph` that samplers make."""
+
+    sampled_csc: Any = None
+    original_column_node_ids: Any = None
+    original_row_node_ids: Any = None
+    original_edge_ids: Any = None
+
+    def __post_init__(self) -> None:
+        for edge_type in self.sampled_csc if isinstance(self.sampled_csc, dict) else ():
+            if not isinstance(edge_type, str):
+                raise BadTypeError(f"The keys of sampled_csc must be strings, but one is {edge_type!r}.")
+            etype_str_to_tuple(edge_type)
+
+
+class Finished:
+    """The handle that ``async_op=True`` returns. The loader's threads do the overlapping, so it is ready."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def wait(self) -> Any:
+        """The result."""
+        return self._value
+
+
+def edge_index_of(csc: CSCFormatBase) -> torch.Tensor:
+    """(2, edges) int64 sources and columns."""
+    columns = torch.repeat_interleave(csc.indptr.diff().long(), output_size=csc.indices.shape[0])
+    return torch.stack([csc.indices.long(), columns])
+
+
+def expand_indptr(
+    indptr: torch.Tensor,
+    dtype: torch.dtype | None = None,
+    node_ids: torch.Tensor | None = None,
+    output_size: int | None = None,
+) -> torch.Tensor:
+    """The column of each edge, or that column's entry in ``node_ids``.
+
+    ``dtype`` defaults to that of ``node_ids``, or else of ``indptr``. Giving the number of edges as
+    ``output_size`` spares a GPU from reporting it.
+
+    >>> expand_indptr(torch.tensor([0, 2, 2, 3]), node_ids=torch.tensor([7, 8, 9])).tolist()
+    [7, 7, 9]
+    """
+    indptr = as_ids("indptr", indptr)
+    if indptr.ndim != 1 or len(indptr) == 0 or (node_ids is not None and len(node_ids) != len(indptr) - 1):
+        raise BadValueError(
+            f"indptr must be a vector with one entry more than there are columns or node_ids, but is "
+            f"{describe(indptr)} and node_ids is {describe(node_ids)}."
+        )
+    columns = torch.repeat_interleave(indptr.diff(), output_size=output_size)
+    values = columns if node_ids is None else node_ids[columns]
+    return values if dtype is None else values.to(dtype)

@@ -1,0 +1,1 @@
+"""The fused CSC graph and its builders."""

@@ -1,0 +1,205 @@
+"""The graph that samplers read."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from gbpipes._errors import BadTypeError, UnknownNameError, describe
+from gbpipes._types import map_tensors
+from gbpipes.graph.methods import SamplingMethods
+from gbpipes.graph.parts import Parts, check_contents, check_layout, checked_attribute
+
+_T = TypeVar("_T")
+
+
+class _Part(Generic[_T]):
+    """A part of the graph. Assigning validates the whole, and changes nothing if that fails."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, graph: Any, owner: type | None = None) -> _T:
+        return self if graph is None else getattr(graph._parts, self.name)  # type: ignore[return-value]
+
+    def __set__(self, graph: FusedCSCSamplingGraph, value: _T) -> None:
+        parts = graph._parts._replace(**{self.name: value})  # type: ignore[arg-type]
+        graph._adopt(parts, read_contents=not self.name.endswith("attributes"))
+
+
+class SamplingGraph:
+    """The base class of graphs that samplers accept."""
+
+
+class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
+    """A graph in compressed sparse columns: column ``v`` lists the sources of the edges into ``v``.
+
+    All node types share one range of *fused* IDs, cut by ``node_type_offset``, and the edges of a column are
+    sorted by type. Dicts by type, in arguments and results, hold IDs that count from 0 within the type.
+    Build one with `from_edges`, or from its arrays with `fused_csc_sampling_graph`, whose arguments this
+    takes and keeps as assignable properties.
+    """
+
+    csc_indptr = _Part[torch.Tensor]()
+    indices = _Part[torch.Tensor]()
+    node_type_offset = _Part[torch.Tensor | None]()
+    type_per_edge = _Part[torch.Tensor | None]()
+    node_type_to_id = _Part[dict[str, int] | None]()
+    edge_type_to_id = _Part[dict[str, int] | None]()
+    node_attributes = _Part[dict[str, torch.Tensor] | None]()
+    edge_attributes = _Part[dict[str, torch.Tensor] | None]()
+
+    def __init__(self, *parts: Any, **named_parts: Any) -> None:
+        self._adopt(Parts(*parts, **named_parts), read_contents=True)
+
+    @classmethod
+    def _trusting(cls, parts: Parts) -> FusedCSCSamplingGraph:
+        """Build without reading the long arrays, which were checked before. Kernels check what they read."""
+        graph = cls.__new__(cls)
+        graph._adopt(parts, read_contents=False)
+        return graph
+
+    def _adopt(self, parts: Parts, read_contents: bool) -> None:
+        parts, schema = check_layout(parts)
+        if read_contents:
+            check_contents(parts)
+        self._parts, self._schema = parts, schema
+        self._derived: dict[Any, Any] = {}  # what samplers have worked out from the parts
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": 1, **self._parts._asdict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != 1:
+            raise ValueError(f"This graph was pickled in format {state['version']}. Upgrade gbpipes to read it.")
+        self._adopt(Parts(*(state[name] for name in Parts._fields)), read_contents=False)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(num_nodes={self.num_nodes}, num_edges={self.num_edges}, "
+            f"node_attributes={list(self.node_attributes or ())}, edge_attributes={list(self.edge_attributes or ())})"
+        )
+
+    @property
+    def total_num_nodes(self) -> int:
+        """The number of nodes of all types."""
+        return self._schema.num_nodes
+
+    @property
+    def total_num_edges(self) -> int:
+        """The number of edges of all types."""
+        return len(self.indices)
+
+    @property
+    def num_nodes(self) -> Any:
+        """The number of nodes: an int, or a dict over all node types."""
+        if self.node_type_to_id is None:
+            return self.total_num_nodes
+        return {name: self._schema.nodes[name].size for name in self.node_type_to_id}
+
+    @property
+    def num_edges(self) -> Any:
+        """The number of edges: an int, or a dict over all edge types."""
+        if not self._schema.typed:
+            return self.total_num_edges
+        ids = self.edge_type_to_id or {}
+        if self.type_per_edge is None:
+            return dict.fromkeys(ids, self.total_num_edges)
+        counts = torch.bincount(self.type_per_edge, minlength=len(ids)).tolist()
+        return {name: counts[i] for name, i in ids.items()}
+
+    def node_attribute(self, name: str | None) -> torch.Tensor | None:
+        """The attribute ``name``, with a row for each fused node ID. No name gives ``None``."""
+        return None if name is None else self._attribute("node", name)
+
+    def edge_attribute(self, name: str | None) -> torch.Tensor | None:
+        """The attribute ``name``, with a row for each position in ``indices``. No name gives ``None``."""
+        return None if name is None else self._attribute("edge", name)
+
+    def _attribute(self, kind: str, name: str) -> torch.Tensor:
+        nodes = kind == "node"
+        attributes = (self.node_attributes if nodes else self.edge_attributes) or {}
+        if name not in attributes:
+            raise UnknownNameError(f"The graph has no {kind} attribute {name!r}. It has {list(attributes)}.")
+        count = self.total_num_nodes if nodes else self.total_num_edges
+        return checked_attribute(kind, name, attributes[name], count)  # the caller can write to the dict
+
+    def add_node_attribute(self, name: str, tensor: torch.Tensor) -> None:
+        """Add or replace a node attribute."""
+        self.node_attributes = {**(self.node_attributes or {}), name: tensor}
+
+    def add_edge_attribute(self, name: str, tensor: torch.Tensor) -> None:
+        """Add or replace an edge attribute, whose rows follow ``indices``."""
+        self.edge_attributes = {**(self.edge_attributes or {}), name: tensor}
+
+    def to(self, device: torch.device | str | int) -> FusedCSCSamplingGraph:
+        """A new graph on ``device``, or in page-locked host memory for ``"pinned"``."""
+        if device == "pinned":
+            return copy.copy(self).pin_memory_()
+        return self._trusting(map_tensors(lambda tensor: tensor.to(device), self._parts))
+
+    def pin_memory_(self) -> FusedCSCSamplingGraph:
+        """Move to page-locked host memory, which a GPU can sample from directly, and return this graph."""
+        self._adopt(map_tensors(lambda tensor: tensor.cpu().pin_memory(), self._parts), read_contents=False)
+        return self
+
+    def is_pinned(self) -> bool:
+        """Whether the graph is in page-locked host memory."""
+        return self.csc_indptr.is_pinned()
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the graph to ``folder`` as plain arrays, atomically. `load_graph` opens it."""
+        from gbpipes.datasets.graph_folder import save_graph
+
+        save_graph(self, folder)
+
+    def copy_to_shared_memory(self, shared_memory_name: str) -> FusedCSCSamplingGraph:
+        """A copy in named shared memory, which `load_from_shared_memory` maps in any process.
+
+        The name lasts until the returned graph is collected.
+        """
+        from gbpipes.graph.shared_memory import copy_to_shared_memory
+
+        return copy_to_shared_memory(self, shared_memory_name)
+
+
+def fused_csc_sampling_graph(
+    csc_indptr: torch.Tensor,
+    indices: torch.Tensor,
+    node_type_offset: torch.Tensor | None = None,
+    type_per_edge: torch.Tensor | None = None,
+    node_type_to_id: dict[str, int] | None = None,
+    edge_type_to_id: dict[str, int] | None = None,
+    node_attributes: dict[str, torch.Tensor] | None = None,
+    edge_attributes: dict[str, torch.Tensor] | None = None,
+) -> FusedCSCSamplingGraph:
+    """Validate CSC arrays and wrap them. Contiguous int32 and int64 tensors are not copied.
+
+    Args:
+        csc_indptr: (N + 1,) offsets: the edges into node ``v`` are at ``csc_indptr[v]:csc_indptr[v + 1]``.
+        indices: (E,) the fused ID of each edge's source.
+        node_type_offset: (types + 1,) type ``t`` owns the IDs from entry ``t`` up to entry ``t + 1``.
+        type_per_edge: (E,) edge type IDs, sorted within each column.
+        node_type_to_id: The ID of each node type, counting from 0.
+        edge_type_to_id: The ID of each ``"source:relation:destination"``, counting from 0.
+        node_attributes: Tensors with a row for each fused ID.
+        edge_attributes: Tensors with a row for each position in ``indices``.
+
+    >>> fused_csc_sampling_graph(torch.tensor([0, 2, 3, 3]), torch.tensor([1, 2, 0])).num_edges
+    3
+    """
+    types = node_type_offset, type_per_edge, node_type_to_id, edge_type_to_id
+    return FusedCSCSamplingGraph(csc_indptr, indices, *types, node_attributes, edge_attributes)
+
+
+def check_graph(graph: Any) -> FusedCSCSamplingGraph:
+    """Return ``graph`` if samplers can read it."""
+    if not isinstance(graph, FusedCSCSamplingGraph):
+        raise BadTypeError(
+            f"graph must be a FusedCSCSamplingGraph, but is {describe(graph)}. "
+            "Build one with from_edges, from_pyg or from_dglgraph."
+        )
+    return graph

@@ -1,0 +1,1 @@
+"""Adapters for DGL, PyG, SciPy, OGB and torchdata, each imported on first use."""

@@ -1,0 +1,101 @@
+"""Recycled memory for kernels' outputs.
+
+The system zeroes fresh pages one fault at a time, which for a batch's features costs more than filling them.
+So large outputs are cut from blocks that return here, but only once nothing refers to them any more: every
+tensor, view and NumPy array made from a block keeps its lease alive.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import check_fits_memory
+from gbpipes.kernels.cpu.jit import Array
+
+_SMALLEST = 1 << 17  # malloc recycles smaller blocks by itself
+_HEADROOM = 1.15  # lets a block serve the next batch, and lets padding extend it in place
+_MOST_IDLE_BYTES = 2 << 30
+_MOST_IDLE_BLOCKS = 96
+
+# Leases end on any thread, also in the middle of another call here, so there is no lock: dict.pop decides
+# who gets a block. Both dicts are keyed by the block's address.
+_idle: dict[int, memoryview] = {}
+_leased: dict[int, weakref.ref[Array]] = {}
+_bytes_in_use: dict[int, int] = {}
+
+
+def empty_array(length: int, dtype: Any) -> Array:
+    """An uninitialised one-dimensional array."""
+    size = length * np.dtype(dtype).itemsize
+    return np.empty(length, dtype) if size < _SMALLEST else _lease(size).view(dtype)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An uninitialised CPU tensor."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return _as_tensor(_lease(size), shape, dtype)
+
+
+def extend(tensor: torch.Tensor, rows: int) -> torch.Tensor | None:
+    """``tensor`` with uninitialised rows added in place, if its block has room that nobody has seen."""
+    address = tensor.data_ptr()
+    reference = _leased.get(address)
+    lease = None if reference is None else reference()
+    shape = (rows, *tensor.shape[1:])
+    size = math.prod(shape) * tensor.element_size()
+    if lease is None or size > len(lease) or not tensor.is_contiguous() or tensor.requires_grad:
+        return None
+    if _bytes_in_use.pop(address, None) != tensor.nbytes:
+        return None
+    return _as_tensor(lease[:size], shape, tensor.dtype)
+
+
+def release_idle() -> None:
+    """Give the blocks that nobody uses back to the system."""
+    _idle.clear()
+
+
+def _as_tensor(memory: Array, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(memory).view(dtype).view(shape).detach()
+
+
+def _lease(size: int) -> Array:
+    address, block = _take_block(size)
+    lease = np.frombuffer(block, np.uint8)  # its base is no array, so NumPy makes it the base of all views
+
+    def give_back(_: object, leased: Any = _leased, in_use: Any = _bytes_in_use, keep: Any = _keep) -> None:
+        del leased[address]  # globals are bound above because this also runs while the interpreter exits
+        in_use.pop(address, None)
+        keep(address, block)
+
+    _leased[address] = weakref.ref(lease, give_back)
+    _bytes_in_use[address] = size
+    return lease[:size]
+
+
+def _take_block(size: int) -> tuple[int, memoryview]:
+    for address, block in reversed(_idle.copy().items()):  # the last one back is the likeliest to be cached
+        if size <= len(block) <= size * 1.5 and _idle.pop(address, None) is not None:
+            return address, block
+    check_fits_memory(size, "One array of this batch", "Lower the batch size, fanouts or fixed sizes.")
+    memory = np.empty(int(size * _HEADROOM) + 64, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :]
+    return aligned.ctypes.data, aligned.data
+
+
+def _keep(address: int, block: memoryview, idle: dict[int, memoryview] = _idle) -> None:
+    idle[address] = block
+    blocks = idle.copy()
+    count, total = len(blocks), sum(map(len, blocks.values()))
+    for oldest, old in blocks.items():
+        if oldest == address or (count <= _MOST_IDLE_BLOCKS and total <= _MOST_IDLE_BYTES):
+            break
+        idle.pop(oldest, None)
+        count, total = count - 1, total - len(old)

@@ -1,0 +1,79 @@
+"""Copying rows by ID. Rows are bytes here, so one compilation serves every dtype."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from gbpipes.kernels.cpu import buffers
+from gbpipes.kernels.cpu.intrinsics import copy_bytes, fence, prefetch_address, stream_16_bytes
+from gbpipes.kernels.cpu.jit import Array, kernel, u64
+from gbpipes.kernels.rules import bad_id
+
+_STREAM_FROM = 16 << 20  # bytes of output that would not stay in the cache anyway
+
+
+@kernel
+def _take(table: int, count: int, stride: int, width: int, ids: Array, out: int, stream: bool) -> int:
+    last = len(ids) - 1
+    reach = min(width, 1024)  # on longer rows the processor's own prefetcher takes over
+    ahead = max(2, min(32, 4096 // (reach + 64)))
+    for i in range(len(ids)):
+        if u64(ids[i]) >= u64(count):
+            return i
+        coming = table + ids[u64(min(i + ahead, last))] * stride
+        source, target = table + ids[i] * stride, out + i * width
+        prefetch_address(coming)
+        if width == 4:
+            copy_bytes(target, source, 4)
+        elif width == 8:
+            copy_bytes(target, source, 8)
+        else:
+            for line in range((coming | 63) + 1, coming + reach, 64):
+                prefetch_address(line)
+            if stream:
+                for offset in range(0, width, 16):
+                    stream_16_bytes(target + offset, source + offset)
+            else:
+                copy_bytes(target, source, width)
+    fence()
+    return -1
+
+
+def take_rows(table: torch.Tensor, ids: torch.Tensor, what: str = "Row") -> torch.Tensor:
+    """``table[ids]`` for contiguous int32 or int64 ``ids``, each of which must be in ``range(len(table))``."""
+    count, row_shape = table.shape[0], table.shape[1:]
+    if not _rows_are_plain_bytes(table):
+        check_ids(ids, count, what)
+        return table[ids]
+    out = buffers.empty((ids.shape[0], *row_shape), table.dtype)
+    size = table.element_size()
+    width = math.prod(row_shape) * size
+    stream = width % 16 == 0 and ids.shape[0] * width >= _STREAM_FROM
+    bad = _take(table.data_ptr(), count, table.stride(0) * size, width, ids.numpy(), out.data_ptr(), stream)
+    if bad >= 0:
+        raise bad_id(what, int(ids[bad]), count)
+    return out
+
+
+def _rows_are_plain_bytes(table: torch.Tensor) -> bool:
+    if table.requires_grad or not table.is_cpu or table.is_conj() or table.is_neg() or table.is_quantized:
+        return False
+    return table.layout == torch.strided and (table.is_contiguous() or table[0].is_contiguous())
+
+
+@kernel
+def _first_outside(ids: Array, count: int) -> int:
+    for i in range(len(ids)):
+        if u64(ids[i]) >= u64(count):
+            return i
+    return -1
+
+
+def check_ids(ids: torch.Tensor, count: int, what: str) -> None:
+    """Raise unless all of the contiguous ``ids`` are in ``range(count)``. ``what`` names them in the error."""
+    flat = ids.numpy().reshape(-1)
+    bad = _first_outside(flat, count)
+    if bad >= 0:
+        raise bad_id(what, int(flat[bad]), count)

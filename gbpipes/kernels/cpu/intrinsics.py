@@ -1,0 +1,109 @@
+"""Machine instructions that Numba does not offer, through LLVM and so on any processor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+def _emit_prefetch(builder: Any, pointer: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, _I32, _I32, _I32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTE_POINTER], signature)
+    builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])  # read, keep in every cache, data
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading ``array[index]``. Any index is safe, since a prefetch never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = context.make_array(array)(context, builder, args[0]).data
+        pointer = builder.gep(data, [context.cast(builder, args[1], index, types.int64)])
+        _emit_prefetch(builder, builder.bitcast(pointer, _BYTE_POINTER))
+
+    return types.void(array, index), generate
+
+
+@intrinsic
+def prefetch_address(_: Any, address: Any) -> Any:
+    """Start loading the cache line at ``address``."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _emit_prefetch(builder, builder.inttoptr(args[0], _BYTE_POINTER))
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """``memcpy`` between two addresses. A constant size becomes a plain load and store."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointers = [builder.inttoptr(address, _BYTE_POINTER) for address in args[:2]]
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def stream_16_bytes(_: Any, target: Any, source: Any) -> Any:
+    """Copy to an aligned ``target`` past the caches, without reading it first. Follow with `fence`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = ir.VectorType(_I64, 2).as_pointer()
+        value = builder.load(builder.inttoptr(args[1], pointer), align=1)
+        store = builder.store(value, builder.inttoptr(args[0], pointer), align=16)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    """Make streamed stores visible to other threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+@intrinsic
+def multiply_high(_: Any, left: Any, right: Any) -> Any:
+    """The upper half of the 128-bit product of two unsigned numbers."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(builder.zext(args[0], wide), builder.zext(args[1], wide))
+        return builder.trunc(builder.lshr(product, wide(64)), _I64)
+
+    return types.int64(types.uint64, types.uint64), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The position of the lowest set bit of a word that has one."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(1))
+
+    return types.uint64(types.uint64), generate
+
+
+@intrinsic
+def choose(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """``if_true if condition else if_false``, marked so that it does not become a branch."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = builder.select(*args)
+        result.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return result
+
+    return types.int64(types.boolean, types.int64, types.int64), generate

@@ -1,0 +1,85 @@
+"""What the back ends share: the description of a draw, and the errors that kernels report."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from gbpipes._errors import BadGraphError, BadIdError
+
+
+class Draw(NamedTuple):
+    """How to choose among the eligible edges of each column."""
+
+    fanout: int
+    replace: bool
+    key: int
+    stream: int
+    """Mixed into the key by the kernel, so that one key serves every hop and edge type."""
+    labor: bool = False
+    """Key the variates by source node, so that columns share them, and not by column."""
+    second_key: int = 0
+    second_share: float = 0.0
+    """LABOR's drift from ``key`` (0) to ``second_key`` (1)."""
+    latest: bool = False
+    """Take the most recent edges, and the later of two with the same time."""
+
+
+class Filters(NamedTuple):
+    """What makes an edge eligible. Tensors are contiguous, and all but the weights are int64."""
+
+    weights: torch.Tensor | None = None
+    """By edge. Zero is not eligible."""
+    edge_times: torch.Tensor | None = None
+    node_times: torch.Tensor | None = None
+    """By fused node ID."""
+    before: torch.Tensor | None = None
+    """By column: times must be strictly less."""
+    after: torch.Tensor | None = None
+    """By column: times must be strictly greater."""
+    banned: torch.Tensor | None = None
+    """(P, 3) rows of edge type ID, fused source and fused destination."""
+    columns: torch.Tensor | None = None
+    """Each column's fused ID. Needed with ``banned``."""
+    type_per_edge: torch.Tensor | None = None
+    """Needed with ``banned``, on a graph that has it. Any integer dtype."""
+
+
+def bad_id(what: str, value: int, count: int) -> BadIdError:
+    """The error for an ID outside ``range(count)``."""
+    valid = f"valid IDs are 0 to {count - 1}" if count else "there are none"
+    return BadIdError(f"{what} {value} is out of range: {valid}. IDs count from 0 within each type.")
+
+
+def bad_offsets(node: int) -> BadGraphError:
+    """The error for a column whose offsets leave the edge array."""
+    return BadGraphError(
+        f"The offsets of column {node} decrease or run past the edges. The arrays changed after they were "
+        "validated, or their file is damaged: build or load the graph again."
+    )
+
+
+def bad_source(position: int, source: int, first: int, count: int) -> BadGraphError:
+    """The error for an edge whose source is not a node of the right type."""
+    return BadGraphError(
+        f"Edge {position} has source {source}, outside the range {first} to {first + count - 1} of its source "
+        "nodes. Check that indices holds fused IDs which agree with type_per_edge, and has not changed since "
+        "the graph was built."
+    )
+
+
+def bad_edge_type(position: int, edge_type: int) -> BadGraphError:
+    """The error for an edge in a column that its type does not lead to."""
+    return BadGraphError(
+        f"Edge {position} has type ID {edge_type}, which is out of order or does not lead to the type of its "
+        "destination node. Check type_per_edge against edge_type_to_id and node_type_offset."
+    )
+
+
+def bad_weight(position: int, weight: float) -> BadGraphError:
+    """The error for a weight that is no probability."""
+    return BadGraphError(
+        f"Edge {position} has sampling weight {weight}. Weights must be finite and not negative; "
+        "use 0 for an edge that must not be sampled."
+    )

@@ -1,0 +1,1 @@
+"""The base pipe, its stages, and the loader."""

@@ -1,0 +1,195 @@
+"""The base classes of pipes."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, TypeVar
+
+from torch.utils.data import IterDataPipe
+
+from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes.kernels.keys import Ticket
+from gbpipes.pipes.execution import Flow, Pass, Runs, close, run_stages
+from gbpipes.pipes.forms.flow import FlowForms
+from gbpipes.pipes.forms.sampling import SamplingForms
+from gbpipes.pipes.forms.shapes import ShapeForms
+
+_C = TypeVar("_C", bound=Callable[..., Any])
+
+
+@dataclasses.dataclass
+class Bridge:
+    """Carries a pass up through code that only knows ``iter`` and ``next``, and tickets down through it."""
+
+    run: Pass
+    tickets: list[Ticket] = dataclasses.field(default_factory=list)
+    """Those of the batches that went into the foreign code since it last yielded."""
+    flows: list[Flow] = dataclasses.field(default_factory=list)
+
+
+current_bridge: contextvars.ContextVar[Bridge | None] = contextvars.ContextVar("bridge", default=None)
+
+
+def _unhook(cls: type) -> None:
+    """Remove torch's wrapper of ``__iter__``, which rewrites exceptions and allows one iterator at a time."""
+    hooked = cls.__dict__.get("__iter__")
+    if hooked is not None and "__next__" not in cls.__dict__ and "reset" not in cls.__dict__:
+        cls.__iter__ = getattr(hooked, "__wrapped__", hooked)  # type: ignore[attr-defined]
+
+
+class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
+    """The base of every source and stage: an iterable of batches, in which each pass is a new epoch.
+
+    Iterating a pipe runs it on the calling thread. `DataLoader` runs it on several, with the same results.
+    To add a stage, subclass `MiniBatchTransformer`, or this class with an ``__iter__`` of your own.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _unhook(cls)
+
+    def __iter__(self) -> Iterator[Any]:
+        bridge = current_bridge.get()
+        token = current_bridge.set(None)
+        try:
+            flow = self._flow(Pass() if bridge is None else bridge.run)
+        finally:
+            current_bridge.reset(token)
+        if bridge is not None:
+            bridge.flows.append(flow)
+        return _without_tickets(flow, bridge)
+
+    def _flow(self, run: Pass) -> Generator[tuple[Ticket, Any], None, None]:
+        """Start a pass. The epoch is taken now, and nothing is read until the first batch is asked for."""
+        source, stages = self._plan()
+        for stage in stages:
+            stage._prepare(run)
+        return run_stages(source._emit(run), stages, run)
+
+    def _plan(self) -> tuple[Pipe, list[Stage]]:
+        """The nearest pipe upstream that does not work batch by batch, and the stages since."""
+        return self, []
+
+    def _emit(self, run: Pass) -> Flow:
+        """Start a pass over a source, or over a stage that regroups batches."""
+        raise NotImplementedError(f"{type(self).__name__} must define __iter__.")
+
+    def _upstream(self) -> Iterator[Pipe]:
+        """This pipe and all that lead to it, nearest first."""
+        yield self
+        parent = self.__dict__.get("datapipe")
+        if isinstance(parent, Pipe):
+            yield from parent._upstream()
+
+    @property
+    def _is_users(self) -> bool:
+        """Whether this runs code that is not the library's, which may have side effects and random draws."""
+        return not is_builtin(self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        """Torch's functional forms, and those registered with torch, made to return a `Pipe`."""
+        if name not in IterDataPipe.functions:
+            return object.__getattribute__(self, name)  # raises, or repeats the error of a property
+        return _chained(functools.partial(IterDataPipe.functions[name], self))
+
+
+_unhook(Pipe)
+
+
+class Stage(Pipe):
+    """A pipe that turns each batch into one other, or drops it, knowing only the batch and its ticket."""
+
+    _drops_batches = False
+
+    def __init__(self, datapipe: Iterable[Any]) -> None:
+        self.datapipe = as_pipe(datapipe)
+
+    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+        """The result for one batch, or ``DROP``. It leaves ``batch`` as it was."""
+        raise NotImplementedError
+
+    def _prepare(self, run: Pass) -> None:
+        """Get ready for a pass, on the consumer's thread."""
+
+    @property
+    def _runs(self) -> Runs:
+        return Runs.IN_ORDER if self._is_users else Runs.ANYWHERE
+
+    def _plan(self) -> tuple[Pipe, list[Stage]]:
+        source, stages = self.datapipe._plan()
+        return source, [*stages, self]
+
+    def __len__(self) -> int:
+        if self._drops_batches:
+            raise TypeError(f"The number of batches is not known, because {type(self).__name__} may drop some.")
+        return len(self.datapipe)  # type: ignore[arg-type]
+
+
+def as_pipe(datapipe: Iterable[Any]) -> Pipe:
+    """``datapipe`` itself if it is one of ours and iterates as ours do, or else a wrapper of it."""
+    if isinstance(datapipe, Pipe) and type(datapipe).__iter__ is Pipe.__iter__:
+        return datapipe
+    from gbpipes.pipes.foreign import ForeignPipe
+
+    return ForeignPipe(datapipe)
+
+
+def is_builtin(value: object) -> bool:
+    """Whether ``value`` is an instance of one of the library's own classes, and not of a user's subclass."""
+    return type(value).__module__.startswith("gbpipes.")
+
+
+def functional_datapipe(name: str) -> Callable[[_C], _C]:
+    """Make a stage class, whose first argument is the upstream pipe, a method ``name`` of every `Pipe`.
+
+    Torch's own registry is left alone.
+    """
+    if not isinstance(name, str) or not name.isidentifier():
+        raise BadTypeError(f"functional_datapipe takes the method's name, but got {describe(name)}.")
+
+    def register(stage: _C) -> _C:
+        identity = stage.__module__, stage.__qualname__  # running a notebook's cell again is no clash
+        if hasattr(Pipe, name) and getattr(getattr(Pipe, name), "_stage", None) != identity:
+            raise BadValueError(f"Pipes already have a method {name!r}. Choose another name.")
+        method = _chained(stage)
+        method.__name__, method.__doc__, method._stage = name, stage.__doc__, identity  # type: ignore[attr-defined]
+        setattr(Pipe, name, method)
+        return stage
+
+    return register
+
+
+def _chained(build: Callable[..., Any]) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        def keep_forms(result: Any) -> Any:
+            return as_pipe(result) if isinstance(result, IterDataPipe) and not isinstance(result, Pipe) else result
+
+        result = build(*args, **kwargs)
+        return [*map(keep_forms, result)] if isinstance(result, list) else keep_forms(result)
+
+    return method
+
+
+def _without_tickets(flow: Flow, bridge: Bridge | None) -> Iterator[Any]:
+    try:
+        if bridge is None:
+            yield from (batch for _, batch in flow)
+            return
+        while True:
+            token = current_bridge.set(None)  # pipes that a stage's own code iterates are no part of this pass
+            try:
+                ticket, batch = next(flow)
+            except StopIteration:
+                return
+            finally:
+                current_bridge.reset(token)
+            bridge.tickets.append(ticket)
+            yield batch
+    finally:
+        close(flow)

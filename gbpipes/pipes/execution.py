@@ -1,0 +1,229 @@
+"""Running a pass over a pipe: one source, then its stages on each batch, several batches side by side."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+import torch
+
+from gbpipes.batch.record import tensors_in
+from gbpipes.kernels.keys import Ticket, current_ticket
+
+Flow = Iterator[tuple[Ticket, Any]]
+"""Batches, each with its ticket."""
+
+DROP: Any = object()
+"""What a stage returns to take a batch out of the flow."""
+
+_Gates = dict[int, threading.Event]
+
+_BYTES_IN_FLIGHT = 1 << 30
+_CHEAP_SECONDS = 0.0005  # below this, handing a batch to a thread and sharing the GIL cost more than they save
+_REVIEW_EVERY = 8  # batches
+
+
+class Runs(enum.Enum):
+    """Where a stage may run."""
+
+    ANYWHERE = enum.auto()
+    """On several batches at once."""
+    IN_ORDER = enum.auto()
+    """On any thread, but in batch order and never beside another such stage."""
+    ON_CALLER = enum.auto()
+    """On the consumer's thread, and only for a batch that it has asked for. So do the stages after it."""
+
+
+class Step(Protocol):
+    """What running a stage needs of it."""
+
+    @property
+    def _runs(self) -> Runs: ...
+
+    @property
+    def _is_users(self) -> bool: ...
+
+    def _apply(self, batch: Any, ticket: Ticket) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """What the consumer asks of one pass over a pipe."""
+
+    workers: int = 0
+    adaptive: bool = False
+    """Leave the threads idle while batches are cheap."""
+    epoch: int | None = None
+    """Resume this epoch. ``None`` starts the source's next one."""
+    cursor: Any = None
+    """Resume after the batch whose ticket had this cursor."""
+    calibrating: bool = False
+    """Yield a sample of full batches that depends only on data and seed, and use up no epoch."""
+
+
+def run_stages(flow: Flow, stages: Sequence[Step], run: Pass) -> Generator[tuple[Ticket, Any], None, None]:
+    """Apply ``stages`` to each batch of ``flow`` and yield the results in order. Closing this closes ``flow``."""
+    pooled = next((i for i, stage in enumerate(stages) if stage._runs is Runs.ON_CALLER), len(stages))
+    if not run.workers:
+        pooled = 0
+    results = _Pool(stages[:pooled], run).map(flow) if pooled else flow
+    rest = stages[pooled:]
+    try:
+        for ticket, batch in results:
+            batch = _apply_all(rest, batch, ticket)
+            while ticket.on_delivery:
+                ticket.on_delivery.pop(0)()
+            if batch is not DROP:
+                yield ticket, batch
+    finally:
+        close(results)
+        close(flow)
+
+
+def close(iterator: Any) -> None:
+    """End a generator now, and with it any threads that it owns."""
+    if hasattr(iterator, "close"):
+        iterator.close()
+
+
+def _apply_all(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
+    for stage in stages:
+        if batch is DROP:
+            break
+        batch = _apply(stage, batch, ticket)
+    return batch
+
+
+def _apply(stage: Step, batch: Any, ticket: Ticket) -> Any:
+    if not stage._is_users:
+        return stage._apply(batch, ticket)
+    ticket.generator = None
+    token = current_ticket.set(ticket)
+    try:
+        return stage._apply(batch, ticket)
+    finally:
+        current_ticket.reset(token)
+
+
+class _Pool:
+    """The threads of one pass. The source is read on the consumer's thread, and the stages run on these."""
+
+    def __init__(self, stages: Sequence[Step], run: Pass) -> None:
+        self._stages, self._run = stages, run
+        self._ordered = [i for i, stage in enumerate(stages) if stage._runs is Runs.IN_ORDER]
+        self._pending: collections.deque[tuple[Ticket, Future[Any]]] = collections.deque()
+        self._last_gates: _Gates = {}
+        self._one_at_a_time = threading.Lock()
+        self._failed = [math.inf]  # no stage starts on a batch after the first of these
+        self._window = min(run.workers, 2) + 1  # until a batch's size is known
+        self._cheap = False
+        self._seconds: list[float] = []
+        self._modes = _torch_modes()
+
+    def map(self, flow: Flow) -> Flow:
+        process = os.getpid()
+        threads = ThreadPoolExecutor(self._run.workers, thread_name_prefix="gbpipes")
+        try:
+            for count, result in enumerate(self._results(flow, threads)):
+                if count % _REVIEW_EVERY == 0:
+                    self._review(result[1])
+                yield result
+                del result  # or its memory could not serve the next batch
+                if os.getpid() != process:
+                    raise RuntimeError("This iterator's threads stayed in the parent process. Call iter() again.")
+        finally:
+            self._failed.append(-1)
+            # The garbage collector can close an abandoned iterator from one of its own threads.
+            own = threading.current_thread() in threads._threads
+            if os.getpid() == process:
+                threads.shutdown(wait=not own)
+
+    def _results(self, flow: Flow, threads: ThreadPoolExecutor) -> Flow:
+        for number in itertools.count():
+            while self._pending and (self._cheap or len(self._pending) >= self._window):
+                yield self._collect()
+            try:
+                ticket, batch = next(flow)
+            except StopIteration:
+                break
+            except Exception:  # the source's error takes its turn like any other
+                while self._pending:
+                    yield self._collect()
+                raise
+            if self._cheap:
+                start = time.perf_counter()
+                batch = _apply_all(self._stages, batch, ticket)
+                self._seconds.append(time.perf_counter() - start)
+                yield ticket, batch
+            else:
+                earlier, self._last_gates = self._last_gates, {i: threading.Event() for i in self._ordered}
+                work = functools.partial(self._work, number, batch, ticket, earlier, self._last_gates)
+                self._pending.append((ticket, threads.submit(contextvars.copy_context().run, work)))
+        while self._pending:
+            yield self._collect()
+
+    def _collect(self) -> tuple[Ticket, Any]:
+        ticket, future = self._pending.popleft()
+        return ticket, future.result()
+
+    def _work(self, number: int, batch: Any, ticket: Ticket, earlier: _Gates, gates: _Gates) -> Any:
+        """Run the stages. An ordered stage waits for the batch before to open its gate, and then opens its own."""
+        start = time.perf_counter()
+        try:
+            with self._modes():
+                for i, stage in enumerate(self._stages):
+                    if i in earlier:
+                        earlier[i].wait()
+                    if batch is not DROP and number < min(self._failed):
+                        with self._one_at_a_time if i in gates else contextlib.nullcontext():
+                            batch = _apply(stage, batch, ticket)
+                    if i in gates:
+                        gates[i].set()
+        except BaseException:
+            self._failed.append(number)
+            raise
+        finally:
+            for gate in gates.values():
+                gate.set()
+        self._seconds.append(time.perf_counter() - start)
+        return batch
+
+    def _review(self, batch: Any) -> None:
+        """Fit the work in flight to the size and cost of recent batches. Neither changes any result."""
+        seconds, self._seconds = sorted(self._seconds), []
+        if self._run.adaptive and len(seconds) >= _REVIEW_EVERY // 2:
+            # Threads that contend for the GIL inflate each other's times, so go by a fast one of theirs.
+            typical = sum(seconds) / len(seconds) if self._cheap else seconds[1]
+            self._cheap = typical < _CHEAP_SECONDS
+        if batch is not DROP and not self._cheap:
+            size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
+            self._window = max(2, min(self._run.workers + 2, _BYTES_IN_FLIGHT // (size + 1)))
+
+
+def _torch_modes() -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """A context that gives another thread this thread's grad mode and CUDA stream."""
+    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    if grad and not inference and stream is None:
+        return contextlib.nullcontext
+
+    @contextlib.contextmanager
+    def modes() -> Iterator[None]:
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad), contextlib.ExitStack() as stack:
+            if stream is not None:
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
+
+    return modes

@@ -1,0 +1,49 @@
+"""Forms of the stages that carry batches along without looking into the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gbpipes.pipes.forms import Forms
+
+if TYPE_CHECKING:
+    from gbpipes.pipes.base import Pipe
+
+
+class FlowForms(Forms):
+    def transform(self, transformer: Callable[[Any], Any] | None = None, *, thread_safe: bool = False) -> Pipe:
+        """Add a `MiniBatchTransformer`."""
+        from gbpipes.pipes.transform import MiniBatchTransformer
+
+        return MiniBatchTransformer(self, transformer, thread_safe=thread_safe)
+
+    def map(self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None) -> Pipe:
+        """Yield ``fn(batch)``, as torch's ``map`` does."""
+        from gbpipes.pipes.transform import Mapper
+
+        if input_col is None and output_col is None:
+            return Mapper(self, fn)
+        return self.__getattr__("map")(fn, input_col, output_col)  # type: ignore[attr-defined]
+
+    def filter(self, filter_fn: Callable[..., Any], input_col: Any = None) -> Pipe:
+        """Yield the batches for which ``filter_fn(batch)`` is true, as torch's ``filter`` does."""
+        from gbpipes.pipes.transform import Filter
+
+        if input_col is None:
+            return Filter(self, filter_fn)
+        return self.__getattr__("filter")(filter_fn, input_col)  # type: ignore[attr-defined]
+
+    def copy_to(
+        self,
+        device: torch.device | str | int,
+        non_blocking: bool | Sequence[str] | None = False,
+        *,
+        extra_attrs: Sequence[str] | None = None,
+    ) -> Pipe:
+        """Add a `CopyTo`."""
+        from gbpipes.pipes.copy_to import CopyTo
+
+        return CopyTo(self, device, non_blocking, extra_attrs=extra_attrs)

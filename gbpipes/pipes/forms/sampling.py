@@ -1,0 +1,7 @@
+"""Forms."""
+
+from gbpipes.pipes.forms import Forms
+
+
+class SamplingForms(Forms):
+    pass

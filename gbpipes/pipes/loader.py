@@ -1,0 +1,53 @@
+"""The loader."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from gbpipes._errors import check_int
+from gbpipes.pipes.base import Pipe, as_pipe
+from gbpipes.pipes.execution import Flow, Pass
+
+
+class DataLoader(Pipe):
+    """Runs a pipe on a pool of threads, ahead of the consumer. Batches are the same, in the same order.
+
+    At most ``num_workers + 2`` batches, and about 1 GiB of them, are under way. Leaving the loop ends the
+    threads, and a stage's exception reaches the caller as itself, after the batches before it.
+
+    Args:
+        datapipe: The pipe, which is left as it is.
+        num_workers: The number of threads. ``None`` uses the cores that the process may use, unless batches
+            are so cheap that the calling thread is faster alone. 0 uses no thread.
+        persistent_workers, max_uva_threads, overlap_feature_fetch, overlap_graph_fetch, num_gpu_cached_edges,
+            gpu_cache_threshold: These tuned GraphBolt's internals, and have no effect.
+    """
+
+    def __init__(
+        self,
+        datapipe: Iterable[Any],
+        num_workers: int | None = None,
+        persistent_workers: bool = True,
+        max_uva_threads: int = 10240,
+        *,
+        overlap_feature_fetch: bool = True,
+        overlap_graph_fetch: bool = False,
+        num_gpu_cached_edges: int = 0,
+        gpu_cache_threshold: int = 1,
+    ) -> None:
+        self.datapipe = as_pipe(datapipe)
+        self.num_workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
+
+    def __len__(self) -> int:
+        return len(self.datapipe)  # type: ignore[arg-type]
+
+    def _emit(self, run: Pass) -> Flow:
+        workers = usable_cores() if self.num_workers is None else self.num_workers
+        return self.datapipe._flow(Pass(workers, self.num_workers is None, run.epoch, run.cursor, run.calibrating))
+
+
+def usable_cores() -> int:
+    """The number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

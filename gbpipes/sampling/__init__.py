@@ -1,0 +1,1 @@
+"""Hops, compaction, negatives and edge exclusion, as plain functions."""

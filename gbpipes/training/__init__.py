@@ -1,0 +1,1 @@
+"""Masked operations, step capture and inference."""

@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+os.environ.setdefault("DGLBACKEND", "pytorch")
+torch.set_num_threads(1)  # tests are small, and run side by side
+
+DATA = Path(os.environ.get("GBPIPES_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of real datasets."""
+    if not DATA.is_dir():
+        pytest.skip(f"no real datasets in {DATA}; set GBPIPES_DATA")
+    return DATA
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
