@@ -1,1 +1,14 @@
-__all__: list[str] = []
+from gbpipes.datasets.base import Dataset, OnDiskTask, Task
+from gbpipes.features.base import Feature, FeatureKey, FeatureStore
+from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
+
+__all__ = [
+    "BasicFeatureStore",
+    "Dataset",
+    "Feature",
+    "FeatureKey",
+    "FeatureStore",
+    "OnDiskTask",
+    "Task",
+    "TorchBasedFeature",
+]

@@ -1,0 +1,108 @@
+"""What every dataset and task offers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gbpipes.batch.itemset import HeteroItemSet, ItemSet
+from gbpipes.features.base import FeatureStore
+
+
+class Task:
+    """Something to learn on a dataset: notes about it, and the items to train, validate and test on."""
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Notes such as ``name`` and ``num_classes``."""
+        raise NotImplementedError
+
+    @property
+    def train_set(self) -> ItemSet | HeteroItemSet | None:
+        """The items to train on."""
+        raise NotImplementedError
+
+    @property
+    def validation_set(self) -> ItemSet | HeteroItemSet | None:
+        """The items to validate on."""
+        raise NotImplementedError
+
+    @property
+    def test_set(self) -> ItemSet | HeteroItemSet | None:
+        """The items to test on."""
+        raise NotImplementedError
+
+
+class OnDiskTask(Task):
+    """A task made from its parts. A split that does not exist is ``None``."""
+
+    def __init__(self, metadata: dict[str, Any], train_set: Any, validation_set: Any, test_set: Any) -> None:
+        self._metadata = metadata
+        self._train_set = train_set
+        self._validation_set = validation_set
+        self._test_set = test_set
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Notes such as ``name`` and ``num_classes``."""
+        return self._metadata
+
+    @property
+    def train_set(self) -> Any:
+        """The items to train on."""
+        return self._train_set
+
+    @property
+    def validation_set(self) -> Any:
+        """The items to validate on."""
+        return self._validation_set
+
+    @property
+    def test_set(self) -> Any:
+        """The items to test on."""
+        return self._test_set
+
+    def __repr__(self) -> str:
+        splits = {"train": self._train_set, "validation": self._validation_set, "test": self._test_set}
+        sizes = "".join(f", {name}_set={len(items):,} items" for name, items in splits.items() if items is not None)
+        return f"{type(self).__name__}(metadata={self._metadata}{sizes})"
+
+
+class Dataset:
+    """A graph with its features and tasks."""
+
+    @property
+    def tasks(self) -> list[Any]:
+        """The `Task` objects."""
+        raise NotImplementedError
+
+    @property
+    def graph(self) -> Any:
+        """The graph to sample from."""
+        raise NotImplementedError
+
+    @property
+    def feature(self) -> FeatureStore:
+        """The features of nodes, edges and the graph."""
+        raise NotImplementedError
+
+    @property
+    def dataset_name(self) -> str | None:
+        """The dataset's name."""
+        raise NotImplementedError
+
+    @property
+    def all_nodes_set(self) -> ItemSet | HeteroItemSet | None:
+        """Every node, as items for inference."""
+        raise NotImplementedError
+
+
+def all_nodes_of(graph: Any, name: str = "seeds") -> ItemSet | HeteroItemSet:
+    """A counted item set of every node of ``graph``, by type if it is typed, in the dtype of its IDs."""
+
+    def counted(count: int) -> ItemSet:
+        return ItemSet(graph.indices.new_tensor(count, device="cpu"), names=name)
+
+    counts = graph.num_nodes
+    if isinstance(counts, dict):
+        return HeteroItemSet({node_type: counted(count) for node_type, count in counts.items()})
+    return counted(counts)

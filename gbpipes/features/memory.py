@@ -1,0 +1,217 @@
+"""Features held in tensors, and the store that is a dict of features."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, check_choice, describe
+from gbpipes._types import as_id_vector, as_tensor, type_name
+from gbpipes.features.base import Feature, FeatureKey, FeatureStore, is_built_in, unknown_feature
+from gbpipes.kernels import backend, cpu
+
+_Feature = TypeVar("_Feature", bound="TorchBasedFeature")
+_Store = TypeVar("_Store", bound="BasicFeatureStore")
+
+ROW_ID = "Feature row"
+
+
+class TorchBasedFeature(Feature):
+    """A feature held in a tensor or NumPy array, whose memory it shares if that is contiguous.
+
+    >>> feature = TorchBasedFeature(torch.arange(6).view(3, 2))
+    >>> feature.read(torch.tensor([2, 0])).tolist(), feature.count(), feature.size()
+    ([[4, 5], [0, 1]], 3, torch.Size([2]))
+    """
+
+    def __init__(self, torch_feature: Any, metadata: dict[str, Any] | None = None) -> None:
+        self._hold(torch_feature)
+        self._metadata = metadata
+
+    def _hold(self, table: Any) -> None:
+        mapped = _share_read_only(table)
+        tensor = as_tensor("A feature", table) if mapped is None else mapped
+        if tensor.ndim == 0 or tensor.layout != torch.strided:
+            raise BadValueError(
+                f"A feature must be a dense table with a row for each ID, but is {describe(table)} "
+                f"with layout {tensor.layout}."
+            )
+        self._tensor = tensor.contiguous()
+        self._read_only = mapped is not None
+
+    def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
+        """The rows at ``ids``, on their device. Without IDs, the tensor itself (a copy, if it is read-only)."""
+        table = self._tensor
+        if ids is None:
+            return table.clone() if self._read_only else table
+        ids = as_id_vector("ids", ids)
+        if table.is_cpu and ids.is_cpu:
+            return cpu.take_rows(table, ids, ROW_ID)
+        rows: torch.Tensor
+        if ids.is_cuda and (table.device == ids.device or (table.is_cpu and table.is_pinned())):
+            rows = backend(ids).take_rows(table, ids, ROW_ID)
+        elif table.is_cpu or table.is_cuda:
+            rows = backend(table).take_rows(table, ids.to(table.device), ROW_ID)
+        else:  # a device that we have no kernels for
+            cpu.check_ids(ids.cpu(), len(table), ROW_ID)
+            rows = table[ids.to(table.device)]
+        return rows.to(ids.device)
+
+    def size(self) -> torch.Size:
+        """The shape of one row."""
+        return self._tensor.shape[1:]
+
+    def count(self) -> int:
+        """The number of rows."""
+        return self._tensor.shape[0]
+
+    def update(self, value: torch.Tensor, ids: torch.Tensor | None = None) -> None:
+        """Overwrite the rows at ``ids`` in place. Without IDs, hold ``value`` instead, whatever its shape."""
+        if ids is None:
+            self._hold(value)
+            return
+        table, value, ids = self._tensor, as_tensor("value", value), as_id_vector("ids", ids)
+        if self._read_only:
+            raise BadValueError("This feature's array is read-only. Make the feature from a writable copy.")
+        if value.shape != (len(ids), *table.shape[1:]):
+            raise BadValueError(
+                f"To update {len(ids)} rows of shape {tuple(table.shape[1:])}, value must have shape "
+                f"{(len(ids), *table.shape[1:])}, but has {tuple(value.shape)}."
+            )
+        if value.dtype != table.dtype:
+            raise BadTypeError(f"value has dtype {value.dtype}, but the feature has {table.dtype}. Convert with .to().")
+        cpu.check_ids(ids.cpu(), len(table), ROW_ID)
+        table[ids.to(table.device)] = value.to(table.device)
+
+    def metadata(self) -> dict[str, Any]:
+        """The metadata given at construction."""
+        return {} if self._metadata is None else self._metadata
+
+    def to(self: _Feature, device: torch.device | str) -> _Feature:
+        """A copy of this feature on ``device``, or in pinned memory for ``"pinned"``."""
+        moved = copy.copy(self)
+        moved._move(device)
+        return moved
+
+    def pin_memory_(self: _Feature) -> _Feature:
+        """Move the table to pinned memory, from which a GPU reads rows directly."""
+        self._move("pinned")
+        return self
+
+    def is_pinned(self) -> bool:
+        """Whether the table is in pinned memory."""
+        return self._tensor.is_pinned()
+
+    def _move(self, device: torch.device | str) -> None:
+        moved = self._tensor.cpu().pin_memory() if device == "pinned" else self._tensor.to(device)
+        if moved is not self._tensor:
+            self._tensor, self._read_only = moved, False
+
+    @property
+    def _thread_safe(self) -> bool:
+        return is_built_in(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({describe(self._tensor)}, metadata={self.metadata()})"
+
+
+def _share_read_only(table: Any) -> torch.Tensor | None:
+    """A tensor over a read-only array, which may be a mapped file too large to copy. Nothing may write to it."""
+    if not isinstance(table, np.ndarray) or table.flags.writeable or not table.flags.c_contiguous:
+        return None
+    if not table.dtype.isnative or (table.dtype.kind not in "bifc" and table.dtype != np.uint8):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        return torch.from_numpy(table)
+
+
+class BasicFeatureStore(FeatureStore):
+    """A store made from ``{(domain, type_name, feature_name): feature}``. Tensors and arrays count as features.
+
+    >>> store = BasicFeatureStore({("node", None, "age"): torch.tensor([31, 47, 25])})
+    >>> store.read("node", None, "age", torch.tensor([2, 2, 0]))
+    tensor([25, 25, 31])
+    """
+
+    def __init__(self, features: Mapping[Any, Any]) -> None:
+        if not isinstance(features, Mapping):
+            raise BadTypeError(f"features must be a dict by (domain, type, name), but is {describe(features)}.")
+        self._features: dict[Any, Feature] = {_as_key(key): _as_feature(value) for key, value in features.items()}
+
+    def __getitem__(self, feature_key: tuple[str, str | None, str]) -> Feature:
+        feature = self._features.get(feature_key)
+        if feature is None:
+            feature = self._features.get(_respell(feature_key))
+        if feature is None:
+            raise unknown_feature(feature_key, self.keys())
+        return feature
+
+    def __setitem__(self, feature_key: tuple[str, str | None, str], feature: Any) -> None:
+        self._features[_as_key(feature_key)] = _as_feature(feature)
+
+    def __contains__(self, feature_key: tuple[str, str | None, str]) -> bool:
+        return _respell(feature_key) in self._features
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def keys(self) -> list[Any]:
+        """The ``(domain, type_name, feature_name)`` of every feature."""
+        return list(self._features)
+
+    def to(self: _Store, device: torch.device | str) -> _Store:
+        """A copy of this store with its features on ``device``, or in pinned memory for ``"pinned"``."""
+        moved = copy.copy(self)
+        moved._features = {key: method(device) for key, method in self._methods("to").items()}
+        return moved
+
+    def pin_memory_(self: _Store) -> _Store:
+        """Move every feature to pinned memory."""
+        for method in self._methods("pin_memory_").values():
+            method()
+        return self
+
+    def is_pinned(self) -> bool:
+        """Whether every feature is in pinned memory."""
+        return all(hasattr(feature, "is_pinned") and feature.is_pinned() for feature in self._features.values())
+
+    def _methods(self, name: str) -> dict[Any, Any]:
+        for key, feature in self._features.items():
+            if not hasattr(feature, name):
+                raise BadTypeError(f"Feature {tuple(key)} is {describe(feature)}, which has no {name}() to move it by.")
+        return {key: getattr(feature, name) for key, feature in self._features.items()}
+
+    def _thread_safe(self, feature_key: tuple[str, str | None, str]) -> bool:
+        # A missing feature is the same error on every thread.
+        return is_built_in(self) and (feature_key not in self or getattr(self[feature_key], "_thread_safe", False))
+
+    def __repr__(self) -> str:
+        lines = "".join(f"\n    {tuple(key)}: {feature!r}," for key, feature in self._features.items())
+        return f"{type(self).__name__}({{{lines}\n}})"
+
+
+def _respell(key: Any) -> Any:
+    """``key`` with an edge type's tuple joined into its string."""
+    return (key[0], type_name(key[1]), key[2]) if isinstance(key, tuple) and len(key) == 3 else key
+
+
+def _as_key(key: Any) -> FeatureKey:
+    if not isinstance(key, tuple) or len(key) != 3:
+        raise BadValueError(f"A feature's key must be (domain, type, name), like ('node', None, 'x'), but is {key!r}.")
+    check_choice("A feature's domain", key[0], ("node", "edge", "graph"))
+    return FeatureKey(*_respell(key))
+
+
+def _as_feature(value: Any) -> Feature:
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return TorchBasedFeature(value)
+    if not hasattr(value, "read"):
+        raise BadTypeError(f"A feature must be a gb.Feature, a tensor or an array, but is {describe(value)}.")
+    feature: Feature = value
+    return feature
