@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from gbpipes.datasets.graph_folder import load_graph
+
+__all__ = ["load_graph"]
