@@ -1,1 +1,4 @@
-__all__: list[str] = []
+from gbpipes.pipes.buffering import Bufferer, EndMarker, FeatureFetcherStartMarker, FutureWaiter, Waiter
+from gbpipes.pipes.distributed import DistributedItemSampler
+
+__all__ = ["Bufferer", "DistributedItemSampler", "EndMarker", "FeatureFetcherStartMarker", "FutureWaiter", "Waiter"]

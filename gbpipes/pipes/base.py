@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch.utils.data import IterDataPipe
 
 from gbpipes._errors import BadTypeError, BadValueError, describe
-from gbpipes.kernels.keys import Ticket
+from gbpipes.kernels.keys import Ticket, current_ticket
+from gbpipes.pipes import state as states
 from gbpipes.pipes.execution import Flow, Pass, Runs, close, run_stages
 from gbpipes.pipes.forms.flow import FlowForms
 from gbpipes.pipes.forms.sampling import SamplingForms
 from gbpipes.pipes.forms.shapes import ShapeForms
+from gbpipes.pipes.torch_loader import datapipes_in, enter_worker
 
 _C = TypeVar("_C", bound=Callable[..., Any])
 
@@ -47,27 +49,53 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
     To add a stage, subclass `MiniBatchTransformer`, or this class with an ``__iter__`` of your own.
     """
 
+    _changes_batches = True
+    """If not, a state can be loaded whether or not the pipeline has this stage."""
+    _handles_shard = False
+    """Whether `_emit` heeds `Pass.shard` and `Pass.buffered`. If not, it sees neither, and its output is sharded."""
+    _progress: states.Progress | None = None
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         _unhook(cls)
 
     def __iter__(self) -> Iterator[Any]:
         bridge = current_bridge.get()
+        if bridge is None:
+            shard = enter_worker(self)
+            progress = states.begin(self)
+            return _deliver(self._flow(Pass(cursor=progress.cursor, shard=shard)), progress)
         token = current_bridge.set(None)
         try:
-            flow = self._flow(Pass() if bridge is None else bridge.run)
+            bridge.flows.append(self._flow(bridge.run))
         finally:
             current_bridge.reset(token)
-        if bridge is not None:
-            bridge.flows.append(flow)
-        return _without_tickets(flow, bridge)
+        return _cross(bridge.flows[-1], bridge)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where this pipe has got to, as a small dict of JSON data. Batches count once they are delivered.
+
+        Inside a loop, or after leaving it early, that is the middle of an epoch. After the last batch it is the
+        end of that epoch, so the resumed pass is empty. Once the loop has ended it is the start of the next.
+        """
+        return states.save(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on where the state was saved, with the seed and fixed sizes of that run.
+
+        The number of workers and the device may differ. A state of another pipeline is refused.
+        """
+        states.load(self, state_dict)
 
     def _flow(self, run: Pass) -> Generator[tuple[Ticket, Any], None, None]:
         """Start a pass. The epoch is taken now, and nothing is read until the first batch is asked for."""
         source, stages = self._plan()
         for stage in stages:
             stage._prepare(run)
-        return run_stages(source._emit(run), stages, run)
+        if source._handles_shard:
+            return run_stages(source._emit(run), stages, run)
+        flow = source._emit(dataclasses.replace(run, shard=None, buffered=False))
+        return run_stages(flow if run.shard is None else _share(flow, *run.shard), stages, run)
 
     def _plan(self) -> tuple[Pipe, list[Stage]]:
         """The nearest pipe upstream that does not work batch by batch, and the stages since."""
@@ -80,9 +108,35 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
     def _upstream(self) -> Iterator[Pipe]:
         """This pipe and all that lead to it, nearest first."""
         yield self
-        parent = self.__dict__.get("datapipe")
-        if isinstance(parent, Pipe):
+        for parent in self._parents()[:1]:
             yield from parent._upstream()
+
+    def _parents(self) -> list[Pipe]:
+        parent = self.__dict__.get("datapipe")
+        return [parent] if isinstance(parent, Pipe) else []
+
+    def _parts(self) -> list[Pipe]:
+        """`_upstream`, with every branch of a pipe that joins several."""
+        return list({id(p): p for p in [self, *(p for parent in self._parents() for p in parent._parts())]}.values())
+
+    def _describe(self) -> dict[str, Any]:
+        """What a state must agree with. A user's stage may keep counts in its attributes, so its name must do."""
+        return {"stage": type(self).__name__, **(states.options_of(self) if is_builtin(self) else {})}
+
+    def _save(self) -> dict[str, Any]:
+        """What loading a state gives back to `_restore`, as JSON data."""
+        return {}
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        """Take over what `_save` returned."""
+
+    @property
+    def _is_source(self) -> bool:
+        return "_epochs" in self.__dict__
+
+    @property
+    def _iterates_as_ours(self) -> bool:
+        return type(self).__iter__ is Pipe.__iter__
 
     @property
     def _is_users(self) -> bool:
@@ -91,6 +145,12 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
 
     def __bool__(self) -> bool:
         return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        if IterDataPipe.getstate_hook is not None:  # torch is walking the pipe, and would pickle all the data
+            return {"datapipes": list(datapipes_in(self.__dict__.values()))}
+        loaded = self._progress is not None and not self._progress.begun
+        return {**self.__dict__, "_progress": self._progress if loaded else None}
 
     def __getattr__(self, name: str) -> Any:
         """Torch's functional forms, and those registered with torch, made to return a `Pipe`."""
@@ -133,7 +193,7 @@ class Stage(Pipe):
 
 def as_pipe(datapipe: Iterable[Any]) -> Pipe:
     """``datapipe`` itself if it is one of ours and iterates as ours do, or else a wrapper of it."""
-    if isinstance(datapipe, Pipe) and type(datapipe).__iter__ is Pipe.__iter__:
+    if isinstance(datapipe, Pipe) and datapipe._iterates_as_ours:
         return datapipe
     from gbpipes.pipes.foreign import ForeignPipe
 
@@ -176,11 +236,19 @@ def _chained(build: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _without_tickets(flow: Flow, bridge: Bridge | None) -> Iterator[Any]:
+def _deliver(flow: Flow, progress: states.Progress) -> Iterator[Any]:
     try:
-        if bridge is None:
-            yield from (batch for _, batch in flow)
-            return
+        for ticket, batch in flow:
+            progress.cursor = ticket.cursor
+            yield batch
+        progress.ended = True
+    finally:
+        close(flow)
+
+
+def _cross(flow: Flow, bridge: Bridge) -> Iterator[Any]:
+    """Hand batches to foreign code, and their tickets to the pipe beyond it."""
+    try:
         while True:
             token = current_bridge.set(None)  # pipes that a stage's own code iterates are no part of this pass
             try:
@@ -190,6 +258,16 @@ def _without_tickets(flow: Flow, bridge: Bridge | None) -> Iterator[Any]:
             finally:
                 current_bridge.reset(token)
             bridge.tickets.append(ticket)
+            if current_bridge.get() is bridge:  # then the pipe beyond puts this back
+                ticket.generator = None
+                current_ticket.set(ticket)
             yield batch
+    finally:
+        close(flow)
+
+
+def _share(flow: Flow, worker: int, workers: int) -> Flow:
+    try:
+        yield from (pair for pair in flow if pair[0].position % workers == worker)
     finally:
         close(flow)

@@ -13,7 +13,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -71,19 +71,25 @@ class Pass:
     """Resume after the batch whose ticket had this cursor."""
     calibrating: bool = False
     """Yield a sample of full batches that depends only on data and seed, and use up no epoch."""
+    shard: tuple[int, int] | None = None
+    """``(k, n)`` in the k-th of n processes of torch's loader, which yields the batches at k, k + n, and so on."""
+    buffered: bool = False
+    """Batches wait in a later stage, so leave their ``on_delivery`` to whoever hands them over."""
 
 
 def run_stages(flow: Flow, stages: Sequence[Step], run: Pass) -> Generator[tuple[Ticket, Any], None, None]:
     """Apply ``stages`` to each batch of ``flow`` and yield the results in order. Closing this closes ``flow``."""
     pooled = next((i for i, stage in enumerate(stages) if stage._runs is Runs.ON_CALLER), len(stages))
+    apply_rest = _apply_all if pooled == len(stages) else _apply_on_caller
     if not run.workers:
         pooled = 0
     results = _Pool(stages[:pooled], run).map(flow) if pooled else flow
     rest = stages[pooled:]
     try:
         for ticket, batch in results:
-            batch = _apply_all(rest, batch, ticket)
-            while ticket.on_delivery:
+            if rest:
+                batch = apply_rest(rest, batch, ticket)
+            while ticket.on_delivery and (batch is DROP or not run.buffered):
                 ticket.on_delivery.pop(0)()
             if batch is not DROP:
                 yield ticket, batch
@@ -106,6 +112,15 @@ def _apply_all(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
     return batch
 
 
+def _apply_on_caller(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
+    """`_apply_all`, with the ticket on show, by which collectives check that the ranks are at the same batch."""
+    token = current_ticket.set(ticket)
+    try:
+        return _apply_all(stages, batch, ticket)
+    finally:
+        current_ticket.reset(token)
+
+
 def _apply(stage: Step, batch: Any, ticket: Ticket) -> Any:
     if not stage._is_users:
         return stage._apply(batch, ticket)
@@ -115,6 +130,32 @@ def _apply(stage: Step, batch: Any, ticket: Ticket) -> Any:
         return stage._apply(batch, ticket)
     finally:
         current_ticket.reset(token)
+
+
+class Threads(ThreadPoolExecutor):
+    """Threads that belong to one iterator, and end with it."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count, thread_name_prefix="gbpipes")
+        self._process = os.getpid()
+
+    def check_process(self) -> None:
+        """Refuse to go on in a forked child, which would wait for ever."""
+        if os.getpid() != self._process:
+            raise RuntimeError("This iterator's threads stayed in the parent process. Call iter() again.")
+
+    def finish_with(self, last: Callable[[], None], unwanted: Iterable[Future[Any]]) -> None:
+        """Cancel what has not begun, and queue one last call."""
+        if os.getpid() == self._process:
+            for future in unwanted:
+                future.cancel()
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and has ended the threads
+                self.submit(last)
+
+    def __exit__(self, *error: object) -> None:
+        if os.getpid() == self._process:
+            # The garbage collector can close an abandoned iterator from one of its own threads.
+            self.shutdown(wait=threading.current_thread() not in self._threads)
 
 
 class _Pool:
@@ -130,25 +171,21 @@ class _Pool:
         self._window = min(run.workers, 2) + 1  # until a batch's size is known
         self._cheap = False
         self._seconds: list[float] = []
-        self._modes = _torch_modes()
+        self._modes = torch_modes()
 
     def map(self, flow: Flow) -> Flow:
-        process = os.getpid()
-        threads = ThreadPoolExecutor(self._run.workers, thread_name_prefix="gbpipes")
-        try:
-            for count, result in enumerate(self._results(flow, threads)):
-                if count % _REVIEW_EVERY == 0:
-                    self._review(result[1])
-                yield result
-                del result  # or its memory could not serve the next batch
-                if os.getpid() != process:
-                    raise RuntimeError("This iterator's threads stayed in the parent process. Call iter() again.")
-        finally:
-            self._failed.append(-1)
-            # The garbage collector can close an abandoned iterator from one of its own threads.
-            own = threading.current_thread() in threads._threads
-            if os.getpid() == process:
-                threads.shutdown(wait=not own)
+        with Threads(self._run.workers) as threads:
+            try:
+                count = 0  # enumerate would hold on to the last result
+                for result in self._results(flow, threads):
+                    if count % _REVIEW_EVERY == 0:
+                        self._review(result[1])
+                    count += 1
+                    yield result
+                    del result  # or its memory could not serve the next batch
+                    threads.check_process()
+            finally:
+                self._failed.append(-1)
 
     def _results(self, flow: Flow, threads: ThreadPoolExecutor) -> Flow:
         for number in itertools.count():
@@ -212,7 +249,7 @@ class _Pool:
             self._window = max(2, min(self._run.workers + 2, _BYTES_IN_FLIGHT // (size + 1)))
 
 
-def _torch_modes() -> Callable[[], contextlib.AbstractContextManager[Any]]:
+def torch_modes() -> Callable[[], contextlib.AbstractContextManager[Any]]:
     """A context that gives another thread this thread's grad mode and CUDA stream."""
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None

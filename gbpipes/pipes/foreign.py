@@ -7,15 +7,16 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import IterDataPipe
+from torch.utils.data import IterableDataset, IterDataPipe
 
 from gbpipes._errors import BadTypeError, BadValueError, describe
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.batch.record import Record
-from gbpipes.kernels.keys import Ticket, seed_or_fresh
+from gbpipes.kernels.keys import Ticket, current_ticket, derive_key, seed_or_fresh
 from gbpipes.pipes.base import Bridge, Pipe, as_pipe, current_bridge
 from gbpipes.pipes.execution import Flow, Pass, close
-from gbpipes.pipes.source import CALIBRATION_BATCHES, Source
+from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
+from gbpipes.pipes.torch_loader import datapipes_in, is_sharder
 
 _END: Any = object()
 
@@ -40,6 +41,8 @@ class ForeignPipe(Source):
     pipe still runs on the loader's threads. Otherwise the iterable is a source, and items are counted.
     """
 
+    _handles_shard = True
+
     def __init__(self, iterable: Iterable[Any], seed: int | None = None) -> None:
         if isinstance(iterable, (ItemSet, HeteroItemSet)) or not (
             isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")
@@ -49,98 +52,114 @@ class ForeignPipe(Source):
                 "Start with ItemSampler(item_set, batch_size)."
             )
         self.iterable = iterable
-        inner = self._inner()
-        if inner is not None and seed is not None:
+        self._ours, self._theirs, self._has_other_source = _explore(iterable)
+        if self._ours and seed is not None:
             raise BadValueError("seed cannot be set here, because the pipe's source has one. Pass seed= there.")
-        sources = [] if inner is None else [p for p in inner._upstream() if isinstance(p, Source)]
+        sources = [part for part in self._parts() if isinstance(part, Source) and part._is_source]
         super().__init__(sources[0].seed if sources else seed_or_fresh(seed))
-        self._read_ahead: tuple[list[Any], Iterator[Any]] | None = None
-        self._used = False
+        self._stream = Stream(iterable, isinstance(iterable, Iterator) and not isinstance(iterable, IterDataPipe))
+        self._draws_unseen = False
 
-    def _inner(self) -> Pipe | None:
-        """The pipe of ours that the iterable is seen to draw on."""
-        pending, seen = [self.iterable], set()
-        while pending:
-            candidate = pending.pop(0)
-            if isinstance(candidate, Pipe) and type(candidate).__iter__ is Pipe.__iter__:
-                return candidate
-            if isinstance(candidate, IterDataPipe) and id(candidate) not in seen:
-                seen.add(id(candidate))
-                for value in vars(candidate).values():
-                    pending += value if isinstance(value, tuple) else [value]
-        return None
-
-    def _upstream(self) -> Iterator[Pipe]:
-        yield self
-        inner = self._inner()
-        if inner is not None:
-            yield from inner._upstream()
+    def _parents(self) -> list[Pipe]:
+        return self._ours
 
     @property
     def _is_users(self) -> bool:
-        return self._inner() is not None
+        return bool(self._ours)
+
+    def _describe(self) -> dict[str, Any]:
+        if self._draws_unseen:
+            raise BadTypeError(
+                f"The {type(self.iterable).__name__} in this pipeline iterates a pipe that is not one of its "
+                "attributes, so that pipe's epoch cannot be saved. Keep the pipe in an attribute."
+            )
+        names = [type(datapipe).__name__ for datapipe in self._theirs]
+        length = {"length": len(self.iterable)} if isinstance(self.iterable, (list, tuple, range)) else {}
+        return {"stage": "+".join(names) or "iterable", **length}
 
     def __len__(self) -> int:
         return len(self.iterable)  # type: ignore[arg-type]
 
     def _emit(self, run: Pass) -> Flow:
-        if run.calibrating and self._inner() is None:
+        if run.calibrating and not self._ours:
             return self._look_ahead()
         return self._tickets(run, -1 if run.calibrating else self._take_epoch(run))
 
-    def _open(self) -> Iterator[Any]:
-        if self._read_ahead is not None:
-            (held, rest), self._read_ahead = self._read_ahead, None
-            return itertools.chain(held, rest)
-        if self._used and isinstance(self.iterable, Iterator) and not isinstance(self.iterable, IterDataPipe):
-            first = next(self.iterable, _END)
-            if first is _END:
-                raise RuntimeError(
-                    "This pipe's source is an iterator that an earlier pass used up. For several epochs, pass "
-                    "a list, or an object whose __iter__ starts again."
-                )
-            return itertools.chain([first], self.iterable)
-        self._used = True
-        return iter(self.iterable)
-
     def _look_ahead(self) -> Flow:
         """Calibrate on the next pass's first items and keep them for it, so that the source is read only once."""
-        if self._read_ahead is None:
-            rest = self._open()
-            self._read_ahead = list(itertools.islice(rest, CALIBRATION_BATCHES)), rest
-        for position, item in enumerate(self._read_ahead[0]):
+        self._seed_shufflers(0)  # the sizes must not depend on the epoch in which they are found
+        for position, item in enumerate(self._stream.peek(CALIBRATION_BATCHES)):
             copy = item._mapped(lambda leaf: leaf) if isinstance(item, Record) else item  # stages may assign to it
             yield Ticket(self.seed, -1, position, calibrating=True), copy
 
+    def _seed_shufflers(self, epoch: int) -> None:
+        """Torch's ``shuffle`` would draw from the global generator, and so differ after resuming."""
+        for i, datapipe in enumerate(self._theirs):
+            if hasattr(type(datapipe), "set_shuffle") and hasattr(type(datapipe), "set_seed"):
+                datapipe.set_seed(derive_key(self.seed, epoch, "foreign shuffle", i))
+
     def _tickets(self, run: Pass, epoch: int) -> Flow:
+        worker, workers = run.shard or (0, 1)
+        # By torch's rules, a sharding filter and a dataset that is no datapipe pick a worker's share themselves.
+        is_dataset = isinstance(self.iterable, IterableDataset) and not isinstance(self.iterable, IterDataPipe)
+        filtered = any(map(is_sharder, self._theirs))
+        upstream = None if filtered or (self._ours and self._has_other_source) else run.shard
         # Foreign code may hold batches back, so resuming replays the pass up to the cursor.
-        bridge = Bridge(dataclasses.replace(run, cursor=None))
+        bridge = Bridge(dataclasses.replace(run, cursor=None, shard=upstream, buffered=False))
+        self._seed_shufflers(epoch)
         drawn: Ticket | None = None
         repeat = 0
         items = None
         try:
             for position in itertools.count():
-                token = current_bridge.set(bridge)
+                tokens = current_bridge.set(bridge), current_ticket.set(drawn)
                 try:
-                    items = self._open() if items is None else items
+                    items = self._stream.open(bool(run.cursor)) if items is None else items
                     item = next(items, _END)
                 finally:
-                    current_bridge.reset(token)
-                if item is _END:
-                    return
+                    current_bridge.reset(tokens[0])
+                    current_ticket.reset(tokens[1])
+                self._draws_unseen |= bool(bridge.flows) and not self._ours
+                if item is _END or (run.calibrating and not bridge.flows and position == CALIBRATION_BATCHES):
+                    return check_replayed(position, run.cursor)
                 drawn, repeat = (bridge.tickets[-1], 0) if bridge.tickets else (drawn, repeat + 1)
                 bridge.tickets.clear()
-                if position >= (run.cursor or 0):
-                    yield self._ticket(drawn, repeat, epoch, position), item
+                is_share = filtered or is_dataset or (upstream is not None and bool(bridge.flows))
+                if position >= (run.cursor or 0) and (is_share or position % workers == worker):
+                    number = position * workers + worker if is_share else position
+                    fresh = Ticket(self.seed, epoch, number, calibrating=run.calibrating)
+                    ticket = fresh if drawn is None else _heir(drawn, repeat)
+                    ticket.cursor = position + 1
+                    yield ticket, item
         finally:
             if items is not self.iterable:
                 close(items)
             for flow in bridge.flows:
                 close(flow)
 
-    def _ticket(self, drawn: Ticket | None, repeat: int, epoch: int, position: int) -> Ticket:
-        if drawn is None:
-            return Ticket(self.seed, epoch, position, cursor=position + 1)
-        # Cantor's pairing keeps the repeats of two such stages in a row apart.
-        paired = (drawn.repeat + repeat) * (drawn.repeat + repeat + 1) // 2 + repeat
-        return dataclasses.replace(drawn, repeat=paired, cursor=position + 1, draws=dict(drawn.draws), on_delivery=[])
+
+def _heir(drawn: Ticket, repeat: int) -> Ticket:
+    """The ticket of an item that foreign code yields after drawing a batch, and ``repeat`` other items."""
+    # Cantor's pairing keeps the repeats of two such stages in a row apart.
+    paired = (drawn.repeat + repeat) * (drawn.repeat + repeat + 1) // 2 + repeat
+    return dataclasses.replace(drawn, repeat=paired, draws=dict(drawn.draws), on_delivery=[])
+
+
+def _explore(iterable: Any) -> tuple[list[Pipe], list[IterDataPipe], bool]:
+    """The pipes of ours that ``iterable`` is seen to draw on, the datapipes between, and whether one is a source."""
+    ours, theirs, has_other_source = [], [], False
+    pending, seen = [iterable], set()
+    while pending:
+        candidate = pending.pop(0)
+        if id(candidate) in seen:
+            continue
+        seen.add(id(candidate))
+        if isinstance(candidate, Pipe) and (candidate._iterates_as_ours or candidate._is_source):
+            ours.append(candidate)
+            continue
+        parents = list(datapipes_in(getattr(candidate, "__dict__", {}).values()))
+        pending += parents
+        has_other_source |= not parents
+        if isinstance(candidate, IterDataPipe):
+            theirs.append(candidate)
+    return ours, theirs, has_other_source

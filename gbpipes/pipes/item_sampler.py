@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 import itertools
 import weakref
@@ -15,13 +16,15 @@ from gbpipes._types import TypeName
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.kernels.cpu.buffers import release_idle
 from gbpipes.kernels.cpu.random import permutation
-from gbpipes.kernels.keys import Ticket, current_ticket, derive_key, seed_or_fresh
+from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
+from gbpipes.pipes.base import Pipe, Stage
 from gbpipes.pipes.execution import Flow, Pass
 from gbpipes.pipes.minibatcher import collate, minibatcher_default
-from gbpipes.pipes.source import CALIBRATION_BATCHES, Source
+from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
 
 Index = slice | torch.Tensor
-Groups = dict[TypeName, Any]
+Taken = tuple[dict[TypeName, Any], dict[TypeName, int]]
+"""A batch's columns and its number of items, by type."""
 
 
 class ItemSampler(Source):
@@ -45,6 +48,8 @@ class ItemSampler(Source):
     >>> [batch.seeds.tolist() for batch in ItemSampler(ItemSet(5, names="seeds"), 2)]
     [[0, 1], [2, 3], [4]]
     """
+
+    _handles_shard = True
 
     def __init__(
         self,
@@ -72,7 +77,6 @@ class ItemSampler(Source):
         self._item_set = item_set
         self._batch_size = check_int("batch_size", batch_size, 1)
         self._minibatcher = minibatcher or minibatcher_default
-        self._names_by_keyword = _takes_names_by_keyword_only(self._minibatcher)
         self._drop_last = check_flag("drop_last", drop_last)
         self._shuffle = check_flag("shuffle", shuffle)
         self._indexed = check_flag("use_indexing", use_indexing) and item_set._seekable
@@ -80,7 +84,9 @@ class ItemSampler(Source):
             raise BadValueError("buffer_size must be positive, or -1 for the whole set, but is 0.")
         self._window = None if buffer_size == -1 else -(-buffer_size // self._batch_size) * self._batch_size
         super().__init__(seed_or_fresh(seed))
-        self._read_ahead: tuple[list[Any], Iterator[Any]] | None = None
+        sets = item_set._itemsets.values() if isinstance(item_set, HeteroItemSet) else [item_set]
+        columns = [column for items in sets if isinstance(items, ItemSet) for column in items._columns]
+        self._stream = Stream(item_set, any(isinstance(column, Iterator) for column in columns))
         weakref.finalize(self, release_idle)
 
     def __len__(self) -> int:
@@ -93,23 +99,29 @@ class ItemSampler(Source):
     def _batches_in(self, count: int) -> int:
         return count // self._batch_size if self._drop_last else -(-count // self._batch_size)
 
+    def _plan(self) -> tuple[Pipe, list[Stage]]:
+        return self, [_Minibatcher(self)] if self._is_users else []
+
     def _emit(self, run: Pass) -> Flow:
         if run.calibrating:
             samples = map(self._take, self._sample_indexes()) if self._indexed else self._look_ahead()
             return (self._finish(g, Ticket(self.seed, -1, i, calibrating=True)) for i, g in enumerate(samples))
-        return self._epoch(self._take_epoch(run), run.cursor or 0)
+        read = self._index_through if self._indexed else self._iterate_through
+        return read(self._take_epoch(run), run.cursor or 0, *run.shard or (0, 1))
 
-    def _epoch(self, epoch: int, start: int) -> Flow:
-        length = None
-        batches: Iterator[tuple[Groups, dict[TypeName, int]]]
-        if self._indexed:
-            length = len(self)
-            order = self._order(epoch, len(self._item_set))
-            batches = (self._take(self._index(order, position)) for position in range(start, length))
-        else:
-            batches = itertools.islice(self._stream(epoch), start, None)
-        for position, batch in enumerate(batches, start):
-            yield self._finish(batch, Ticket(self.seed, epoch, position, length, cursor=position + 1))
+    def _index_through(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
+        length = len(self)
+        order = self._order(epoch, len(self._item_set))
+        for position in range(start + (worker - start) % workers, length, workers):
+            ticket = Ticket(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
+            yield self._finish(self._take(_within(order, self._span(position))), ticket)
+
+    def _span(self, position: int) -> slice:
+        """The places, in the epoch's order, of the items of this rank's batch at ``position``."""
+        return self._batch_from(position * self._batch_size, len(self._item_set))
+
+    def _batch_from(self, first: int, end: int) -> slice:
+        return slice(min(first, end), min(first + self._batch_size, end))
 
     def _order(self, epoch: int, count: int) -> torch.Tensor | None:
         if not self._shuffle or not count:
@@ -121,41 +133,51 @@ class ItemSampler(Source):
     def _shuffled(self, epoch: int, first: int, count: int) -> torch.Tensor:
         return permutation(derive_key(self.seed, epoch, "shuffle", first), count)
 
-    def _index(self, order: torch.Tensor | None, position: int) -> Index:
-        first = position * self._batch_size
-        run = slice(first, min(first + self._batch_size, len(self._item_set)))
-        return run if order is None else order[run]
-
-    def _take(self, index: Index) -> tuple[Groups, dict[TypeName, int]]:
-        """The items at ``index`` and their number, by type."""
+    def _take(self, index: Index) -> Taken:
+        """The items at ``index``. If there are none, every type is present."""
         if isinstance(index, slice):  # a slice would be a view, through which a stage could change the set
             index = torch.arange(index.start, index.stop, device="cpu")
-        parts: Any
-        sets: Any
-        if isinstance(self._item_set, HeteroItemSet):
-            parts, sets = self._item_set._split(index), self._item_set._itemsets
-        else:
-            parts, sets = {None: index}, {None: self._item_set}
-        return {key: sets[key]._take(part) for key, part in parts.items()}, {
-            key: p.shape[0] for key, p in parts.items()
-        }
+        items, count = self._item_set, index.shape[0]
+        if not isinstance(items, HeteroItemSet):
+            return {None: items._take(index) if count else _none_of(items)}, {None: count}
+        if not count:
+            present = {key: part for key, part in items._itemsets.items() if len(part)}
+            return {key: _none_of(part) for key, part in present.items()}, dict.fromkeys(present, 0)
+        parts = items._split(index)
+        columns: dict[TypeName, Any] = {key: items._itemsets[key]._take(part) for key, part in parts.items()}
+        return columns, {key: part.shape[0] for key, part in parts.items()}
 
-    def _finish(self, taken: tuple[Groups, dict[TypeName, int]], ticket: Ticket) -> tuple[Ticket, Any]:
+    def _finish(self, taken: Taken, ticket: Ticket) -> tuple[Ticket, Any]:
         groups, ticket.items = taken
         ticket.batch_size = self._batch_size
-        groups = {key: tuple(map(collate, v)) if isinstance(v, tuple) else collate(v) for key, v in groups.items()}
+        groups = {key: _collated(columns) for key, columns in groups.items()}
         batch = groups.get(None, groups)
-        if self._minibatcher is minibatcher_default:
-            plain = isinstance(self._item_set, (ItemSet, HeteroItemSet))  # a GraphSet makes its own batches
-            return ticket, minibatcher_default(batch, self._item_set.names) if plain else batch
-        token = current_ticket.set(ticket)
-        try:
-            names = getattr(self._item_set, "names", None)
-            return ticket, self._minibatcher(batch, names=names) if self._names_by_keyword else self._minibatcher(
-                batch, names
-            )
-        finally:
-            current_ticket.reset(token)
+        # A GraphSet makes its own batches, and a user's minibatcher is a stage.
+        if self._minibatcher is minibatcher_default and isinstance(self._item_set, (ItemSet, HeteroItemSet)):
+            batch = minibatcher_default(batch, self._item_set.names)
+        return ticket, batch
+
+    def _describe(self) -> dict[str, Any]:
+        items = self._item_set
+        return {
+            "stage": type(self).__name__,
+            "items": f"{len(items)} with digest {self._digest()}" if items._seekable else "unknown",
+            "batch_size": self._batch_size,
+            "drop_last": self._drop_last,
+            "shuffle": self._shuffle,
+            "buffer_size": self._window,
+        }
+
+    def _digest(self) -> str:
+        """Of the integers in some of the items: enough to tell one split from another of the same size."""
+        count, digest = len(self._item_set), hashlib.blake2b(digest_size=6)
+        if count:
+            places = torch.tensor(sorted({(count - 1) * i // 63 for i in range(64)}), device="cpu")
+            for columns in self._take(places)[0].values():
+                for column in columns if isinstance(columns, tuple) else [columns]:
+                    if isinstance(column, torch.Tensor) and not column.is_floating_point():
+                        digest.update(repr(column.flatten()[:4096].tolist()).encode())
+        return digest.hexdigest()
 
     def _sample_indexes(self) -> Iterator[Index]:
         """Full batches like an epoch's, spread over all items and types, and a short one of each type."""
@@ -167,7 +189,7 @@ class ItemSampler(Source):
             for i in range(CALIBRATION_BATCHES):
                 if i % per_epoch == 0:
                     order = self._order(-1 - i, count)
-                yield self._index(order, i % per_epoch)
+                yield _within(order, self._batch_from(i % per_epoch * size, count))
         else:
             for first, end in spans:
                 number = max(CALIBRATION_BATCHES // len(spans), 8)
@@ -177,33 +199,29 @@ class ItemSampler(Source):
         # Short batches show every type, and tell what grows with the items from what has a constant size.
         yield from (slice(first, min(first + max(size // 3, 1), end)) for first, end in spans)
 
-    def _stream(self, epoch: int) -> Iterator[tuple[Groups, dict[TypeName, int]]]:
-        """Batches of a set that is iterated."""
-        items = self._items()
+    def _iterate_through(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
+        items = self._stream.open(resuming=start > 0)
         sized = self._item_set._seekable
         window = self._window or (len(self._item_set) if sized else 10 * self._batch_size)
         window = window if self._shuffle else self._batch_size
-        first = 0
+        length = len(self) if sized else None
+        position = 0
         while run := list(itertools.islice(items, window)):
             if self._shuffle:
-                run = [run[i] for i in self._shuffled(epoch, first, len(run)).tolist()]
-            first += len(run)
-            for position in range(self._batches_in(len(run))):
-                yield self._grouped(run[position * self._batch_size : (position + 1) * self._batch_size])
+                run = [run[i] for i in self._shuffled(epoch, position * self._batch_size, len(run)).tolist()]
+            for i in range(self._batches_in(len(run))):
+                if position >= start and position % workers == worker:
+                    batch = self._grouped(run[i * self._batch_size : (i + 1) * self._batch_size])
+                    yield self._finish(batch, Ticket(self.seed, epoch, position, length, cursor=position + 1))
+                position += 1
+        check_replayed(position, start)
 
-    def _items(self) -> Iterator[Any]:
-        held, self._read_ahead = self._read_ahead, None
-        return iter(self._item_set) if held is None else itertools.chain(*held)
-
-    def _look_ahead(self) -> Iterator[tuple[Groups, dict[TypeName, int]]]:
+    def _look_ahead(self) -> Iterator[Taken]:
         """Calibrate on the next pass's first items and keep them for it, as an iterable may be read only once."""
-        if self._read_ahead is None:
-            rest = iter(self._item_set)
-            self._read_ahead = list(itertools.islice(rest, CALIBRATION_BATCHES * self._batch_size)), rest
-        held = self._read_ahead[0]
+        held = self._stream.peek(CALIBRATION_BATCHES * self._batch_size)
         return (self._grouped(held[at : at + self._batch_size]) for at in range(0, len(held), self._batch_size))
 
-    def _grouped(self, items: list[Any]) -> tuple[Groups, dict[TypeName, int]]:
+    def _grouped(self, items: list[Any]) -> Taken:
         """Single items as columns, by type."""
         typed = isinstance(self._item_set, HeteroItemSet)
         sets = self._item_set._itemsets if typed else {None: self._item_set}
@@ -213,6 +231,36 @@ class ItemSampler(Source):
             key: tuple(map(list, zip(*found))) if len(sets[key]._columns) > 1 else found for key, found in rows.items()
         }
         return columns, {key: len(found) for key, found in rows.items()}
+
+
+class _Minibatcher(Stage):
+    """Runs a user's minibatcher, by the rules for users' callables."""
+
+    _is_users = True
+
+    def __init__(self, sampler: ItemSampler) -> None:
+        self._function, self._names = sampler._minibatcher, getattr(sampler._item_set, "names", None)
+        self._by_keyword = _takes_names_by_keyword_only(self._function)
+
+    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+        return self._function(batch, names=self._names) if self._by_keyword else self._function(batch, self._names)
+
+
+def _within(order: torch.Tensor | None, span: slice) -> Index:
+    return span if order is None else order[span]
+
+
+def _collated(columns: Any) -> Any:
+    return tuple(map(collate, columns)) if isinstance(columns, tuple) else collate(columns)
+
+
+def _none_of(items: Any) -> Any:
+    """A batch of no items, with the dtypes and trailing shapes of any other."""
+    if not isinstance(items, ItemSet):
+        return items._take(torch.empty(0, dtype=torch.int64, device="cpu"))
+    one = _collated(items._take(torch.zeros(1, dtype=torch.int64, device="cpu")))
+    columns = [c[:0] if isinstance(c, torch.Tensor) else [] for c in (one if isinstance(one, tuple) else [one])]
+    return tuple(columns) if isinstance(one, tuple) else columns[0]
 
 
 def _takes_names_by_keyword_only(minibatcher: Callable[..., Any]) -> bool:

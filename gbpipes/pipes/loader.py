@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import os
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 from gbpipes._errors import check_int
 from gbpipes.pipes.base import Pipe, as_pipe
 from gbpipes.pipes.execution import Flow, Pass
+from gbpipes.pipes.ranks import usable_cores
 
 
 class DataLoader(Pipe):
@@ -16,14 +19,19 @@ class DataLoader(Pipe):
 
     At most ``num_workers + 2`` batches, and about 1 GiB of them, are under way. Leaving the loop ends the
     threads, and a stage's exception reaches the caller as itself, after the batches before it.
+    `state_dict` and `load_state_dict` stop and resume it at any batch.
 
     Args:
         datapipe: The pipe, which is left as it is.
-        num_workers: The number of threads. ``None`` uses the cores that the process may use, unless batches
-            are so cheap that the calling thread is faster alone. 0 uses no thread.
+        num_workers: The number of threads. ``None`` uses the cores that the process may use, divided among
+            the ranks on this host, unless batches are so cheap that the calling thread is faster alone.
+            0 uses no thread.
         persistent_workers, max_uva_threads, overlap_feature_fetch, overlap_graph_fetch, num_gpu_cached_edges,
             gpu_cache_threshold: These tuned GraphBolt's internals, and have no effect.
     """
+
+    _changes_batches = False
+    _handles_shard = True
 
     def __init__(
         self,
@@ -44,10 +52,10 @@ class DataLoader(Pipe):
         return len(self.datapipe)  # type: ignore[arg-type]
 
     def _emit(self, run: Pass) -> Flow:
-        workers = usable_cores() if self.num_workers is None else self.num_workers
-        return self.datapipe._flow(Pass(workers, self.num_workers is None, run.epoch, run.cursor, run.calibrating))
+        workers = self._cores() if self.num_workers is None else self.num_workers
+        return self.datapipe._flow(dataclasses.replace(run, workers=workers, adaptive=self.num_workers is None))
 
-
-def usable_cores() -> int:
-    """The number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    def _cores(self) -> int:
+        if get_worker_info() is not None:  # torch's loader has spent the cores on processes
+            return 0
+        return usable_cores(max(vars(part).get("_ranks_on_host") or 1 for part in self._parts()))

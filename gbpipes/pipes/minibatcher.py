@@ -40,7 +40,7 @@ def minibatcher_default(batch: Any, names: Sequence[str] | None) -> Any:
 
 def collate(items: Any) -> Any:
     """One column's batch: numbers and tensors become a tensor, DGL graphs one graph, and the rest stays a list."""
-    if not isinstance(items, list):
+    if not isinstance(items, list) or not items:
         return items
     first = items[0]
     if isinstance(first, (list, tuple)) and first and isinstance(first[0], (int, float, np.number, torch.Tensor)):

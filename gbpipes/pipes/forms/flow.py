@@ -47,3 +47,39 @@ class FlowForms(Forms):
         from gbpipes.pipes.copy_to import CopyTo
 
         return CopyTo(self, device, non_blocking, extra_attrs=extra_attrs)
+
+    def buffer(self, buffer_size: int = 1) -> Pipe:
+        """Add a `Bufferer`."""
+        from gbpipes.pipes.buffering import Bufferer
+
+        return Bufferer(self, buffer_size)
+
+    def prefetch(self, buffer_size: int = 10) -> Pipe:
+        """Run the pipe so far on one background thread, up to ``buffer_size`` batches ahead."""
+        from gbpipes.pipes.buffering import Prefetcher
+
+        return Prefetcher(self, buffer_size)
+
+    def wait(self) -> Pipe:
+        """Add a `Waiter`."""
+        from gbpipes.pipes.buffering import Waiter
+
+        return Waiter(self)
+
+    def wait_future(self) -> Pipe:
+        """Add a `FutureWaiter`."""
+        from gbpipes.pipes.buffering import FutureWaiter
+
+        return FutureWaiter(self)
+
+    def mark_end(self) -> Pipe:
+        """Add an `EndMarker`."""
+        from gbpipes.pipes.buffering import EndMarker
+
+        return EndMarker(self)
+
+    def mark_feature_fetcher_start(self) -> Pipe:
+        """Add a `FeatureFetcherStartMarker`."""
+        from gbpipes.pipes.buffering import FeatureFetcherStartMarker
+
+        return FeatureFetcherStartMarker(self)

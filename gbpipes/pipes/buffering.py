@@ -1,0 +1,123 @@
+"""Stages that change when batches are made, and not what they hold. `DataLoader` needs none of them."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import dataclasses
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from gbpipes._errors import BadTypeError, check_int, describe
+from gbpipes.kernels.keys import Ticket
+from gbpipes.pipes.base import Pipe, Stage, as_pipe
+from gbpipes.pipes.execution import Flow, Pass, Runs, Threads, close, torch_modes
+
+
+class Bufferer(Pipe):
+    """Keeps the order, and runs the pipe so far ``buffer_size`` batches ahead. Functional form: ``buffer``.
+
+    It uses no thread: the point is to start asynchronous work some batches before a `Waiter` needs the result.
+    """
+
+    _changes_batches = False
+    _handles_shard = True
+
+    def __init__(self, datapipe: Iterable[Any], buffer_size: int = 1) -> None:
+        self.buffer_size = check_int("buffer_size", buffer_size, 1)
+        self.datapipe = as_pipe(datapipe)
+
+    def __len__(self) -> int:
+        return len(self.datapipe)  # type: ignore[arg-type]
+
+    def _emit(self, run: Pass) -> Flow:
+        flow = self.datapipe._flow(dataclasses.replace(run, buffered=True))
+        return flow if run.calibrating else self._ahead(flow)
+
+    def _ahead(self, flow: Flow) -> Flow:
+        held: collections.deque[tuple[Ticket, Any]] = collections.deque()
+        try:
+            for pair in flow:
+                held.append(pair)
+                if len(held) > self.buffer_size:
+                    yield held.popleft()
+        except Exception:  # an error takes its turn
+            yield from held
+            raise
+        finally:
+            close(flow)
+        while held:
+            yield held.popleft()
+
+
+class Prefetcher(Bufferer):
+    """A `Bufferer` with a thread of its own, unless a stage must stay on the consumer's. Form: ``prefetch``."""
+
+    def __init__(self, datapipe: Iterable[Any], buffer_size: int = 10) -> None:
+        super().__init__(datapipe, buffer_size)
+
+    def _ahead(self, flow: Flow) -> Flow:
+        if any(isinstance(part, Stage) and part._runs is Runs.ON_CALLER for part in self._parts()):
+            return super()._ahead(flow)
+        return self._in_background(flow)
+
+    def _in_background(self, flow: Flow) -> Flow:
+        modes, context = torch_modes(), contextvars.copy_context()
+        pending: collections.deque[Future[Any]] = collections.deque()
+
+        def advance() -> tuple[Ticket, Any] | None:
+            with modes():
+                return next(flow, None)
+
+        with Threads(1) as thread:
+            try:
+                while True:
+                    thread.check_process()
+                    while len(pending) <= self.buffer_size:
+                        pending.append(thread.submit(context.run, advance))
+                    pair = pending.popleft().result()
+                    if pair is None:
+                        return
+                    yield pair
+            finally:
+                thread.finish_with(lambda: close(flow), pending)
+
+
+class _Awaiting(Stage):
+    _is_users = True
+
+    def _call(self, item: Any, method: str) -> Any:
+        if not hasattr(item, method):
+            raise BadTypeError(f"{type(self).__name__} needs items with a {method}() method, but got {describe(item)}.")
+        return getattr(item, method)()
+
+
+class Waiter(_Awaiting):
+    """Calls each item's ``wait()``, and yields the item. Functional form: ``wait``."""
+
+    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+        self._call(batch, "wait")
+        return batch
+
+
+class FutureWaiter(_Awaiting):
+    """Yields each item's ``result()``. Functional form: ``wait_future``."""
+
+    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+        return self._call(batch, "result")
+
+
+class _Marker(Stage):
+    _changes_batches = False
+
+    def _plan(self) -> tuple[Pipe, list[Stage]]:
+        return self.datapipe._plan()
+
+
+class EndMarker(_Marker):
+    """Marks the end of a pipe, and does nothing. Functional form: ``mark_end``."""
+
+
+class FeatureFetcherStartMarker(_Marker):
+    """Marks where fetching begins, and does nothing. Functional form: ``mark_feature_fetcher_start``."""

@@ -1,0 +1,197 @@
+"""Saving where a pipe has got to, and going on from there.
+
+A batch is a function of data, seed, epoch and position, so a state holds no batch and no generator: only each
+source's seed and epoch, the last delivered ticket's cursor, the fixed sizes, and enough about the stages to
+tell another pipeline from this one.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, describe
+
+if TYPE_CHECKING:
+    from gbpipes.pipes.base import Pipe
+
+FORMAT = "gbpipes.loader"
+VERSION = 1
+
+_NOT_OPTIONS = frozenset({"seed", "rank", "sizes", "stats"})
+_LONGEST_LIST = 256
+_OPAQUE: Any = object()
+
+
+@dataclasses.dataclass(slots=True)
+class Progress:
+    """How far the consumer is in a pass."""
+
+    sources: dict[int, dict[str, Any]]
+    """What the sources saved just before the pass began, by their place among the pipe's parts."""
+    cursor: Any = None
+    begun: bool = True
+    """False for a loaded state, until the next pass takes it up."""
+    ended: bool = False
+    stages: list[dict[str, Any]] | None = None
+    """The description, kept because torchdata asks for a state after every batch."""
+
+
+INSIDE = Progress({})
+"""Marks a pipe whose batches last went into another pipe, which alone knows how many were delivered."""
+
+
+def begin(pipe: Pipe) -> Progress:
+    """Start counting a pass over ``pipe``: the loaded one, if there is one."""
+    parts = pipe._parts()
+    for part in parts[1:]:
+        if part._progress is not None and not part._progress.begun:
+            raise RuntimeError(
+                f"A state was loaded into a {type(part).__name__}, but the loop is over the {type(pipe).__name__} "
+                "that follows it. Call load_state_dict on the one that you iterate."
+            )
+        part._progress = INSIDE
+    progress = pipe._progress
+    if progress is None or progress.begun:
+        progress = pipe._progress = Progress({i: part._save() for i, part in enumerate(parts) if part._is_source})
+    else:
+        progress.begun = True
+        for i, saved in progress.sources.items():  # another loader may have used a source meanwhile
+            parts[i]._restore(saved)
+    return progress
+
+
+def save(pipe: Pipe, stay_in_pass: bool = False) -> dict[str, Any]:
+    """The state of ``pipe``. After a pass it is the start of the next one, unless ``stay_in_pass``."""
+    _check_counts_batches(pipe)
+    progress, parts = pipe._progress, pipe._parts()
+    if progress is INSIDE:
+        raise RuntimeError(
+            f"This {type(pipe).__name__} ran as part of a longer pipe. Call state_dict on the one that you iterate."
+        )
+    if progress is None or (progress.ended and not stay_in_pass):
+        progress = Progress({})
+    if progress.stages is None:
+        progress.stages = _stages(parts)
+    saved = [progress.sources.get(i) or part._save() for i, part in enumerate(parts) if part._changes_batches]
+    state = {"stages": progress.stages, "saved": saved[::-1], "rank": _rank(parts), "cursor": progress.cursor}
+    return {"format": FORMAT, "version": VERSION, **copy.deepcopy(state)}
+
+
+def load(pipe: Pipe, state: Mapping[str, Any]) -> None:
+    """Make the next pass over ``pipe`` go on from ``state``. A state that is refused changes nothing."""
+    _check_counts_batches(pipe)
+    parts = pipe._parts()
+    _check_format(state)
+    _check_same(state["stages"], _stages(parts))
+    cursor = state["cursor"]
+    if not isinstance(cursor, int | None) and state["rank"] != _rank(parts):
+        raise BadValueError(
+            f"The state is rank {state['rank']}'s, but this is rank {_rank(parts)}. A pipe that regroups its "
+            "batches is at another place on each rank, so save and load a state for each."
+        )
+    places = [i for i, part in enumerate(parts) if part._changes_batches]
+    saved = dict(zip(places, copy.deepcopy(state["saved"][::-1])))
+    sources = {i: entry for i, entry in saved.items() if parts[i]._is_source}
+    if not all(type(entry.get(name)) is int for entry in sources.values() for name in ("seed", "epoch")):
+        raise _damaged("a seed or an epoch is not an integer")
+    for i in sorted(saved, key=sources.__contains__):  # sizes first, as they alone can still be refused
+        parts[i]._restore(saved[i])
+    pipe._progress = Progress(sources, copy.deepcopy(cursor), begun=False)
+
+
+def options_of(pipe: Pipe) -> dict[str, Any]:
+    """Those public attributes of a built-in pipe that can be written as JSON."""
+    public = {name: value for name, value in vars(pipe).items() if name[0] != "_" and name not in _NOT_OPTIONS}
+    return _plain(public)
+
+
+def _plain(value: Any) -> Any:
+    """``value`` as JSON data. A graph or an item set is known by its size."""
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        return _plain(value.tolist()) if math.prod(value.shape) <= _LONGEST_LIST else f"shape {tuple(value.shape)}"
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, (bool, int, str)):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else repr(value)
+    if isinstance(value, (list, tuple)):
+        return [item for item in map(_plain, value[:_LONGEST_LIST]) if item is not _OPAQUE]
+    if isinstance(value, dict):
+        return {str(key): item for key, item in zip(value, map(_plain, value.values())) if item is not _OPAQUE}
+    if isinstance(value, torch.utils.data.IterDataPipe):
+        return _OPAQUE
+    if hasattr(value, "total_num_edges"):
+        return f"{value.total_num_nodes} nodes and {value.total_num_edges} edges"
+    if getattr(value, "_seekable", False):
+        return f"{len(value)} items"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+    return _OPAQUE
+
+
+def _stages(parts: list[Pipe]) -> list[dict[str, Any]]:
+    return [part._describe() for part in reversed(parts) if part._changes_batches]
+
+
+def _rank(parts: list[Pipe]) -> int:
+    return max((vars(part).get("rank", 0) for part in parts if part._is_source), default=0)
+
+
+def _check_counts_batches(pipe: Pipe) -> None:
+    if not pipe._iterates_as_ours:
+        raise BadTypeError(
+            f"{type(pipe).__name__} has an __iter__ of its own, so it does not count its batches. "
+            "Wrap it in DataLoader, and save and load that."
+        )
+
+
+def _check_format(state: Any) -> None:
+    if not isinstance(state, Mapping):
+        raise BadTypeError(f"The state must be a dict from state_dict(), but is {describe(state)}.")
+    if state.get("format") != FORMAT:
+        raise BadValueError(
+            f"This is not a loader's state: its keys are {list(state)[:8]}. Pass state_dict()'s result."
+        )
+    if state.get("version") != VERSION:
+        raise BadValueError(
+            f"The state has format version {state.get('version')!r}, but this gbpipes reads version {VERSION}. "
+            "Upgrade gbpipes."
+        )
+    if missing := {"stages", "saved", "rank", "cursor"} - state.keys():
+        raise _damaged(f"{min(missing)!r} is missing")
+    lists = state["stages"], state["saved"]
+    if not all(isinstance(part, list) and all(isinstance(entry, Mapping) for entry in part) for part in lists):
+        raise _damaged("its stages are not a list of dicts")
+    if len(lists[0]) != len(lists[1]):
+        raise _damaged("a stage's entry is missing")
+    cursor = state["cursor"]
+    if not (cursor is None or isinstance(cursor, (list, tuple, dict)) or (type(cursor) is int and cursor >= 0)):
+        raise _damaged(f"its cursor is {describe(cursor)}")
+
+
+def _check_same(theirs: list[Mapping[str, Any]], ours: list[dict[str, Any]]) -> None:
+    """Options that only one side has are passed over, so that a later release can add some."""
+    remedy = "Build the pipe as it was, or start afresh without the state."
+    names = [" -> ".join(str(stage.get("stage")) for stage in side) for side in (theirs, ours)]
+    if names[0] != names[1]:
+        raise BadValueError(f"The state belongs to the pipeline {names[0]}, but this one is {names[1]}. {remedy}")
+    for old, new in zip(theirs, ours):
+        for name in sorted(old.keys() & new.keys()):
+            if old[name] != new[name]:
+                raise BadValueError(
+                    f"The state belongs to another pipeline: its {new['stage']} had {name} = {old[name]!r}, "
+                    f"but this one has {new[name]!r}. {remedy}"
+                )
+
+
+def _damaged(what: str) -> BadValueError:
+    return BadValueError(f"The state is damaged: {what}. Pass state_dict()'s result unchanged.")

@@ -1,0 +1,111 @@
+"""Living inside torch's ``DataLoader``, or torchdata's ``StatefulDataLoader``, whose workers have copies of the pipe.
+
+Neither tells a pipe that its copies have begun an epoch, and both hide a pipe's ``state_dict`` behind a wrapper.
+The one call that reaches a pipe is ``set_seed``, so `Epochs` learns the rest from that call's stack. All that
+depends on those loaders' internals is in this module.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
+
+from gbpipes._errors import gb_warning
+from gbpipes.kernels.keys import current_ticket, derive_key
+from gbpipes.pipes import state as states
+
+if TYPE_CHECKING:
+    from gbpipes.pipes.base import Pipe
+
+
+class Epochs(IterDataPipe):
+    """A source's count of epochs. It is a datapipe so that torch finds it when it walks a pipe."""
+
+    def __init__(self) -> None:
+        self.upcoming = 0
+        self.made_in_worker = get_worker_info() is not None
+        self.counted_by_parent = self.made_in_worker
+
+    def set_seed(self, seed: int) -> None:
+        """Torch calls this before it starts workers, in each worker, and from ``_reset`` once they begin a pass."""
+        walk = sys._getframe(1)
+        caller = walk.f_back
+        pipe = _show_state(walk.f_locals.get("datapipe"))
+        if get_worker_info() is not None:
+            self.counted_by_parent = True
+        elif caller is not None and caller.f_code.co_name == "_reset":
+            # The workers of a StatefulDataLoader load a state, from which the next epoch's workers must go on.
+            state = _state_in(getattr(caller.f_locals.get("loader"), "next_iter_state", None))
+            if state is not None and pipe is not None:
+                parts = [part for part in reversed(pipe._parts()) if part._changes_batches]
+                for part, saved in zip(parts, state["saved"]):
+                    if vars(part).get("_epochs", self) is self:
+                        part._restore(saved)
+            self.upcoming += 1
+            if pipe is not None:
+                pipe._progress = None  # the workers have taken up a loaded state
+
+
+def enter_worker(pipe: Pipe) -> tuple[int, int] | None:
+    """Get ready for a pass in a worker of torch's loader, if this is one, and return the `Pass.shard`."""
+    worker = get_worker_info()
+    # A pipe that a stage, or an item of a map-style dataset, iterates for its own ends is no part of the loader's pass.
+    if worker is None or not isinstance(worker.dataset, IterableDataset) or current_ticket.get() is not None:
+        return None
+    sources: list[Any] = [part for part in pipe._parts() if part._is_source]
+    for source in sources:
+        if source._epochs.counted_by_parent:
+            continue
+        source._epochs.counted_by_parent = True
+        if source.world_size == 1:  # the workers share nothing else that changes from pass to pass
+            source._epochs.upcoming += derive_key(worker.seed - worker.id) >> 32
+        else:
+            gb_warning(
+                "Inside another dataset, a distributed pipe repeats its first epoch unless the loader has "
+                "persistent_workers=True. Give the loader the pipe itself, or use gbpipes' DataLoader."
+            )
+    if sources and all(source._epochs.made_in_worker for source in sources):
+        return None
+    return worker.id, worker.num_workers
+
+
+def datapipes_in(values: Iterable[Any]) -> Iterator[IterDataPipe]:
+    """The datapipes among a pipe's attributes, or directly inside them."""
+    for value in values:
+        inside = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+        for item in inside:
+            if isinstance(item, IterDataPipe):
+                yield item
+            elif not isinstance(value, dict):
+                break  # a list of data, which may be long
+
+
+def is_sharder(datapipe: IterDataPipe) -> bool:
+    """Whether torch's loader makes ``datapipe`` keep only its worker's share, as it does ``sharding_filter``."""
+    return hasattr(type(datapipe), "apply_sharding")
+
+
+def _show_state(wrapper: Any) -> Pipe | None:
+    """Give torch's wrapper the state methods of the pipe inside, and return that pipe."""
+    from gbpipes.pipes.base import as_pipe
+
+    if type(wrapper).__name__ != "_IterDataPipeSerializationWrapper":
+        return None
+    pipe = wrapper._datapipe = as_pipe(wrapper._datapipe)
+    # torchdata takes a finished pass up again, and then starts the next one by itself.
+    wrapper.state_dict = functools.partial(states.save, pipe, stay_in_pass=True)
+    wrapper.load_state_dict = pipe.load_state_dict
+    return pipe
+
+
+def _state_in(nested: Any) -> Mapping[str, Any] | None:
+    """The first state of ours in torchdata's."""
+    if not isinstance(nested, Mapping):
+        return None
+    return (
+        nested if nested.get("format") == states.FORMAT else next(filter(None, map(_state_in, nested.values())), None)
+    )
