@@ -176,11 +176,10 @@ class _Pool:
     def map(self, flow: Flow) -> Flow:
         with Threads(self._run.workers) as threads:
             try:
-                count = 0  # enumerate would hold on to the last result
+                counts = itertools.count()  # enumerate would hold on to the last result
                 for result in self._results(flow, threads):
-                    if count % _REVIEW_EVERY == 0:
+                    if next(counts) % _REVIEW_EVERY == 0:
                         self._review(result[1])
-                    count += 1
                     yield result
                     del result  # or its memory could not serve the next batch
                     threads.check_process()

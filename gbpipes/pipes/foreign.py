@@ -87,7 +87,7 @@ class ForeignPipe(Source):
 
     def _look_ahead(self) -> Flow:
         """Calibrate on the next pass's first items and keep them for it, so that the source is read only once."""
-        self._seed_shufflers(0)  # the sizes must not depend on the epoch in which they are found
+        self._seed_shufflers(self._epochs.upcoming)
         for position, item in enumerate(self._stream.peek(CALIBRATION_BATCHES)):
             copy = item._mapped(lambda leaf: leaf) if isinstance(item, Record) else item  # stages may assign to it
             yield Ticket(self.seed, -1, position, calibrating=True), copy
