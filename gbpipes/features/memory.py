@@ -120,11 +120,16 @@ class TorchBasedFeature(Feature):
         return f"{type(self).__name__}({describe(self._tensor)}, metadata={self.metadata()})"
 
 
+def torch_can_share(dtype: np.dtype[Any]) -> bool:
+    """Whether every supported torch can work on an array of this dtype as it is."""
+    return dtype.isnative and dtype.char in "?bBhilqefdFD"
+
+
 def _share_read_only(table: Any) -> torch.Tensor | None:
     """A tensor over a read-only array, which may be a mapped file too large to copy. Nothing may write to it."""
     if not isinstance(table, np.ndarray) or table.flags.writeable or not table.flags.c_contiguous:
         return None
-    if not table.dtype.isnative or (table.dtype.kind not in "bifc" and table.dtype != np.uint8):
+    if not torch_can_share(table.dtype):
         return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)

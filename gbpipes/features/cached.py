@@ -1,0 +1,154 @@
+"""A feature behind a cache, on whichever device the cache lives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes._types import as_id_vector
+from gbpipes.features.base import Feature
+from gbpipes.features.memory import ROW_ID
+from gbpipes.kernels import backend
+
+MOST_KEYS = 2**63 - 1
+
+
+class CachedFeature(Feature):
+    """Reads by ID go through ``cache``, under the keys ``offset + id``; everything else goes to the fallback.
+
+    Change the values through this object's `update`, so that the cache hears of it.
+    """
+
+    _cache_type: ClassVar[Any]
+
+    def __init__(self, fallback_feature: Feature, cache: Any, offset: int = 0) -> None:
+        if not isinstance(cache, self._cache_type):
+            raise BadTypeError(f"cache must be a {self._cache_type.__name__}, but is {describe(cache)}.")
+        self._fallback_feature = _checked_feature(fallback_feature)
+        self._use(cache, check_int("offset", offset, 0))
+
+    def _use(self, cache: Any, offset: int) -> None:
+        self._feature, self._offset = cache, offset
+        # An ID beyond this would find the rows of the next feature in a shared cache.
+        self._num_keys = _count_or(self._fallback_feature, MOST_KEYS - offset)
+
+    def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
+        """The rows at ``ids``, on their device. The whole table is read past the cache."""
+        if ids is None:
+            return self._fallback_feature.read()
+        rows: torch.Tensor = self._feature.query_and_replace(self._keys(ids), self._fallback_feature.read, self._offset)
+        return rows
+
+    def update(self, value: torch.Tensor, ids: torch.Tensor | None = None) -> None:
+        """Update the fallback, and drop the cached copies. A table of another size gets a cache of its own."""
+        cache, fallback = self._feature, self._fallback_feature
+        if ids is not None:
+            keys = self._keys(ids)
+            fallback.update(value, keys)
+            cache._forget(keys, self._offset)
+            return
+        fallback.update(value)
+        cache._forget_range(self._offset, self._offset + self._num_keys)
+        row = _sample_row(fallback)
+        same_rows = (row.shape[1:], row.dtype) == (cache.shape[1:], cache.dtype)
+        if not same_rows or _count_or(fallback, self._num_keys) != self._num_keys:
+            self._use(cache._like(_cache_shape(cache.max_size_in_bytes, row), row.dtype), 0)
+
+    def _keys(self, ids: torch.Tensor) -> torch.Tensor:
+        ids = as_id_vector("ids", ids)
+        backend(ids).check_ids(ids, self._num_keys, ROW_ID)
+        return ids
+
+    def size(self) -> torch.Size:
+        """The shape of one row."""
+        return self._fallback_feature.size()
+
+    def count(self) -> int:
+        """The number of rows."""
+        return self._fallback_feature.count()
+
+    def metadata(self) -> dict[str, Any]:
+        """The fallback's metadata."""
+        return self._fallback_feature.metadata()
+
+    @property
+    def miss_rate(self) -> float:
+        """The share of the IDs read so far that missed the cache, over all the features that share it."""
+        return float(self._feature.miss_rate)
+
+    @property
+    def cache_size_in_bytes(self) -> int:
+        """The bytes that the cache's rows take when it is full."""
+        return int(self._feature.max_size_in_bytes)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._fallback_feature!r}, cache_size_in_bytes={self.cache_size_in_bytes})"
+
+
+def bytes_to_number_of_items(cache_capacity_in_bytes: int, single_item: torch.Tensor) -> int:
+    """How many tensors like ``single_item`` fill that many bytes, rounded up.
+
+    >>> bytes_to_number_of_items(100, torch.zeros(1, 10))
+    3
+    """
+    if not single_item.nbytes:
+        raise BadValueError(f"Items to cache must take some memory, but one is {describe(single_item)}.")
+    return -(-check_int("The cache's size in bytes", cache_capacity_in_bytes, 0) // single_item.nbytes)
+
+
+def wrap_with_cached_feature(
+    cached_feature_type: Any, fallback_features: Any, max_cache_size_in_bytes: int, *args: Any, **kwargs: Any
+) -> Any:
+    """Put a feature, or each of a dict of features, behind one new cache.
+
+    Args:
+        cached_feature_type: `CPUCachedFeature` or `GPUCachedFeature`.
+        fallback_features: A feature, or a dict of features whose rows have one shape and dtype.
+        max_cache_size_in_bytes: The room for rows, which is rounded up to a whole row.
+        *args: Further arguments of the cache, such as its policy.
+        **kwargs: Likewise.
+    """
+    several = isinstance(fallback_features, Mapping)
+    features = fallback_features if several else {None: fallback_features}
+    rows = {key: _sample_row(_checked_feature(feature)) for key, feature in features.items()}
+    if len({(row.shape, row.dtype) for row in rows.values()}) != 1:
+        found = {key: (tuple(row.shape[1:]), row.dtype) for key, row in rows.items()}
+        raise BadValueError(
+            f"A cache needs one or more features whose rows have one shape and dtype, but got {found}. "
+            "Give each kind a cache of its own."
+        )
+    row = next(iter(rows.values()))
+    cache = cached_feature_type._cache_type(_cache_shape(max_cache_size_in_bytes, row), row.dtype, *args, **kwargs)
+    wrapped, offset = {}, 0
+    for key, feature in features.items():
+        wrapped[key] = cached_feature_type(feature, cache, offset)
+        offset += feature.count() if len(features) > 1 else 0
+    return wrapped if several else wrapped[None]
+
+
+def _checked_feature(feature: Any) -> Feature:
+    if not isinstance(feature, Feature):
+        raise BadTypeError(
+            f"Only a gb.Feature can be cached, but got {describe(feature)}. Wrap a tensor in TorchBasedFeature."
+        )
+    return feature
+
+
+def _count_or(feature: Feature, default: int) -> int:
+    try:
+        return feature.count()
+    except NotImplementedError:  # GraphBolt's old dialect has no count()
+        return default
+
+
+def _sample_row(feature: Feature) -> torch.Tensor:
+    """A tensor with the shape and dtype of one row, also for a feature that has none."""
+    rows = feature.read(torch.zeros(min(_count_or(feature, 1), 1), dtype=torch.int64, device="cpu"))
+    return torch.empty((1, *rows.shape[1:]), dtype=rows.dtype, device="meta")
+
+
+def _cache_shape(num_bytes: int, row: torch.Tensor) -> tuple[int, ...]:
+    return (bytes_to_number_of_items(num_bytes, row), *row.shape[1:])

@@ -1,0 +1,207 @@
+"""A cache of feature rows in main memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import (
+    BadTypeError,
+    BadValueError,
+    check_choice,
+    check_fits_memory,
+    check_flag,
+    check_int,
+    describe,
+)
+from gbpipes._types import as_id_vector
+from gbpipes.features.base import is_built_in
+from gbpipes.features.cached import MOST_KEYS, CachedFeature, wrap_with_cached_feature
+from gbpipes.kernels import cpu
+from gbpipes.kernels.cpu import buffers
+from gbpipes.kernels.cpu.cache import MOST_ROWS, POLICIES, Slots, exchange_rows
+from gbpipes.kernels.cpu.jit import Array
+
+
+class CPUFeatureCache:
+    """Holds up to ``cache_shape[0]`` rows by integer key. Any number of threads may use it at once.
+
+    Args:
+        cache_shape: The number of rows, then the shape of one.
+        dtype: The rows' dtype.
+        policy: Which row leaves when the cache is full: ``"sieve"`` (the default), ``"s3-fifo"``, ``"lru"``
+            or ``"clock"``.
+        num_parts: No effect. GraphBolt splits its cache among threads; this one is shared whole.
+        pin_memory: Return rows in pinned memory, from which they reach a GPU sooner.
+
+    Each method takes an ``offset`` that is added to its keys, so that several features can share the cache.
+    """
+
+    def __init__(
+        self,
+        cache_shape: Sequence[int],
+        dtype: torch.dtype,
+        policy: str | None = None,
+        num_parts: int | None = None,
+        pin_memory: bool = False,
+    ) -> None:
+        if not isinstance(cache_shape, Sequence) or not cache_shape:
+            raise BadTypeError(f"cache_shape must be a tuple like (rows, width), but is {describe(cache_shape)}.")
+        self.shape = torch.Size([check_int("An entry of cache_shape", size, 0) for size in cache_shape])
+        if self.shape[0] > MOST_ROWS:
+            raise BadValueError(f"A cache holds at most {MOST_ROWS:,} rows, but {self.shape[0]:,} were asked for.")
+        if not isinstance(dtype, torch.dtype):
+            raise BadTypeError(f"dtype must be a torch dtype, but is {describe(dtype)}.")
+        if num_parts is not None:
+            check_int("num_parts", num_parts, 1)
+        self.dtype = dtype
+        self.policy = check_choice("policy", "sieve" if policy is None else policy, POLICIES)
+        self._pinned = check_flag("pin_memory", pin_memory)
+        if self._pinned and not torch.cuda.is_available():
+            raise BadValueError("pin_memory=True needs a CUDA GPU, and torch finds none. Leave it out.")
+        check_fits_memory(self.max_size_in_bytes, f"A cache of {self.shape[0]:,} rows", "Ask for a smaller one.")
+        self.total_queries = self.total_miss = 0
+        self._rows = torch.empty(self.shape, dtype=dtype, device="cpu")
+        self._slots = Slots(self.shape[0], self.policy)
+        self._lock = threading.Lock()
+        self._updates = 0
+
+    @property
+    def miss_rate(self) -> float:
+        """The share of the keys asked for so far that were not there, or 0 before the first."""
+        return self.total_miss / max(self.total_queries, 1)
+
+    @property
+    def max_size_in_bytes(self) -> int:
+        """The bytes that the rows take when the cache is full."""
+        return self.shape.numel() * self.dtype.itemsize
+
+    def is_pinned(self) -> bool:
+        """Whether rows are returned in pinned memory."""
+        return self._pinned
+
+    def query(self, keys: torch.Tensor, offset: int = 0) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, None]:
+        """Look ``keys`` up, and return ``(values, missing_index, missing_keys, None)`` on the CPU.
+
+        ``values[missing_index]`` is uninitialised. The last result stands for GraphBolt's offsets of its parts.
+        """
+        keys = as_id_vector("keys", keys).cpu()
+        values, missing = self._query(_shifted(keys, offset))
+        index = torch.from_numpy(missing)
+        return values, index, cpu.take_rows(keys, index), None
+
+    def replace(self, keys: torch.Tensor, values: torch.Tensor, offsets: Any = None, offset: int = 0) -> None:
+        """Store ``values`` under ``keys``. ``offsets``, the last result of `query`, has no effect."""
+        shifted = _shifted(keys, offset)
+        values = self._checked(values, len(shifted))
+        with self._lock:
+            self._updates += 1
+            exchange_rows(self._rows, self._slots.assign(shifted), values, into_table=True)
+
+    def query_and_replace(
+        self, keys: torch.Tensor, reader_fn: Callable[[torch.Tensor], torch.Tensor], offset: int = 0
+    ) -> torch.Tensor:
+        """The rows of ``keys``, on their device. Missing ones come from ``reader_fn(missing_keys)``, and are kept."""
+        keys = as_id_vector("keys", keys)
+        host_keys, updates = keys.cpu(), self._updates
+        shifted = _shifted(host_keys, offset)
+        values, missing = self._query(shifted)
+        if len(missing):
+            fetched = self._checked(reader_fn(cpu.take_rows(host_keys, torch.from_numpy(missing))), len(missing))
+            exchange_rows(values, missing, fetched, into_table=True)
+            with self._lock:
+                if self._updates == updates:  # or else these rows may be out of date already
+                    exchange_rows(self._rows, self._slots.assign(shifted[missing]), fetched, into_table=True)
+        return values.to(keys.device, non_blocking=self._pinned)
+
+    def _query(self, keys: Array) -> tuple[torch.Tensor, Array]:
+        shape = (len(keys), *self.shape[1:])
+        if self._pinned:
+            values = torch.empty(shape, dtype=self.dtype, device="cpu", pin_memory=True)
+        else:
+            values = buffers.empty(shape, self.dtype)
+        with self._lock:
+            slots, writes = self._slots.look_up(keys), self._slots.writes
+        # Threads copy their hits side by side. A row that was overwritten meanwhile then counts as a miss.
+        exchange_rows(self._rows, slots, values, into_table=False)
+        with self._lock:
+            if self._slots.writes != writes:
+                self._slots.drop_rewritten(slots, writes)
+            missing = np.flatnonzero(slots < 0)
+            self.total_queries += len(keys)
+            self.total_miss += len(missing)
+        return values, missing
+
+    def _checked(self, values: Any, count: int) -> torch.Tensor:
+        shape = (count, *self.shape[1:])
+        if not isinstance(values, torch.Tensor) or values.shape != shape or values.dtype != self.dtype:
+            raise BadValueError(
+                f"For {count} keys this cache needs a tensor of shape {shape} and dtype {self.dtype}, "
+                f"but got {describe(values)}."
+            )
+        if values.requires_grad:
+            raise BadValueError("These rows require a gradient, which a cache would cut off. Read them without one.")
+        return values.cpu().resolve_conj().resolve_neg().contiguous()
+
+    def _forget(self, keys: torch.Tensor, offset: int) -> None:
+        shifted = _shifted(keys, offset)
+        with self._lock:
+            self._updates += 1
+            self._slots.forget(shifted)
+
+    def _forget_range(self, first: int, end: int) -> None:
+        with self._lock:
+            self._updates += 1
+            self._slots.forget_range(first, end)
+
+    def _like(self, cache_shape: Sequence[int], dtype: torch.dtype) -> CPUFeatureCache:
+        return type(self)(cache_shape, dtype, self.policy, None, self._pinned)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts empty."""
+        return type(self), (tuple(self.shape), self.dtype, self.policy, None, self._pinned)
+
+
+def _shifted(keys: torch.Tensor, offset: int) -> Array:
+    keys = as_id_vector("keys", keys).cpu()
+    cpu.check_ids(keys, MOST_KEYS - check_int("offset", offset, 0), "Cache key")
+    shifted: Array = np.add(keys.numpy(), offset, dtype=np.int64)
+    return shifted
+
+
+class CPUCachedFeature(CachedFeature):
+    """A feature behind a `CPUFeatureCache`. `cpu_cached_feature` makes both."""
+
+    _cache_type = CPUFeatureCache
+
+    def is_pinned(self) -> bool:
+        """Whether rows are returned in pinned memory."""
+        return bool(self._feature.is_pinned())
+
+    @property
+    def _thread_safe(self) -> bool:
+        own = is_built_in(self) and is_built_in(self._feature)
+        return own and getattr(self._fallback_feature, "_thread_safe", False)
+
+
+def cpu_cached_feature(
+    fallback_features: Any, max_cache_size_in_bytes: int, policy: str | None = None, pin_memory: bool = False
+) -> Any:
+    """Put a cache in main memory before a slow feature, or one shared cache before a dict of them.
+
+    No value changes. ``policy`` and ``pin_memory`` are those of `CPUFeatureCache`.
+
+    >>> import gbpipes as gb
+    >>> feature = cpu_cached_feature(gb.TorchBasedFeature(torch.eye(100)), max_cache_size_in_bytes=4000)
+    >>> for _ in range(4):
+    ...     rows = feature.read(torch.tensor([3, 7]))
+    >>> feature.miss_rate
+    0.25
+    """
+    return wrap_with_cached_feature(
+        CPUCachedFeature, fallback_features, max_cache_size_in_bytes, policy=policy, pin_memory=pin_memory
+    )

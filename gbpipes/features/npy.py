@@ -1,0 +1,78 @@
+"""Reading and writing the array files that features and item sets come in."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import struct
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadValueError, describe
+from gbpipes._types import as_tensor
+
+_ALIGNMENT = 4096
+
+
+def map_npy(path: str | os.PathLike[str], mode: Literal["r", "r+", "c"] = "r") -> np.memmap[Any, Any]:
+    """Map a ``.npy`` file of numbers. Only ``"r+"`` needs permission to write."""
+    try:
+        array = np.lib.format.open_memmap(os.fspath(path), mode)
+    except (ValueError, EOFError) as error:
+        raise BadValueError(
+            f"{path} is not a whole .npy file of numbers ({error}). Write it again with numpy.save, "
+            "or correct its format."
+        ) from error
+    if array.dtype.kind not in "biufc":
+        raise BadValueError(f"{path} must hold numbers, but has dtype {array.dtype}.")
+    mapped: np.memmap[Any, Any] = array
+    return mapped
+
+
+def read_tensor(path: str | os.PathLike[str], file_format: str, in_memory: bool = True) -> torch.Tensor:
+    """The contiguous tensor in a ``"numpy"`` or ``"torch"`` file. Neither can run code.
+
+    Unless ``in_memory``, a NumPy file is mapped, and writes to the tensor do not reach it.
+    """
+    if file_format == "numpy":
+        mapped = map_npy(path, "r" if in_memory else "c")
+        return as_tensor(str(path), np.load(path) if in_memory else mapped).contiguous()
+    try:
+        tensor = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise BadValueError(
+            f"{path} is not a whole torch file that holds only a tensor. Write it again with torch.save(tensor, "
+            "path), or correct its format."
+        ) from error
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        raise BadValueError(f"{path} must hold one dense tensor, but holds {describe(tensor)}.")
+    return tensor.detach().contiguous()
+
+
+def write_header(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """Begin a ``.npy`` file in C order, so that its data starts on a page boundary."""
+    fields = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": tuple(map(int, shape))}
+    text, magic = ascii(fields).encode(), np.lib.format.magic(1, 0)
+    length = len(text) + 1 + -(len(magic) + 2 + len(text) + 1) % _ALIGNMENT
+    file.write(magic + struct.pack("<H", length) + text.ljust(length - 1) + b"\n")
+
+
+def write_rows(file: BinaryIO, array: np.ndarray[Any, Any]) -> None:
+    """Append an array's bytes in C order."""
+    file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def numpy_save_aligned(file: Any, arr: Any, allow_pickle: bool = True) -> None:
+    """`numpy.save`, with the data in C order and starting 4096 bytes in, so that rows straddle fewer pages."""
+    array = np.asanyarray(arr)
+    if array.dtype.hasobject:  # pickled, so there are no rows to align
+        np.save(file, array, allow_pickle=allow_pickle)
+        return
+    with contextlib.ExitStack() as stack:
+        if not hasattr(file, "write"):
+            file = stack.enter_context(open(os.fsdecode(file).removesuffix(".npy") + ".npy", "wb"))
+        write_header(file, array.shape, array.dtype)
+        write_rows(file, array)
