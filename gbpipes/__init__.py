@@ -22,6 +22,18 @@ from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.pipes.loader import DataLoader
 from gbpipes.pipes.minibatcher import minibatcher_default
 from gbpipes.pipes.transform import MiniBatchTransformer
+from gbpipes.pipes.exclusion import SeedEdgeExcluder
+from gbpipes.pipes.negative import NegativeSampler, UniformNegativeSampler
+from gbpipes.pipes.neighbor import (
+    InSubgraphSampler,
+    LayerNeighborSampler,
+    NeighborSampler,
+    TemporalLayerNeighborSampler,
+    TemporalNeighborSampler,
+)
+from gbpipes.pipes.subgraph_sampler import CompactPerLayer, SamplePerLayer, SubgraphSampler
+from gbpipes.sampling.compaction import compact_csc_format, unique_and_compact, unique_and_compact_csc_formats
+from gbpipes.sampling.exclusion import add_reverse_edges, exclude_seed_edges
 from gbpipes._exports_files import *
 from gbpipes._exports_features import *
 from gbpipes._exports_graphs import *

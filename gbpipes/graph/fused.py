@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from gbpipes._errors import BadTypeError, UnknownNameError, describe
-from gbpipes._types import map_tensors
+from gbpipes._types import ORIGINAL_EDGE_ID, map_tensors
 from gbpipes.graph.methods import SamplingMethods
 from gbpipes.graph.parts import Parts, check_contents, check_layout, checked_attribute
 
@@ -110,6 +110,10 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
             return dict.fromkeys(ids, self.total_num_edges)
         counts = torch.bincount(self.type_per_edge, minlength=len(ids)).tolist()
         return {name: counts[i] for name, i in ids.items()}
+
+    @property
+    def _has_edge_ids(self) -> bool:
+        return ORIGINAL_EDGE_ID in (self._parts.edge_attributes or ())
 
     def node_attribute(self, name: str | None) -> torch.Tensor | None:
         """The attribute ``name``, with a row for each fused node ID. No name gives ``None``."""

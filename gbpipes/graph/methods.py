@@ -1,1 +1,198 @@
-class SamplingMethods: ...
+"""The graph's own sampling methods: single hops, whose results are in node IDs and not compacted."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gbpipes._errors import BadTypeError, check_int, gb_warning
+from gbpipes._types import type_name
+from gbpipes.batch.links import pair_ends
+from gbpipes.batch.subgraph import Finished, SampledSubgraphImpl
+from gbpipes.kernels.keys import fresh_key
+from gbpipes.kernels.rules import Draw
+
+
+class SamplingMethods:
+    """The part of `FusedCSCSamplingGraph` that delegates to `gbpipes.sampling`.
+
+    Draws are keyed by the batch when called from a stage, and otherwise by `seed` or torch's global generator.
+    """
+
+    def sample_neighbors(
+        self: Any,
+        seeds: Any = None,
+        fanouts: Any = None,
+        replace: bool = False,
+        probs_name: str | None = None,
+        returning_indices_and_original_edge_ids_are_optional: bool = False,
+        async_op: bool = False,
+        *,
+        nodes: Any = None,
+    ) -> Any:
+        """Sample in-edges: a column for each seed, with its edges in stored order. Every edge type is present.
+
+        Args:
+            seeds: Node IDs, or a dict of them by type. On a typed graph a plain tensor holds fused IDs.
+            fanouts: How many edges a seed gets, or -1 for all. One number is a budget over all edge types
+                together; a vector by type ID or a dict by name gives each type its own.
+            replace: Draw with replacement, so that a seed with any eligible edge gets exactly its fanout.
+            probs_name: An edge attribute of weights, or a bool mask. Edges of weight 0 are never taken.
+            returning_indices_and_original_edge_ids_are_optional: Has no effect: both are always returned.
+            async_op: Return an object whose ``wait()`` gives the result.
+            nodes: The old name of ``seeds``.
+        """
+        from gbpipes.sampling.hop import attribute_filters
+        from gbpipes.sampling.one_hop import plain_draw, sample_once
+
+        filters = attribute_filters(self, probs_name)
+        layer = sample_once(self, _either("seeds", seeds, nodes), fanouts, plain_draw(replace), filters)
+        return Finished(layer) if async_op else layer
+
+    def sample_layer_neighbors(
+        self: Any,
+        seeds: Any = None,
+        fanouts: Any = None,
+        replace: bool = False,
+        probs_name: str | None = None,
+        returning_indices_and_original_edge_ids_are_optional: Any = False,
+        random_seed: Any = None,
+        seed2_contribution: float = 0.0,
+        async_op: bool = False,
+        *,
+        nodes: Any = None,
+    ) -> Any:
+        """`sample_neighbors` by LABOR (Balin and Çatalyürek, 2023): seeds favour the same neighbours.
+
+        Args:
+            random_seed: One integer that keys the draw, or two to mix.
+            seed2_contribution: How far the variates have moved from the first seed's (0) to the second's (1).
+        """
+        from gbpipes.sampling.hop import attribute_filters
+        from gbpipes.sampling.one_hop import labor_draw, sample_once
+
+        fifth = returning_indices_and_original_edge_ids_are_optional
+        if isinstance(fifth, torch.Tensor):  # GraphBolt 2.3 has no flag before the seed
+            random_seed, seed2_contribution = fifth, seed2_contribution if random_seed is None else random_seed
+        draw = labor_draw(replace, random_seed, seed2_contribution)
+        layer = sample_once(self, _either("seeds", seeds, nodes), fanouts, draw, attribute_filters(self, probs_name))
+        return Finished(layer) if async_op else layer
+
+    def temporal_sample_neighbors(
+        self: Any,
+        seeds: Any = None,
+        seeds_timestamp: Any = None,
+        fanouts: Any = None,
+        replace: bool = False,
+        seeds_pre_time_window: Any = None,
+        probs_name: str | None = None,
+        node_timestamp_attr_name: str | None = None,
+        edge_timestamp_attr_name: str | None = None,
+        *,
+        nodes: Any = None,
+        input_nodes_timestamp: Any = None,
+        input_nodes_pre_time_window: Any = None,
+    ) -> SampledSubgraphImpl:
+        """`sample_neighbors` among the edges from strictly before each seed's time.
+
+        Args:
+            seeds_timestamp: An int64 time for each seed.
+            seeds_pre_time_window: An int64 width for each seed: times must also be strictly after its time
+                minus this. A string here is the old order of arguments, which has no window.
+            node_timestamp_attr_name: The node attribute with the time of each edge's source.
+            edge_timestamp_attr_name: The edge attribute with the time of each edge.
+            nodes, input_nodes_timestamp, input_nodes_pre_time_window: The old names of the arguments above.
+        """
+        from gbpipes.sampling.one_hop import plain_draw
+
+        names = [probs_name, node_timestamp_attr_name, edge_timestamp_attr_name]
+        if isinstance(seeds_pre_time_window, str) or (seeds_pre_time_window is None and _in_old_order(self, names)):
+            names = [seeds_pre_time_window, probs_name, node_timestamp_attr_name]
+            if edge_timestamp_attr_name is not None or (
+                probs_name is None and names[2] in (self.node_attributes or ())
+            ):
+                names = [seeds_pre_time_window, node_timestamp_attr_name or probs_name, edge_timestamp_attr_name]
+            seeds_pre_time_window = None
+        times = _either("seeds_timestamp", seeds_timestamp, input_nodes_timestamp)
+        windows = _either("seeds_pre_time_window", seeds_pre_time_window, input_nodes_pre_time_window)
+        return _temporal(self, _either("seeds", seeds, nodes), times, fanouts, plain_draw(replace), windows, names)
+
+    def temporal_sample_layer_neighbors(
+        self: Any,
+        seeds: Any,
+        seeds_timestamp: Any,
+        fanouts: Any,
+        replace: bool = False,
+        seeds_pre_time_window: Any = None,
+        probs_name: str | None = None,
+        node_timestamp_attr_name: str | None = None,
+        edge_timestamp_attr_name: str | None = None,
+        random_seed: Any = None,
+        seed2_contribution: float = 0.0,
+    ) -> SampledSubgraphImpl:
+        """`temporal_sample_neighbors`, choosing as `sample_layer_neighbors` does."""
+        from gbpipes.sampling.one_hop import labor_draw
+
+        names = [probs_name, node_timestamp_attr_name, edge_timestamp_attr_name]
+        draw = labor_draw(replace, random_seed, seed2_contribution)
+        return _temporal(self, seeds, seeds_timestamp, fanouts, draw, seeds_pre_time_window, names)
+
+    def in_subgraph(self: Any, nodes: Any) -> SampledSubgraphImpl:
+        """All edges into ``nodes``."""
+        from gbpipes.sampling.one_hop import sample_once
+
+        return sample_once(self, nodes, -1, Draw(-1, False, 0, 0))
+
+    def sample_negative_edges_uniform(self: Any, edge_type: Any, node_pairs: Any, negative_ratio: int) -> Any:
+        """Give each pair's source ``negative_ratio`` uniformly random destinations, true edges not excepted.
+
+        For (N, 2) pairs the result stacks the negatives under them. For ``(sources, destinations)`` it is
+        ``(None, the new destinations)``.
+        """
+        from gbpipes.sampling.negatives import stack_negatives, uniform_destinations
+
+        ends, ratio = pair_ends("node_pairs", node_pairs), check_int("negative_ratio", negative_ratio, 0)
+        drawn = uniform_destinations(self, type_name(edge_type), ends, ratio, fresh_key(), 0)
+        if isinstance(node_pairs, (tuple, list)):
+            return None, drawn.flatten()
+        return stack_negatives(torch.stack(ends, 1), drawn)
+
+    sample_negative_edges_uniform_2 = sample_negative_edges_uniform
+
+
+def warn_if_untimed(node_attribute: str | None, edge_attribute: str | None) -> None:
+    """Temporal sampling without an attribute is plain sampling, which is rarely what was meant."""
+    if node_attribute is None and edge_attribute is None:
+        gb_warning(
+            "No timestamp attribute is named, so nothing is filtered by time and later edges can be sampled. "
+            "Pass edge_timestamp_attr_name or node_timestamp_attr_name."
+        )
+
+
+def _temporal(
+    graph: Any, seeds: Any, times: Any, fanouts: Any, draw: Draw, windows: Any, names: list[Any]
+) -> SampledSubgraphImpl:
+    from gbpipes.sampling.hop import attribute_filters
+    from gbpipes.sampling.one_hop import sample_once
+
+    if times is None:
+        raise BadTypeError("Temporal sampling needs seeds_timestamp, an int64 time for each seed.")
+    warn_if_untimed(*names[1:])
+    return sample_once(graph, seeds, fanouts, draw, attribute_filters(graph, *names), times, windows)
+
+
+def _in_old_order(graph: Any, names: list[Any]) -> bool:
+    """Whether the names make sense only one place earlier, as in an old call with ``None`` for the weights."""
+    nodes, edges = graph.node_attributes or {}, graph.edge_attributes or {}
+    weights, node_times, edge_times = names
+    timed_weights = weights in nodes and (weights not in edges or edges[weights].dtype == torch.int64)
+    return edge_times is None and (
+        timed_weights or (weights is None and node_times in edges and node_times not in nodes)
+    )
+
+
+def _either(name: str, value: Any, old_value: Any) -> Any:
+    if value is not None and old_value is not None:
+        raise BadTypeError(f"{name} was given twice, under its old name too.")
+    return old_value if value is None else value

@@ -28,6 +28,9 @@ _idle: dict[int, memoryview] = {}
 _leased: dict[int, weakref.ref[Array]] = {}
 _bytes_in_use: dict[int, int] = {}
 
+idle_tables: list[Any] = []
+"""Scratch that kernels keep between calls because of its contents. A thread pops one and appends it again."""
+
 
 def empty_array(length: int, dtype: Any) -> Array:
     """An uninitialised one-dimensional array."""
@@ -60,6 +63,7 @@ def extend(tensor: torch.Tensor, rows: int) -> torch.Tensor | None:
 def release_idle() -> None:
     """Give the blocks that nobody uses back to the system."""
     _idle.clear()
+    idle_tables.clear()
 
 
 def _as_tensor(memory: Array, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -107,3 +107,45 @@ def choose(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
         return result
 
     return types.int64(types.boolean, types.int64, types.int64), generate
+
+
+@intrinsic
+def count_bits(_: Any, word: Any) -> Any:
+    """The number of set bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
+def float_bits(_: Any, value: Any) -> Any:
+    """The bits of a float64, which order non-negative floats as their values do."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], _I64)
+
+    return types.uint64(types.float64), generate
+
+
+def _vector_comparison(operator: str, lanes: int) -> Any:
+    @intrinsic
+    def compare(_: Any, array: Any, start: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            vector = ir.VectorType(_I32, lanes)
+            data = context.make_array(array)(context, builder, args[0]).data
+            values = builder.load(builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer()), align=4)
+            one = builder.insert_element(vector(None), args[2], _I32(0))
+            bits = builder.icmp_unsigned(operator, values, builder.shuffle_vector(one, one, vector(None)))
+            return builder.zext(builder.bitcast(bits, ir.IntType(lanes)), _I64)
+
+        return types.uint64(array, types.int64, types.uint32), generate
+
+    return compare
+
+
+# Bit i of the result compares ``array[start + i]`` with ``value``. The uint32 array must reach that far.
+mask_below_32 = _vector_comparison("<", 32)
+mask_up_to_32 = _vector_comparison("<=", 32)
+mask_up_to_64 = _vector_comparison("<=", 64)

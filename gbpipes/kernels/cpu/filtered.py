@@ -1,0 +1,374 @@
+"""Choosing edges when not all are eligible, or not all equally likely. It reads every candidate of a column."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes.kernels.cpu.buffers import empty_array
+from gbpipes.kernels.cpu.intrinsics import prefetch
+from gbpipes.kernels.cpu.jit import Array, helper, i64, kernel, u64
+from gbpipes.kernels.cpu.pairs import ANY_SOURCE, has_pair, pair_set
+from gbpipes.kernels.cpu.random import random_rank, random_word
+from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, smallest_uniform, uniform_choice
+from gbpipes.kernels.cpu.weighted import drifting_rank, shared_draws, weighted_draws, weighted_subset
+from gbpipes.kernels.rules import Draw, Filters, bad_source, bad_weight
+
+_CANDIDATES_AT_ONCE = 1 << 17  # so that the lists between the passes stay in the cache
+_TYPE_BITS = 20  # a banned edge's source and type share one int64
+_NONE = np.empty(0, np.int64)
+
+# Each pass below works on a run of columns, whose candidate edges are ``edges[ends[i]:ends[i + 1]]``.
+# A filter moves the eligible ones forward and rewrites ``ends``. Separate kernels keep compiling additive:
+# only the passes in use are compiled, each for the dtypes that it reads.
+
+
+@kernel
+def _list_edges(ranges: Array, first: int, ends: Array, edges: Array) -> int:
+    """List the candidates of as many columns from ``first`` as fit, and return how many that is."""
+    total = ends[0] = 0
+    for i in range(min(ranges.shape[1] - first, len(ends) - 1)):
+        start, degree = ranges[0, first + i], ranges[1, first + i] - ranges[0, first + i]
+        if i and total + degree > _CANDIDATES_AT_ONCE:
+            return i
+        column = edges[total : total + degree]
+        for j in range(degree):
+            column[j] = start + j
+        total += degree
+        ends[i + 1] = total
+    return i + 1
+
+
+@helper
+def _prefetch_column(values: Array, ends: Array, edges: Array, i: Any) -> None:
+    if i < len(ends) - 1:
+        for e in range(ends[i], min(ends[i + 1] + 7, ends[i] + 512), 8):
+            prefetch(values, edges[u64(max(min(e, ends[i + 1] - 1), 0))])
+
+
+@kernel
+def _filter_times(ends: Array, edges: Array, times: Array, before: Array, after: Array) -> None:
+    kept = start = 0
+    for i in range(len(ends) - 1):
+        _prefetch_column(times, ends, edges, i + 2)
+        windowed, lower = len(after) > 0, after[i] if len(after) else 0
+        for e in range(start, ends[i + 1]):
+            edge = edges[u64(kept)] = edges[u64(e)]
+            kept += (times[u64(edge)] < before[i]) & ((times[u64(edge)] > lower) | (not windowed))
+        start, ends[i + 1] = ends[i + 1], kept
+
+
+@kernel
+def _filter_node_times(ends: Array, edges: Array, indices: Array, times: Array, before: Array, after: Array) -> int:
+    kept = start = 0
+    last = ends[len(ends) - 1] - 1
+    for i in range(len(ends) - 1):
+        windowed, lower = len(after) > 0, after[i] if len(after) else 0
+        for e in range(start, ends[i + 1]):
+            prefetch(indices, edges[u64(min(e + 128, last))])
+            prefetch(times, indices[u64(edges[u64(min(e + 32, last))])])
+            edge = edges[u64(kept)] = edges[u64(e)]
+            source = u64(indices[u64(edge)])
+            if source >= u64(len(times)):
+                return edge
+            kept += (times[source] < before[i]) & ((times[source] > lower) | (not windowed))
+        start, ends[i + 1] = ends[i + 1], kept
+    return -1
+
+
+@kernel
+def _filter_banned(ends: Array, edges: Array, indices: Array, types: Array, columns: Array, banned: Array) -> None:
+    kept = start = 0
+    for i in range(len(ends) - 1):
+        affected = has_pair(banned, ANY_SOURCE, columns[i])
+        for e in range(start, ends[i + 1]):
+            edge = edges[u64(kept)] = edges[u64(e)]
+            kept += 1
+            if affected:
+                code = (i64(indices[u64(edge)]) << _TYPE_BITS) + (types[u64(edge)] if len(types) else 0)
+                kept -= has_pair(banned, code, columns[i])
+        start, ends[i + 1] = ends[i + 1], kept
+
+
+@kernel
+def _filter_weights(ends: Array, edges: Array, stored: Array, decoded: Array, weights: Array) -> int:
+    """Keep positive weights, and list them. Numba has no 16-bit floats, so those index ``decoded``."""
+    kept = start = 0
+    for i in range(len(ends) - 1):
+        _prefetch_column(stored, ends, edges, i + 2)
+        for e in range(start, ends[i + 1]):
+            edge = edges[u64(kept)] = edges[u64(e)]
+            weight = decoded[u64(stored[u64(edge)])] if len(decoded) else np.float64(stored[u64(edge)])
+            if not 0 <= weight < math.inf:
+                return edge
+            weights[u64(kept)] = weight
+            kept += weight > 0
+        start, ends[i + 1] = ends[i + 1], kept
+    return -1
+
+
+@kernel
+def _read_sources(edges: Array, indices: Array, out: Array) -> None:
+    for e in range(len(edges)):
+        prefetch(indices, edges[u64(min(e + 64, len(edges) - 1))])
+        out[e] = indices[u64(edges[e])]
+
+
+@kernel
+def _rank_sources(nodes: Array, key: int, second_key: int, stream: int, share: float, ranks: Array) -> None:
+    state, second = random_word(key, stream), random_word(second_key, stream)
+    if share == 0 or share == 1:
+        for e in range(len(nodes)):
+            ranks[e] = random_rank(second if share else state, nodes[e])
+    else:
+        cosine, sine = math.cos(share * math.pi / 2), math.sin(share * math.pi / 2)
+        for e in range(len(nodes)):
+            ranks[e] = drifting_rank(state, second, cosine, sine, nodes[e])
+
+
+@kernel
+def _rank_edges(ends: Array, first: int, key: int, stream: int, ranks: Array) -> None:
+    for i in range(len(ends) - 1):
+        state, column = random_word(random_word(key, stream), first + i), ranks[ends[i] : ends[i + 1]]
+        for j in range(len(column)):
+            column[j] = random_rank(state, np.int32(j))
+
+
+# Each chooser fills ``chosen[offsets[i]:offsets[i + 1]]`` with places in column i's list, for the columns that
+# need a choice. The others take their whole list.
+
+
+@helper
+def _needs_choice(ends: Array, offsets: Array, i: Any, replace: bool) -> bool:
+    count = offsets[i + 1] - offsets[i]
+    return count > 0 and (replace or count < ends[i + 1] - ends[i])
+
+
+@kernel
+def _count_eligible(ends: Array, fanout: int, replace: bool, offsets: Array) -> None:
+    offsets[0] = 0
+    for i in range(len(ends) - 1):
+        n = ends[i + 1] - ends[i]
+        offsets[i + 1] = offsets[i] + (n if fanout < 0 else fanout * (n > 0) if replace else min(n, fanout))
+
+
+@kernel
+def _choose_uniform(
+    ends: Array, offsets: Array, chosen: Array, replace: bool, first: int, key: int, stream: int, table: Array
+) -> None:
+    bitmap = table[:BITMAP_WORDS].view(np.uint64)
+    for i in range(len(ends) - 1):
+        if _needs_choice(ends, offsets, i, replace):
+            state, n, k = (
+                random_word(random_word(key, stream), first + i),
+                ends[i + 1] - ends[i],
+                offsets[i + 1] - offsets[i],
+            )
+            uniform_choice(state, n, k, replace, bitmap, table[BITMAP_WORDS:], chosen[offsets[i] :])
+
+
+@kernel
+def _choose_weighted_draws(
+    ends: Array, offsets: Array, chosen: Array, weights: Array, first: int, key: int, stream: int, table: Array
+) -> None:
+    for i in range(len(ends) - 1):
+        if _needs_choice(ends, offsets, i, True):
+            state, n, k = (
+                random_word(random_word(key, stream), first + i),
+                ends[i + 1] - ends[i],
+                offsets[i + 1] - offsets[i],
+            )
+            weighted_draws(state, weights[ends[i] :], n, k, table, chosen[offsets[i] :])
+
+
+@kernel
+def _choose_by_rank(
+    ends: Array, offsets: Array, chosen: Array, ranks: Array, weights: Array, keys: Array, places: Array
+) -> None:
+    for i in range(len(ends) - 1):
+        if _needs_choice(ends, offsets, i, False):
+            n, k = ends[i + 1] - ends[i], offsets[i + 1] - offsets[i]
+            if len(weights):
+                weighted_subset(ranks[ends[i] :], weights[ends[i] :], n, k, keys, places)
+            else:
+                smallest_uniform(ranks[ends[i] :], n, k, candidates_wanted(k), places)
+            for j in range(k):
+                chosen[offsets[i] + j] = places[j]
+
+
+@kernel
+def _choose_shared_draws(
+    ends: Array,
+    offsets: Array,
+    chosen: Array,
+    ranks: Array,
+    weights: Array,
+    nodes: Array,
+    key: int,
+    stream: int,
+    arrivals: Array,
+    heap: Array,
+) -> None:
+    state = random_word(key, stream)
+    for i in range(len(ends) - 1):
+        if _needs_choice(ends, offsets, i, True):
+            at, n, k = ends[i], ends[i + 1] - ends[i], offsets[i + 1] - offsets[i]
+            shared_draws(state, nodes[at:], ranks[at:], weights[at:], n, k, arrivals, heap, chosen[offsets[i] :])
+
+
+@kernel
+def _choose_latest(ends: Array, offsets: Array, chosen: Array, times: Array) -> None:
+    for i in range(len(ends) - 1):
+        if not _needs_choice(ends, offsets, i, False):
+            continue
+        column, k = times[ends[i] : ends[i + 1]], offsets[i + 1] - offsets[i]
+        low = high = column[0]
+        for time in column:
+            low, high = min(low, time), max(high, time)
+        later = 0  # bisect to the k-th latest time; this counts the times above ``high``
+        while low < high:
+            middle, count = (low & high) + ((low ^ high) >> 1), 0
+            for j in range(len(column)):
+                count += column[j] > middle
+            if count < k:
+                high, later = middle, count
+            else:
+                low = middle + 1
+        ties = k - later
+        for j in range(len(column) - 1, -1, -1):
+            if column[j] > high or (column[j] == high and ties > 0):
+                ties -= column[j] == high
+                k -= 1
+                chosen[offsets[i] + k] = j
+
+
+@kernel
+def _emit(ends: Array, edges: Array, offsets: Array, chosen: Array, replace: bool, indptr: Array, out: Array) -> None:
+    at = indptr[0]
+    for i in range(len(ends) - 1):
+        drawn = _needs_choice(ends, offsets, i, replace)
+        for j in range(offsets[i + 1] - offsets[i]):
+            out[u64(at + offsets[i] + j)] = edges[u64(ends[i] + (chosen[u64(offsets[i] + j)] if drawn else j))]
+        indptr[i + 1] = at + offsets[i + 1]
+
+
+class _Picker:
+    """The scratch and the passes of one call."""
+
+    def __init__(self, indices: Array, draw: Draw, filters: Filters, longest: int) -> None:
+        self.indices, self.draw = indices, draw
+        self.weighted = filters.weights is not None
+        self.stored, self.decoded = _weight_arrays(filters.weights)
+        self.edge_times, self.node_times, self.before, self.after, self.columns = (
+            None if tensor is None else tensor.numpy()
+            for tensor in (filters.edge_times, filters.node_times, filters.before, filters.after, filters.columns)
+        )
+        self.banned = None
+        if filters.banned is not None:
+            types, sources, destinations = filters.banned.numpy().T
+            self.banned = pair_set((sources << _TYPE_BITS) + types, destinations.copy())
+        self.types = np.empty(0, np.uint8) if filters.type_per_edge is None else filters.type_per_edge.numpy()
+        self.room = max(longest, _CANDIDATES_AT_ONCE) + SLACK
+        self.edges = empty_array(self.room, np.int64)
+        self.table = np.zeros(
+            BITMAP_WORDS + 3 * (draw.fanout if draw.replace else min(max(draw.fanout, 0), longest)) + 1, np.int64
+        )
+
+    @functools.cached_property
+    def weights(self) -> Array:
+        return empty_array(self.room, np.float64) if self.weighted else np.ones(self.room)
+
+    @functools.cached_property
+    def ranks(self) -> list[Array]:
+        return [empty_array(self.room, np.uint32) for _ in range(3)]
+
+    def filter(self, ends: Array, first: int) -> None:
+        """Drop the candidates that are not eligible from the columns from ``first``."""
+        if self.before is not None:
+            limits = self.before[first:], _NONE if self.after is None else self.after[first:]
+            if self.edge_times is not None:
+                _filter_times(ends, self.edges, self.edge_times, *limits)
+            if self.node_times is not None:
+                bad = _filter_node_times(ends, self.edges, self.indices, self.node_times, *limits)
+                if bad >= 0:
+                    raise bad_source(bad, int(self.indices[bad]), 0, len(self.node_times))
+        if self.banned is not None and self.columns is not None:
+            _filter_banned(ends, self.edges, self.indices, self.types, self.columns[first:], self.banned)
+        if self.weighted:
+            bad = _filter_weights(ends, self.edges, self.stored, self.decoded, self.weights)
+            if bad >= 0:
+                raise bad_weight(bad, float(self.decoded[self.stored[bad]] if len(self.decoded) else self.stored[bad]))
+
+    def choose(self, ends: Array, offsets: Array, first: int) -> Array:
+        """For each column that cannot take its whole list, the places of its choices in it."""
+        draw, edges = self.draw, self.edges[: ends[-1]]
+        lists = ends, offsets, empty_array(int(offsets[-1]), np.int64)
+        if draw.fanout <= 0:
+            pass
+        elif draw.latest:
+            times = self.edge_times if self.node_times is None or self.edge_times is not None else self.node_times
+            assert times is not None
+            _choose_latest(*lists, times[edges if times is self.edge_times else self.indices[edges]])
+        elif draw.labor:
+            nodes = empty_array(len(edges), self.indices.dtype)
+            _read_sources(edges, self.indices, nodes)
+            ranks, keys, places = self.ranks
+            _rank_sources(nodes, draw.key, draw.second_key, draw.stream, draw.second_share, ranks)
+            if draw.replace:
+                arrivals = empty_array(len(edges), np.float64)
+                _choose_shared_draws(*lists, ranks, self.weights, nodes, draw.key, draw.stream, arrivals, places)
+            else:
+                _choose_by_rank(*lists, ranks, self.weights if self.weighted else np.empty(0), keys, places)
+        elif not self.weighted:
+            _choose_uniform(*lists, draw.replace, first, draw.key, draw.stream, self.table)
+        elif draw.replace:
+            _choose_weighted_draws(*lists, self.weights, first, draw.key, draw.stream, self.table)
+        else:
+            ranks, keys, places = self.ranks
+            _rank_edges(ends, first, draw.key, draw.stream, ranks)
+            _choose_by_rank(*lists, ranks, self.weights, keys, places)
+        return lists[2]
+
+
+def pick_filtered(
+    ranges: Array,
+    indices: Array,
+    draw: Draw,
+    filters: Filters,
+    longest: int,
+    indptr: Array,
+    positions: Array,
+    sources: Array,
+) -> int:
+    """Fill outputs that have room for the case that every edge is eligible. Returns the number of edges."""
+    picker = _Picker(indices, draw, filters, longest)
+    all_ends, all_offsets = np.empty((2, min(ranges.shape[1], 4096) + 1), np.int64)
+    first = 0
+    while first < ranges.shape[1]:
+        count = _list_edges(ranges, first, all_ends, picker.edges)
+        ends, offsets = all_ends[: count + 1], all_offsets[: count + 1]
+        picker.filter(ends, first)
+        _count_eligible(ends, draw.fanout, draw.replace, offsets)
+        _emit(ends, picker.edges, offsets, picker.choose(ends, offsets, first), draw.replace, indptr[first:], positions)
+        first += count
+    total = int(indptr[-1])
+    _read_sources(positions[:total], indices, sources)
+    return total
+
+
+def _weight_arrays(weights: torch.Tensor | None) -> tuple[Array, Array]:
+    """The weights as Numba can read them, and the table that decodes them if they are 16-bit floats."""
+    if weights is None:
+        return np.empty(0), np.empty(0)
+    if weights.element_size() == 2:
+        return weights.view(torch.int16).numpy().view(np.uint16), _all_values(weights.dtype)
+    return weights.numpy(), np.empty(0)
+
+
+@functools.cache
+def _all_values(dtype: torch.dtype) -> Array:
+    return torch.from_numpy(np.arange(2**16, dtype=np.uint16).view(np.int16)).view(dtype).double().numpy()

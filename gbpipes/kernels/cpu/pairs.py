@@ -1,0 +1,118 @@
+"""Sets of (source, destination) pairs, and removing the edges that they list."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes.kernels.cpu import buffers
+from gbpipes.kernels.cpu.intrinsics import copy_bytes, multiply_high
+from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
+from gbpipes.kernels.rules import bad_id, bad_offsets
+
+ANY_SOURCE = -(2**63) + 1
+"""A set also holds this with each of its destinations, so that one look-up clears a whole column."""
+_VACANT = -(2**63)
+
+
+@helper
+def _slot_of(table: Array, source: Any, destination: Any) -> Any:
+    mixed = (u64(source) * u64(0xD1342543DE82EF95) + u64(destination)) * u64(0x9E3779B97F4A7C15)
+    slot = u64(multiply_high(mixed, u64(len(table))))
+    while table[slot, 0] != _VACANT and (table[slot, 0] != source or table[slot, 1] != destination):
+        slot = (slot + u64(1)) & u64(len(table) - 1)
+    return slot
+
+
+@helper
+def has_pair(table: Array, source: Any, destination: Any) -> Any:
+    """Whether a `pair_set` holds the pair."""
+    return table[_slot_of(table, source, destination), 0] != _VACANT
+
+
+@kernel
+def _insert_pairs(sources: Array, destinations: Array, table: Array) -> None:
+    for slot in range(len(table)):
+        table[slot, 0] = _VACANT
+    for i in range(len(sources)):
+        for source in (np.int64(sources[i]), np.int64(ANY_SOURCE)):
+            slot = _slot_of(table, source, destinations[i])
+            table[slot, 0], table[slot, 1] = source, destinations[i]
+
+
+def pair_set(sources: Array, destinations: Array) -> Array:
+    """A hash table of int64 pairs, at most a quarter full."""
+    table = buffers.empty_array(2 << (8 * len(sources)).bit_length(), np.int64).reshape(-1, 2)
+    _insert_pairs(sources, destinations, table)
+    return table
+
+
+@kernel
+def _find_listed(
+    indptr: Array, indices: Array, rows: Array, columns: Array, identity: bool, table: Array, kept: Array, found: Array
+) -> int:
+    """Returns the number found, or minus one minus the column that holds a bad offset or index."""
+    count = kept[0] = 0
+    for i in range(len(indptr) - 1):
+        start, end = indptr[i], indptr[i + 1]
+        if start < 0 or end < start or end > len(indices):
+            return -1 - i
+        if has_pair(table, ANY_SOURCE, columns[i]):
+            for e in range(start, end):
+                source = indices[u64(e)]
+                if not identity and u64(source) >= u64(len(rows)):
+                    return -1 - i
+                found[u64(count)] = e
+                count += has_pair(table, source if identity else rows[u64(source)], columns[i])
+        kept[i + 1] = end - count
+    return count
+
+
+def find_edges(
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    rows: torch.Tensor | None,
+    columns: torch.Tensor,
+    sources: torch.Tensor,
+    destinations: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Find a layer's edges that run from a listed int64 source to its destination, in node IDs.
+
+    Without ``rows``, ``indices`` are node IDs. Returns the offsets that the layer has without those edges,
+    and their ascending positions.
+    """
+    offsets, edges = indptr.numpy(), indices.numpy()
+    table = pair_set(sources.numpy(), destinations.numpy())
+    kept, found = buffers.empty_array(len(offsets), offsets.dtype), buffers.empty_array(len(edges), np.int64)
+    nodes = edges if rows is None else rows.numpy()
+    count = _find_listed(offsets, edges, nodes, columns.numpy(), rows is None, table, kept, found)
+    if count < 0:
+        start, end = offsets[-1 - count], offsets[-count]
+        if not 0 <= start <= end <= len(edges):
+            raise bad_offsets(-1 - count)
+        column = edges[start:end]
+        raise bad_id("Row", int(column[(column < 0) | (column >= len(nodes))][0]), len(nodes))
+    return torch.from_numpy(kept), torch.from_numpy(found[:count].copy())
+
+
+@kernel
+def _copy_between(source: int, count: int, width: int, gaps: Array, out: int) -> None:
+    start = 0
+    for g in range(len(gaps) + 1):
+        end = gaps[g] if g < len(gaps) else count
+        copy_bytes(out + (start - g) * width, source + start * width, (end - start) * width)
+        start = end + 1
+
+
+def delete_rows(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """``values`` without the rows at ``positions``, which `find_edges` found in as many edges."""
+    if not positions.shape[0]:
+        return values
+    if values.requires_grad or not values.is_cpu or not values.is_contiguous():
+        return values[torch.ones(len(values), dtype=torch.bool).index_fill_(0, positions, False)]
+    count = values.shape[0]
+    out = buffers.empty((count - positions.shape[0], *values.shape[1:]), values.dtype)
+    _copy_between(values.data_ptr(), count, values.nbytes // count, positions.numpy(), out.data_ptr())
+    return out

@@ -1,0 +1,185 @@
+"""Choosing edges from each column's range. A column's edges always come out in stored order."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from gbpipes._errors import check_fits_memory
+from gbpipes.kernels.cpu.buffers import empty_array
+from gbpipes.kernels.cpu.filtered import pick_filtered
+from gbpipes.kernels.cpu.intrinsics import prefetch
+from gbpipes.kernels.cpu.jit import Array, kernel, u64
+from gbpipes.kernels.cpu.random import random_rank, random_word
+from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, smallest_uniform, uniform_choice
+from gbpipes.kernels.rules import Draw, Filters, bad_source
+
+_LAG = 48  # edges between asking for a source and reading it
+
+
+@kernel
+def _count(ranges: Array, fanout: int, replace: bool, indptr: Array) -> tuple[int, int]:
+    """Fill ``indptr`` as if every edge were eligible. Returns its end and the longest range."""
+    total = longest = indptr[0] = 0
+    for i in range(ranges.shape[1]):
+        degree = ranges[1, i] - ranges[0, i]
+        longest = max(longest, degree)
+        total += degree if fanout < 0 else fanout * (degree > 0) if replace else min(degree, fanout)
+        indptr[i + 1] = total
+    return total, longest
+
+
+@kernel
+def _pick_uniform(
+    ranges: Array,
+    indices: Array,
+    replace: bool,
+    key: int,
+    stream: int,
+    scratch: Array,
+    indptr: Array,
+    positions: Array,
+    sources: Array,
+) -> None:
+    """Reading the sources trails the drawing, so that the arithmetic hides the cache misses."""
+    most = (len(scratch) - BITMAP_WORDS - 1) // 4
+    bitmap, chosen = scratch[:BITMAP_WORDS].view(np.uint64), scratch[BITMAP_WORDS : BITMAP_WORDS + most]
+    table = scratch[BITMAP_WORDS + most :]
+    state = random_word(key, stream)
+    for i in range(ranges.shape[1]):
+        start, degree = ranges[0, i], ranges[1, i] - ranges[0, i]
+        at, count = indptr[i], indptr[i + 1] - indptr[i]
+        drawn = count > 0 and (replace or count < degree)
+        if drawn:
+            uniform_choice(random_word(state, i), degree, count, replace, bitmap, table, chosen)
+        for j in range(count):
+            position = start + (chosen[j] if drawn else j)
+            positions[u64(at + j)] = position
+            prefetch(indices, position)
+            behind = u64(max(at + j - _LAG, 0))
+            sources[behind] = indices[u64(positions[behind])]
+    for e in range(max(len(positions) - _LAG, 0), len(positions)):
+        sources[e] = indices[u64(positions[e])]
+
+
+@kernel
+def _pick_labor(
+    ranges: Array,
+    indices: Array,
+    fanout: int,
+    key: int,
+    stream: int,
+    ranks: Array,
+    chosen: Array,
+    indptr: Array,
+    positions: Array,
+    sources: Array,
+) -> None:
+    state, wanted, last = random_word(key, stream), candidates_wanted(fanout), ranges.shape[1] - 1
+    for i in range(ranges.shape[1]):
+        coming = u64(min(i + 3, last))
+        for position in range(ranges[0, coming], min(ranges[1, coming] + 15, ranges[0, coming] + 512), 16):
+            prefetch(indices, position)
+        start, degree = ranges[0, i], ranges[1, i] - ranges[0, i]
+        at, count = indptr[i], indptr[i + 1] - indptr[i]
+        drawn = 0 < count < degree
+        if drawn:
+            column = indices[start : start + ((degree + 31) & ~31)]  # whole vectors beat a scalar remainder
+            for j in range(len(column)):
+                ranks[j] = random_rank(state, column[j])
+            smallest_uniform(ranks, degree, count, wanted, chosen)
+        for j in range(count):
+            position = start + (chosen[j] if drawn else j)
+            positions[u64(at + j)] = position
+            sources[u64(at + j)] = indices[u64(position)]
+
+
+@kernel
+def _to_local(sources: Array, first: int, count: int) -> bool:
+    """Subtract ``first``, and say whether all results are in ``range(count)``."""
+    low, high = first, first
+    for e in range(len(sources)):
+        low, high = min(low, sources[e]), max(high, sources[e])
+    if first:
+        for e in range(len(sources)):
+            sources[e] -= first
+    return len(sources) == 0 or (low >= first and high < first + count)
+
+
+def _localise(sources: Array, positions: Array, first: int, count: int) -> None:
+    if not _to_local(sources, first, count):
+        bad = np.flatnonzero((sources < 0) | (sources >= count))[0]
+        raise bad_source(int(positions[bad]), int(sources[bad]) + first, first, count)
+
+
+def pick_edges(
+    ranges: torch.Tensor,
+    indices: torch.Tensor,
+    draw: Draw,
+    filters: Filters | None,
+    first: int,
+    count: int,
+    dtype: torch.dtype,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Sample each column. Returns offsets and edge positions, both of ``dtype``, and the edges' sources.
+
+    Sources must be among the ``count`` fused IDs from ``first``, and come back counted from there.
+    """
+    spans, graph_sources = ranges.numpy(), indices.numpy()
+    fanout = draw.fanout
+    replace = draw.replace and fanout > 0
+    if replace:
+        check_fits_memory(8 * fanout * (spans.shape[1] + 4), f"A hop with fanout {fanout}", "Lower the fanout.")
+    indptr = empty_array(spans.shape[1] + 1, np.int32 if dtype == torch.int32 else np.int64)
+    total, longest = _count(spans, fanout, replace, indptr)
+    if total >= 2**31 and dtype == torch.int32:
+        return pick_edges(ranges, indices, draw, filters, first, count, torch.int64)
+    positions, sources = empty_array(total, indptr.dtype), empty_array(total, graph_sources.dtype)
+    most = fanout if replace else max(min(fanout, longest), 0)
+
+    if filters is not None or (draw.labor and (replace or draw.second_share)):
+        draw = draw._replace(replace=replace)
+        total = pick_filtered(spans, graph_sources, draw, filters or Filters(), longest, indptr, positions, sources)
+        positions, sources = positions[:total], sources[:total]
+    elif draw.labor and fanout >= 0:
+        scratch = empty_array(longest + SLACK, np.uint32), empty_array(longest, np.uint32)
+        _pick_labor(spans, graph_sources, most, draw.key, draw.stream, *scratch, indptr, positions, sources)
+    else:
+        words = np.zeros(BITMAP_WORDS + 4 * most + 1, np.int64)
+        _pick_uniform(spans, graph_sources, replace, draw.key, draw.stream, words, indptr, positions, sources)
+    _localise(sources, positions, first, count)
+    return torch.from_numpy(indptr), torch.from_numpy(positions), torch.from_numpy(sources)
+
+
+@kernel
+def _count_within(indptr: Array, positions: Array, ranges: Array, out: Array) -> None:
+    total = out[0] = 0
+    for i in range(ranges.shape[1]):
+        for e in range(indptr[i], indptr[i + 1]):
+            total += (positions[u64(e)] >= ranges[0, i]) & (positions[u64(e)] < ranges[1, i])
+        out[i + 1] = total
+
+
+@kernel
+def _copy_within(
+    indptr: Array, positions: Array, sources: Array, ranges: Array, new_positions: Array, new_sources: Array
+) -> None:
+    total = 0
+    for i in range(ranges.shape[1]):
+        for e in range(indptr[i], indptr[i + 1]):
+            position = positions[u64(e)]
+            new_positions[u64(total)], new_sources[u64(total)] = position, sources[u64(e)]
+            total += (position >= ranges[0, i]) & (position < ranges[1, i])
+
+
+def edges_within(
+    picked: tuple[torch.Tensor, torch.Tensor, torch.Tensor], ranges: torch.Tensor, first: int, count: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The part of a `pick_edges` result, with fused sources, that lies in the narrower ``ranges``."""
+    indptr, positions, sources = (tensor.numpy() for tensor in picked)
+    offsets = empty_array(len(indptr), indptr.dtype)
+    _count_within(indptr, positions, ranges.numpy(), offsets)
+    kept = [empty_array(int(offsets[-1]) + 1, array.dtype) for array in (positions, sources)]
+    _copy_within(indptr, positions, sources, ranges.numpy(), *kept)
+    _localise(kept[1][:-1], kept[0], first, count)
+    return torch.from_numpy(offsets), torch.from_numpy(kept[0][:-1]), torch.from_numpy(kept[1][:-1])

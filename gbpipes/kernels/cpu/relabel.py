@@ -1,0 +1,133 @@
+"""Numbering IDs in order of first appearance."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes.kernels.cpu.buffers import empty_array, idle_tables
+from gbpipes.kernels.cpu.intrinsics import choose, multiply_high, prefetch
+from gbpipes.kernels.cpu.jit import Array, helper, i64, kernel, u64
+from gbpipes.kernels.rules import bad_id
+
+_MOST_DIRECT = 12 << 20  # nodes, at 4 bytes each, for which a thread keeps an entry each
+_AHEAD = 32
+
+
+@kernel
+def _compact_direct(
+    known: Array, ids: Array, bound: int, last_copy: bool, table: Array, base: int, rows: Array, out: Array
+) -> int:
+    """A node's entry is ``base`` plus its row. Smaller entries are from earlier calls, so nothing is cleared."""
+    count = len(known)
+    for step in range(count):
+        i = step if last_copy else count - 1 - step
+        prefetch(table, known[u64(min(i + _AHEAD, count - 1) if last_copy else max(i - _AHEAD, 0))])
+        node = rows[u64(i)] = known[u64(i)]
+        if u64(node) >= u64(bound):
+            return -1
+        table[u64(node)] = base + i
+    last = len(ids) - 1
+    for i in range(len(ids)):
+        prefetch(table, ids[u64(min(i + _AHEAD, last))])
+        node = ids[i]
+        if u64(node) >= u64(bound):
+            return -1
+        seen = i64(table[u64(node)]) - base
+        row = choose(seen < 0, count, seen)
+        table[u64(node)] = base + row
+        rows[u64(count)] = node
+        out[i] = row
+        count += seen < 0
+    return count
+
+
+@helper
+def _home(table: Array, node: Any) -> Any:
+    return 2 * multiply_high(u64(node) * u64(0x9E3779B97F4A7C15), u64(len(table) >> 1))
+
+
+@helper
+def _slot_of(table: Array, node: Any) -> Any:
+    """The table holds (ID, row) side by side, with a row of -1 in a vacant slot."""
+    slot = _home(table, node)
+    while (table[u64(slot + 1)] >= 0) & (table[u64(slot)] != node):
+        slot = choose(slot + 2 == len(table), 0, slot + 2)
+    return u64(slot)
+
+
+@kernel
+def _compact_hashed(known: Array, ids: Array, last_copy: bool, table: Array, rows: Array, out: Array) -> int:
+    for i in range(len(table)):
+        table[i] = -1
+    count = len(known)
+    for i in range(count):
+        prefetch(table, _home(table, known[u64(min(i + _AHEAD, count - 1))]))
+        node = rows[i] = known[i]
+        slot = _slot_of(table, node)
+        if last_copy or table[slot + u64(1)] < 0:
+            table[slot], table[slot + u64(1)] = node, i
+    last = len(ids) - 1
+    for i in range(len(ids)):
+        prefetch(table, _home(table, ids[u64(min(i + _AHEAD, last))]))
+        node = ids[i]
+        slot = _slot_of(table, node)
+        seen = i64(table[slot + u64(1)])
+        row = choose(seen < 0, count, seen)
+        table[slot], table[slot + u64(1)] = node, row
+        rows[u64(count)] = node
+        out[i] = row
+        count += seen < 0
+    return count
+
+
+def compact(
+    known: torch.Tensor, ids: torch.Tensor, bound: int | None, last_copy: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns ``known`` followed by the new ones of ``ids``, and the place of each of ``ids`` in that.
+
+    Both have one dtype, and are in ``range(bound)`` if a bound is given. An ID that ``known`` repeats gets the
+    place of its first copy, or of its last with ``last_copy``.
+    """
+    old, new = known.numpy(), ids.numpy()
+    most = len(old) + len(new)
+    if most >= 2**31 and new.dtype == np.int32:
+        return compact(known.long(), ids.long(), bound, last_copy)
+    rows, places = empty_array(most, new.dtype), empty_array(len(new), new.dtype)
+    if bound is None or bound > _MOST_DIRECT or most >= 2**31:
+        count = _compact_hashed(old, new, last_copy, empty_array(4 * most + 2, new.dtype), rows, places)
+    else:
+        table, base = _direct_table(bound, most)
+        count = _compact_direct(old, new, bound, last_copy, table, base, rows, places)
+        idle_tables.append((table, base + most))
+        if count < 0:
+            both = np.concatenate([old, new])
+            raise bad_id("Node", int(both[(both < 0) | (both >= bound)][0]), bound)
+    return torch.from_numpy(rows[:count]), torch.from_numpy(places)
+
+
+def _direct_table(bound: int, most: int) -> tuple[Array, int]:
+    try:
+        table, base = idle_tables.pop()
+    except IndexError:
+        return np.zeros(bound, np.uint32), 1
+    if len(table) < bound or base + most >= 2**32:
+        return np.zeros(max(bound, len(table)), np.uint32), 1
+    return table, base
+
+
+@kernel
+def _repeat(indptr: Array, values: Array, out: Array) -> None:
+    for i in range(len(values)):
+        for e in range(indptr[i], indptr[i + 1]):
+            out[u64(e)] = values[i]
+
+
+def repeat_by_column(indptr: torch.Tensor, values: torch.Tensor, num_edges: int) -> torch.Tensor:
+    """For each edge of a layer that a kernel made, the integer in ``values`` of its column."""
+    by_column = values.numpy()
+    out = empty_array(num_edges, by_column.dtype)
+    _repeat(indptr.numpy(), by_column, out)
+    return torch.from_numpy(out)

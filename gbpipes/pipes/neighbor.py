@@ -1,0 +1,290 @@
+"""The built-in subgraph samplers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe, gb_warning
+from gbpipes._types import TypeName, by_type, restore
+from gbpipes.batch.links import is_old
+from gbpipes.batch.minibatch import MiniBatch, check_minibatch
+from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
+from gbpipes.graph.methods import warn_if_untimed
+from gbpipes.kernels.keys import Ticket, current_ticket, derive_key, fresh_key
+from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides
+from gbpipes.sampling.exclusion import banned_edges, check_reverse_types, seed_edges
+from gbpipes.sampling.hop import attribute_filters, parse_fanouts
+from gbpipes.sampling.layers import Layout, sample_layers
+from gbpipes.sampling.seeds import find_seeds
+
+
+class NeighborSampler(SubgraphSampler):
+    """Samples in-edges hop by hop, independently for each node (GraphSAGE). Functional form: ``sample_neighbor``.
+
+    Layer 0 is the outermost hop. Each layer's rows are its columns followed by new nodes in order of first
+    appearance, and they are the next hop's columns. A column's edges are in stored order.
+
+    Args:
+        datapipe: Yields batches with node, link or hyperlink seeds.
+        graph: The graph.
+        fanouts: An entry for each layer; **the last applies to the seeds**. An entry is the number of edges
+            for each node, or -1 for all. On a typed graph one number is a budget over all edge types together,
+            and a vector by type ID or a dict by name gives each type its own.
+        replace: Draw with replacement.
+        prob_name: An edge attribute of weights, or a bool mask. Edges of weight 0 are never taken.
+        deduplicate: If ``False``, every sampled edge brings a row of its own.
+        overlap_fetch, num_gpu_cached_edges, gpu_cache_threshold, asynchronous: These tuned GraphBolt's
+            internals, and have no effect.
+        cooperative: Not supported.
+        sampler: GraphBolt 2.1's way to choose LABOR: ``graph.sample_layer_neighbors``.
+        disjoint: Give each seed or link a subgraph of its own. The batch's ``owners`` then has, for each of
+            ``input_nodes``, the number of its seed or link, counted over all types.
+        exclude_seed_edges: Sample as if the seed links were not in the graph, so that their ends keep their
+            full fanout.
+        include_reverse_edges, reverse_etypes_mapping: With ``exclude_seed_edges``, as in the function of that name.
+    """
+
+    _labor = False
+    layer_dependency = False
+    batch_dependency = 1
+    node_timestamp_attr_name: str | None = None
+    edge_timestamp_attr_name: str | None = None
+    window: int | None = None
+    strategy = "uniform"
+
+    def __init__(
+        self,
+        datapipe: Iterable[Any],
+        graph: FusedCSCSamplingGraph,
+        fanouts: Any,
+        replace: bool = False,
+        prob_name: str | None = None,
+        deduplicate: bool = True,
+        overlap_fetch: bool = False,
+        num_gpu_cached_edges: int = 0,
+        gpu_cache_threshold: int = 1,
+        cooperative: bool = False,
+        asynchronous: bool = False,
+        *,
+        sampler: Any = None,
+        disjoint: bool = False,
+        exclude_seed_edges: bool = False,
+        include_reverse_edges: bool = False,
+        reverse_etypes_mapping: Mapping[str, str] | None = None,
+    ) -> None:
+        if cooperative:
+            raise NotImplementedError("Cooperative sampling across GPUs is not supported. Leave cooperative off.")
+        self.graph = check_graph(graph)
+        if isinstance(fanouts, (str, Mapping)) or not isinstance(fanouts, Iterable) or getattr(fanouts, "ndim", 1) == 0:
+            raise BadTypeError(f"fanouts must be a list with an entry for each layer, but is {describe(fanouts)}.")
+        self.fanouts = [parse_fanouts(graph, fanout) for fanout in fanouts]
+        self.replace = check_flag("replace", replace)
+        self.prob_name = prob_name
+        self.deduplicate = check_flag("deduplicate", deduplicate)
+        self.disjoint = check_flag("disjoint", disjoint)
+        self.excludes_seed_edges = check_flag("exclude_seed_edges", exclude_seed_edges)
+        self.include_reverse_edges = check_flag("include_reverse_edges", include_reverse_edges)
+        self.reverse_etypes_mapping = reverse_etypes_mapping
+        if (include_reverse_edges or reverse_etypes_mapping) and not exclude_seed_edges:
+            raise BadValueError("Reverse edges are excluded only with exclude_seed_edges=True. Pass that too.")
+        check_reverse_types(reverse_etypes_mapping, graph._schema.edges)
+        self._choose_method(overlap_fetch if callable(overlap_fetch) else sampler)
+        self._filters()  # refuses a bad attribute now
+        self._warned: set[TypeName] = set()
+        self._customised = overrides(self, "sample_subgraphs") or overrides(self, "sampling_stages")
+        staged = (graph, fanouts, replace, prob_name, deduplicate, self.sampler)
+        super().__init__(datapipe, *(staged if overrides(self, "sampling_stages") else ()))
+
+    def _choose_method(self, sampler: Any) -> None:
+        if sampler is not None and sampler not in (self.graph.sample_neighbors, self.graph.sample_layer_neighbors):
+            raise BadValueError(
+                "sampler must be this graph's sample_neighbors or sample_layer_neighbors. "
+                "For a function of your own, use sample_per_layer and compact_per_layer."
+            )
+        if sampler is not None:
+            self._labor = sampler == self.graph.sample_layer_neighbors
+
+    @property
+    def sampler(self) -> Any:
+        """The graph's method that samples one hop as this stage does."""
+        return self.graph.sample_layer_neighbors if self._labor else self.graph.sample_neighbors
+
+    def sample_subgraphs(self, seeds: Any, seeds_timestamp: Any = None, seeds_pre_time_window: Any = None) -> Any:
+        """Return ``(input_nodes, subgraphs)`` for seed nodes, as the stage would sample them."""
+        if seeds_pre_time_window is not None:
+            raise BadValueError("A stage has one window for all seeds: pass window= to a temporal sampler.")
+        batch = MiniBatch._of(seeds=seeds, timestamp=seeds_timestamp)
+        batch = self._sample(batch, current_ticket.get() or Ticket(fresh_key(), 0, 0))
+        return batch.input_nodes, batch.sampled_subgraphs
+
+    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+        if self._customised:
+            return super()._apply(batch, ticket)
+        return self._sample(check_minibatch(batch, type(self).__name__), ticket)
+
+    def _sample(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
+        graph = self.graph
+        seeds = find_seeds(batch, graph, self.disjoint)
+        filters = self._filters()
+        if self.excludes_seed_edges:
+            banned = banned_edges(graph, seed_edges(batch, self.include_reverse_edges, self.reverse_etypes_mapping))
+            filters = (filters or Filters())._replace(banned=banned)
+        if graph._schema.typed:
+            self._note_dead_ends(seeds.nodes, ticket)
+        draw, layout = self._draw(ticket), self._layout(batch)
+        layers = sample_layers(graph, seeds, self.fanouts, draw, layout, filters, self.window, self.layer_dependency)
+        batch = batch._with(**seeds.fields, sampled_subgraphs=layers.subgraphs, input_nodes=restore(layers.rows))
+        if self.disjoint and layers.owners is not None:
+            vars(batch)["owners"] = restore(layers.owners)
+        return batch
+
+    def _layout(self, batch: MiniBatch) -> Layout:
+        timed = self.node_timestamp_attr_name is not None or self.edge_timestamp_attr_name is not None
+        old = is_old(batch)
+        return Layout(self.deduplicate, self.disjoint or timed, last_copy=old, positions_as_ids=not old)
+
+    def _filters(self) -> Filters | None:
+        return attribute_filters(
+            self.graph, self.prob_name, self.node_timestamp_attr_name, self.edge_timestamp_attr_name
+        )
+
+    def _draw(self, ticket: Ticket) -> Draw:
+        if not self._labor:
+            return Draw(0, self.replace, ticket.next_key("neighbor"), 0, latest=self.strategy == "last")
+        period = self.batch_dependency
+        if period == 1 or (ticket.calibrating and period):
+            return Draw(0, self.replace, ticket.next_key("labor"), 0, True)
+        key = functools.partial(derive_key, ticket.seed, ticket.rank, "labor", ticket.next_ordinal("labor"))
+        if period == 0:
+            return Draw(0, self.replace, key(), 0, True)
+        # A source of unknown length gives each epoch a stretch of its own.
+        turn, step = divmod(ticket.epoch * (ticket.length or period << 40) + ticket.position, period)
+        return Draw(0, self.replace, key(turn), 0, True, key(turn + 1), step / period)
+
+    def _note_dead_ends(self, nodes: Mapping[TypeName, torch.Tensor], ticket: Ticket) -> None:
+        for name in nodes:
+            if not self.graph._schema.edges_into[name] and name not in self._warned and not ticket.calibrating:
+                ticket.on_delivery.append(functools.partial(self._warn_of_dead_end, name))
+
+    def _warn_of_dead_end(self, name: TypeName) -> None:
+        if name not in self._warned and self.fanouts:
+            self._warned.add(name)
+            gb_warning(
+                f"The node type {name!r} has no in-edges, so its seeds get no neighbours. "
+                "Add reverse edge types, as from_edges(..., undirected=True) does."
+            )
+
+
+class LayerNeighborSampler(NeighborSampler):
+    """LABOR sampling (Balin and Çatalyürek, 2023). Functional form: ``sample_layer_neighbor``.
+
+    Each node gets as many edges as from `NeighborSampler`, with the same distribution, but all share one variate
+    for each source. So they favour the same neighbours, and a batch has far fewer nodes.
+
+    Args:
+        layer_dependency: Use the same variates in every layer.
+        batch_dependency: Let the variates drift, renewing them over this many batches. 0 never renews them.
+        options: As for `NeighborSampler`, like the other arguments.
+    """
+
+    _labor = True
+
+    def __init__(
+        self,
+        datapipe: Iterable[Any],
+        graph: FusedCSCSamplingGraph,
+        fanouts: Any,
+        replace: bool = False,
+        prob_name: str | None = None,
+        deduplicate: bool = True,
+        layer_dependency: bool = False,
+        batch_dependency: int = 1,
+        overlap_fetch: bool = False,
+        num_gpu_cached_edges: int = 0,
+        gpu_cache_threshold: int = 1,
+        cooperative: bool = False,
+        asynchronous: bool = False,
+        **options: Any,
+    ) -> None:
+        self.layer_dependency = check_flag("layer_dependency", layer_dependency)
+        self.batch_dependency = check_int("batch_dependency", batch_dependency, 0)
+        super().__init__(datapipe, graph, fanouts, replace, prob_name, deduplicate, cooperative=cooperative, **options)
+
+
+class TemporalNeighborSampler(NeighborSampler):
+    """Samples only edges from strictly before each seed's time. Functional form: ``temporal_sample_neighbor``.
+
+    Seeds take their int64 time from the batch's ``timestamp``, and every row inherits its seed's. Nodes are never
+    merged, except within one subgraph with ``disjoint=True``. Columns that are sorted by edge time are searched,
+    at O(log degree + fanout) a node; others are read whole.
+
+    Args:
+        node_timestamp_attr_name: The node attribute with the time of each edge's source.
+        edge_timestamp_attr_name: The edge attribute with the time of each edge.
+        window: Times must also be strictly after the seed's time minus this.
+        strategy: ``"uniform"``, or ``"last"`` for the most recent edges: by edge time if there is one, and the
+            later stored of two at the same time.
+        options: As for `NeighborSampler`, like the other arguments.
+    """
+
+    def __init__(
+        self,
+        datapipe: Iterable[Any],
+        graph: FusedCSCSamplingGraph,
+        fanouts: Any,
+        replace: bool = False,
+        prob_name: str | None = None,
+        node_timestamp_attr_name: str | None = None,
+        edge_timestamp_attr_name: str | None = None,
+        *,
+        window: int | None = None,
+        strategy: str = "uniform",
+        disjoint: bool = False,
+        **options: Any,
+    ) -> None:
+        self.node_timestamp_attr_name = node_timestamp_attr_name
+        self.edge_timestamp_attr_name = edge_timestamp_attr_name
+        self.window = None if window is None else check_int("window", window, 0)
+        self.strategy = check_choice("strategy", strategy, ("uniform", "last"))
+        if strategy == "last" and (replace or self._labor):
+            raise BadValueError("strategy='last' draws nothing at random, so it goes with neither replace nor LABOR.")
+        if (window is not None or strategy == "last") and not (node_timestamp_attr_name or edge_timestamp_attr_name):
+            raise BadValueError("window and strategy need edge_timestamp_attr_name or node_timestamp_attr_name.")
+        warn_if_untimed(node_timestamp_attr_name, edge_timestamp_attr_name)
+        super().__init__(datapipe, graph, fanouts, replace, prob_name, disjoint, disjoint=disjoint, **options)
+
+    def _sample(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
+        if vars(batch).get("timestamp") is None:
+            raise BadValueError("Temporal sampling needs each seed's time. Add an ItemSet column named 'timestamp'.")
+        return super()._sample(batch, ticket)
+
+
+class TemporalLayerNeighborSampler(TemporalNeighborSampler):
+    """`TemporalNeighborSampler`, choosing by LABOR. Functional form: ``temporal_sample_layer_neighbor``."""
+
+    _labor = True
+
+
+class InSubgraphSampler(NeighborSampler):
+    """One layer with all edges into the seeds. Functional form: ``sample_in_subgraph``."""
+
+    def __init__(self, datapipe: Iterable[Any], graph: FusedCSCSamplingGraph) -> None:
+        super().__init__(datapipe, graph, [-1])
+
+    def _draw(self, ticket: Ticket) -> Draw:
+        return Draw(-1, False, 0, 0)
+
+    def _layout(self, batch: MiniBatch) -> Layout:
+        return super()._layout(batch)._replace(positions_as_ids=True)
+
+    def _sample(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
+        batch = super()._sample(batch, ticket)
+        (layer,) = batch.sampled_subgraphs
+        columns = by_type(layer.original_column_node_ids)  # GraphBolt lists only the seeds' types here
+        layer.original_column_node_ids = restore({key: ids for key, ids in columns.items() if key is None or len(ids)})
+        return batch

@@ -1,0 +1,151 @@
+"""The base of subgraph samplers, and the stages from which users assemble their own."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe
+from gbpipes._types import by_type, restore
+from gbpipes.batch.links import is_old
+from gbpipes.batch.minibatch import MiniBatch, check_minibatch
+from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.kernels.keys import Ticket
+from gbpipes.pipes.base import Pipe, Stage, as_pipe
+from gbpipes.pipes.transform import MiniBatchTransformer
+from gbpipes.sampling.compaction import compact_layer
+from gbpipes.sampling.seeds import find_seeds
+
+
+class SubgraphSampler(MiniBatchTransformer):
+    """The base of stages that fill ``sampled_subgraphs`` and ``input_nodes``. Functional form: ``sample_subgraph``.
+
+    It lists the seed nodes and fills the ``compacted_`` fields of links. A subclass overrides either
+    `sample_subgraphs`, or `sampling_stages`, which receives the constructor's other arguments.
+    """
+
+    def __init__(self, datapipe: Iterable[Any], *args: Any, **kwargs: Any) -> None:
+        self._staged = overrides(self, "sampling_stages")
+        if self._staged:
+            datapipe = self.sampling_stages(MiniBatchTransformer(datapipe, _start), *args, **kwargs)
+        elif args or kwargs:
+            raise BadTypeError(f"{type(self).__name__} got arguments for sampling_stages, but does not override it.")
+        super().__init__(datapipe)
+
+    def sample_subgraphs(self, seeds: Any, seeds_timestamp: Any = None, seeds_pre_time_window: Any = None) -> Any:
+        """Return ``(input_nodes, subgraphs)`` for the seed nodes, a tensor or a dict by type.
+
+        An override need not take the last two arguments.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override sample_subgraphs or sampling_stages.")
+
+    def sampling_stages(self, datapipe: Pipe, *args: Any, **kwargs: Any) -> Pipe:
+        """Return ``datapipe`` with the stages that sample, such as ``sample_per_layer`` and ``compact_per_layer``.
+
+        They find the nodes to sample from in the batch's ``_seed_nodes`` and ``_seeds_timestamp``.
+        """
+        return as_pipe(datapipe).transform(self._sample_started)
+
+    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+        if not self._staged:
+            batch = self._sample_started(_start(batch))
+        fields = {name: value for name, value in vars(batch).items() if name not in ("_seed_nodes", "_seeds_timestamp")}
+        return type(batch)._of(**fields)
+
+    def _sample_started(self, batch: Any) -> MiniBatch:
+        arguments = batch._seed_nodes, batch._seeds_timestamp
+        result = call_with_accepted(self.sample_subgraphs, arguments, least=1)
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise BadTypeError(
+                f"sample_subgraphs must return (input_nodes, subgraphs), but returned {describe(result)}."
+            )
+        return batch._with(input_nodes=result[0], sampled_subgraphs=result[1])
+
+
+class SamplePerLayer(Stage):
+    """Adds one outer layer, in node IDs, for ``compact_per_layer`` to finish. Functional form: ``sample_per_layer``.
+
+    Args:
+        datapipe: The upstream pipe.
+        sampler: Called as ``sampler(nodes, fanout, replace, prob_name)``, like ``graph.sample_neighbors``.
+        fanout, replace, prob_name: Passed on.
+        overlap_fetch, asynchronous: These tuned GraphBolt's internals, and have no effect.
+    """
+
+    def __init__(
+        self,
+        datapipe: Iterable[Any],
+        sampler: Callable[..., Any],
+        fanout: Any,
+        replace: bool = False,
+        prob_name: str | None = None,
+        overlap_fetch: bool = False,
+        asynchronous: bool = False,
+    ) -> None:
+        if not callable(sampler):
+            raise BadTypeError(f"sampler must be callable, like graph.sample_neighbors, but is {describe(sampler)}.")
+        super().__init__(datapipe)
+        self.sampler, self.fanout, self.prob_name = sampler, fanout, prob_name
+        self.replace = check_flag("replace", replace)
+
+    @property
+    def _is_users(self) -> bool:
+        return True  # the sampler finds its key through the current ticket, and may be anyone's
+
+    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+        if "_seed_nodes" not in vars(check_minibatch(batch, "sample_per_layer")):
+            batch = _start(batch)
+        layer = self.sampler(batch._seed_nodes, self.fanout, self.replace, self.prob_name)
+        graph = getattr(self.sampler, "__self__", None)
+        if is_old(batch) and isinstance(graph, FusedCSCSamplingGraph) and not graph._has_edge_ids:
+            layer = layer._with(original_edge_ids=None)
+        return batch._with(sampled_subgraphs=[layer, *(batch.sampled_subgraphs or ())])
+
+
+class CompactPerLayer(Stage):
+    """Gives the layer that `SamplePerLayer` added its rows and columns. Functional form: ``compact_per_layer``."""
+
+    def __init__(self, datapipe: Iterable[Any], deduplicate: bool) -> None:
+        super().__init__(datapipe)
+        self.deduplicate = check_flag("deduplicate", deduplicate)
+
+    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+        layers = check_minibatch(batch, "compact_per_layer").sampled_subgraphs
+        if not layers or layers[0].original_row_node_ids is not None:
+            raise BadValueError("compact_per_layer needs a layer in node IDs. Put it after sample_per_layer.")
+        seeds = by_type(batch._seed_nodes)
+        rows, edges = compact_layer(layers[0].sampled_csc, batch._seed_nodes, self.deduplicate, is_old(batch))
+        columns = {key: seeds.get(key, ids[:0]) for key, ids in rows.items()}
+        layer = layers[0]._with(
+            sampled_csc=restore(edges), original_column_node_ids=restore(columns), original_row_node_ids=restore(rows)
+        )
+        return batch._with(sampled_subgraphs=[layer, *layers[1:]], input_nodes=restore(rows), _seed_nodes=restore(rows))
+
+
+def _start(batch: Any) -> MiniBatch:
+    seeds = find_seeds(check_minibatch(batch, "A subgraph sampler"))
+    times = None
+    if seeds.times is not None and seeds.owners is not None:
+        times = restore({key: seeds.times[owners] for key, owners in seeds.owners.items()})
+    nodes = restore(seeds.nodes)
+    return batch._with(
+        **seeds.fields, _seed_nodes=nodes, _seeds_timestamp=times, input_nodes=nodes, sampled_subgraphs=[]
+    )
+
+
+def overrides(stage: object, method: str) -> bool:
+    """Whether a user's subclass has replaced one of the library's methods."""
+    return not getattr(type(stage), method).__module__.startswith("gbpipes.")
+
+
+def call_with_accepted(method: Callable[..., Any], arguments: tuple[Any, ...], least: int) -> Any:
+    """Call an override with as many of ``arguments`` as it takes, since GraphBolt's versions differ."""
+    signature = inspect.signature(method)
+    for count in range(len(arguments), least, -1):
+        try:
+            signature.bind(*arguments[:count])
+        except TypeError:
+            continue
+        return method(*arguments[:count])
+    return method(*arguments[:least])

@@ -1,0 +1,164 @@
+"""From node IDs to positions in a layer's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._types import Tensors, TypeName, as_id_vector, as_ids, by_type, ends_of, of_type, restore
+from gbpipes.batch.subgraph import CSCFormatBase, Finished
+from gbpipes.kernels import backend
+
+_OWNER_SHIFT = 36  # a node and its owner share one int64
+
+
+def add_rows(
+    columns: torch.Tensor,
+    sources: Sequence[torch.Tensor],
+    deduplicate: bool,
+    bound: int | None = None,
+    last_copy: bool = False,
+) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    """One node type's rows, which are ``columns`` and then new nodes, and where each of ``sources`` is in them."""
+    if not sources:
+        return columns, []
+    if deduplicate:
+        joined = sources[0] if len(sources) == 1 else torch.cat(list(sources))
+        rows, places = backend(columns).compact(columns, joined, bound, last_copy)
+    else:
+        rows = torch.cat([columns, *sources])
+        dtype = rows.dtype if rows.shape[0] < 2**31 else torch.int64
+        places = torch.arange(columns.shape[0], rows.shape[0], dtype=dtype, device=rows.device)
+    return rows, [places] if len(sources) == 1 else places.split([ids.shape[0] for ids in sources])
+
+
+def add_owned_rows(
+    columns: torch.Tensor,
+    column_owners: torch.Tensor,
+    sources: Sequence[torch.Tensor],
+    owners: Sequence[torch.Tensor],
+    deduplicate: bool,
+) -> tuple[torch.Tensor, torch.Tensor, Sequence[torch.Tensor]]:
+    """`add_rows`, where nodes with different int64 owners are different rows. Also returns the rows' owners."""
+    if not deduplicate:
+        rows, places = add_rows(columns, sources, False)
+        return rows, torch.cat([column_owners, *owners]), places
+    known, *new = (
+        torch.add(ids, owner, alpha=1 << _OWNER_SHIFT)
+        for ids, owner in zip([columns, *sources], [column_owners, *owners])
+    )
+    both, places = add_rows(known, new, True)
+    rows = (both & ((1 << _OWNER_SHIFT) - 1)).to(columns.dtype)
+    return rows, both >> _OWNER_SHIFT, [place.to(columns.dtype) for place in places]
+
+
+def unique_and_compact(
+    nodes: Any, rank: int | None = None, world_size: int | None = None, async_op: bool = False
+) -> Any:
+    """Number IDs in order of first appearance. Returns the distinct IDs, and each tensor as positions in them.
+
+    Args:
+        nodes: A list of tensors, or a dict of such lists by type.
+        rank, world_size: Only 0 and 1. With either, a third result holds the offsets ``[0, number of IDs]``.
+        async_op: Return an object whose ``wait()`` gives the result.
+
+    >>> unique_and_compact([torch.tensor([5, 2, 5]), torch.tensor([9, 2])])
+    (tensor([5, 2, 9]), [tensor([0, 1, 0]), tensor([2, 1])])
+    """
+    unique, compacted = {}, {}
+    for key, tensors in (nodes if isinstance(nodes, dict) else {None: nodes}).items():
+        if not isinstance(tensors, (list, tuple)) or not tensors:
+            raise BadTypeError(
+                f"nodes{of_type(key)} must be a list of at least one tensor, but is {describe(tensors)}."
+            )
+        ids = _of_one_dtype([as_ids("nodes", tensor) for tensor in tensors])
+        unique[key], places = add_rows(ids[0].new_empty(0), [tensor.view(-1) for tensor in ids], True)
+        compacted[key] = [place.view(tensor.shape) for place, tensor in zip(places, ids)]
+    return _results(unique, compacted, rank, world_size, async_op)
+
+
+def unique_and_compact_csc_formats(
+    csc_formats: Any,
+    unique_dst_nodes: Any,
+    rank: int | None = None,
+    world_size: int | None = None,
+    async_op: bool = False,
+) -> Any:
+    """Compact one hop. Returns its rows (the columns, then each new source once) and its edges as positions in them.
+
+    ``csc_formats`` is a `CSCFormatBase` with a column for each of ``unique_dst_nodes``, or both are dicts by
+    type. The other arguments are those of `unique_and_compact`.
+    """
+    return _results(*compact_layer(csc_formats, unique_dst_nodes, True), rank, world_size, async_op)
+
+
+def compact_csc_format(csc_formats: Any, dst_nodes: Any, dst_timestamps: Any = None) -> tuple[Any, ...]:
+    """Like `unique_and_compact_csc_formats`, but every edge's source becomes a row of its own.
+
+    With ``dst_timestamps`` there is a third result: the rows' times, each inherited from its column.
+    """
+    rows, edges = compact_layer(csc_formats, dst_nodes, False)
+    if dst_timestamps is None:
+        return restore(rows), restore(edges)
+    given = by_type(dst_timestamps)
+    for key, nodes in by_type(dst_nodes).items():
+        if len(given.get(key, ())) != len(nodes):
+            raise BadValueError(f"dst_timestamps needs a time for each of the {len(nodes)} nodes{of_type(key)}.")
+    times = {key: [value] for key, value in given.items()}
+    for name, csc in edges.items():
+        source, destination = ends_of(name)
+        inherited = given.get(destination, csc.indptr.new_empty(0, dtype=torch.int64))
+        times.setdefault(source, []).append(inherited.repeat_interleave(csc.indptr.diff(), dim=0))
+    return restore(rows), restore(edges), restore({key: torch.cat(parts) for key, parts in times.items()})
+
+
+def compact_layer(
+    csc_formats: Any, dst_nodes: Any, deduplicate: bool, last_copy: bool = False
+) -> tuple[Tensors, dict[TypeName, CSCFormatBase]]:
+    """Check and compact a hop that a user made."""
+    edges, columns = by_type(csc_formats), by_type(dst_nodes)
+    if isinstance(csc_formats, dict) != isinstance(dst_nodes, dict) or not all(
+        hasattr(c, "indptr") for c in edges.values()
+    ):
+        raise BadTypeError(
+            "Expected a CSCFormatBase and a tensor of nodes, or a dict by type of each, "
+            f"but got {describe(csc_formats)} and {describe(dst_nodes)}."
+        )
+    by_source: dict[TypeName, list[TypeName]] = {key: [] for key in columns}
+    for name, csc in edges.items():
+        source, destination = ends_of(name)
+        count = len(columns.get(destination, ()))
+        if len(csc.indptr) != count + 1:
+            raise BadValueError(
+                f"indptr{of_type(name)} has {len(csc.indptr)} entries, but {count} nodes need {count + 1}."
+            )
+        by_source.setdefault(source, []).append(name)
+    rows, places = {}, {}
+    for key, names in by_source.items():
+        sources = [as_id_vector("indices", edges[name].indices) for name in names]
+        known = as_id_vector("The destination nodes", columns[key]) if key in columns else sources[0].new_empty(0)
+        known, *sources = _of_one_dtype([known, *sources])
+        rows[key], found = add_rows(known, sources, deduplicate, None, last_copy)
+        places.update(zip(names, found))
+    return rows, {name: CSCFormatBase._of(indptr=csc.indptr, indices=places[name]) for name, csc in edges.items()}
+
+
+def _of_one_dtype(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    dtypes = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.int64
+    return [tensor.to(dtype) for tensor in tensors]
+
+
+def _results(rows: Tensors, compacted: Mapping[TypeName, Any], rank: Any, world_size: Any, async_op: bool) -> Any:
+    if rank not in (None, 0) or world_size not in (None, 1):
+        raise NotImplementedError(
+            f"Cooperative sampling across GPUs is not supported, so rank and world_size must be 0 and 1, "
+            f"but are {rank} and {world_size}."
+        )
+    results: tuple[Any, ...] = restore(rows), restore(compacted)
+    if rank is not None or world_size is not None:
+        results += (restore({key: torch.tensor([0, len(ids)]) for key, ids in rows.items()}),)
+    return Finished(results) if async_op else results

@@ -1,0 +1,114 @@
+"""Sampling hop after hop, from the seeds outward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from gbpipes._types import Tensors, TypeName, restore
+from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
+from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.kernels import backend
+from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.sampling.compaction import add_owned_rows, add_rows
+from gbpipes.sampling.hop import Eligibility, Fanouts, Picked, edge_ids_at, sample_hop, with_every_type
+from gbpipes.sampling.seeds import Seeds
+
+
+class Layout(NamedTuple):
+    """How the sampled edges become layers."""
+
+    deduplicate: bool = True
+    owned: bool = False
+    """Keep the nodes of different owners apart, and track each row's owner."""
+    last_copy: bool = False
+    """An edge from a repeated seed points at its last copy, not its first."""
+    positions_as_ids: bool = True
+    """On a graph without edge IDs, give the edges' positions instead of nothing."""
+
+
+class Layers(NamedTuple):
+    """What `sample_layers` returns."""
+
+    subgraphs: list[SampledSubgraphImpl]
+    """Outermost first."""
+    rows: Tensors
+    """Of the outermost layer."""
+    owners: Tensors | None
+
+
+def sample_layers(
+    graph: FusedCSCSamplingGraph,
+    seeds: Seeds,
+    fanouts: Sequence[Fanouts],
+    draw: Draw,
+    layout: Layout,
+    filters: Filters | None = None,
+    window: int | None = None,
+    same_stream: bool = False,
+) -> Layers:
+    """Sample a layer for each of ``fanouts``, the last of which applies to the seeds.
+
+    If ``filters`` has times, each row takes its owner's time, so the layout must be ``owned``. With
+    ``same_stream`` every hop draws the same variates.
+    """
+    columns = with_every_type(graph, seeds.nodes, graph._parts.indices.dtype)
+    owners = with_every_type(graph, seeds.owners or {}, torch.int64) if layout.owned else None
+    timed = filters is not None and (filters.edge_times is not None or filters.node_times is not None)
+    eligible = None if filters is None else Eligibility(filters)
+    subgraphs: list[SampledSubgraphImpl] = []
+    for hop, hop_fanouts in enumerate(reversed(fanouts)):
+        if timed:
+            assert filters is not None and owners is not None
+            before = {name: backend(owned).take_rows(seeds.times, owned) for name, owned in owners.items()}
+            after = None if window is None else {name: window_start(times, window) for name, times in before.items()}
+            eligible = Eligibility(filters, before, after)
+        hop_draw = draw if same_stream or not hop else Draw(0, draw.replace, draw.key, hop, *draw[4:])
+        picked = sample_hop(graph, columns, hop_fanouts, hop_draw, eligible)
+        layer, columns, owners = _compact(graph, picked, columns, owners, layout)
+        subgraphs.insert(0, layer)
+    return Layers(subgraphs, columns, owners)
+
+
+def window_start(times: torch.Tensor, window: torch.Tensor | int) -> torch.Tensor:
+    """``times - window`` for a window that is not negative, stopping at the least int64."""
+    start = times - window
+    return start.masked_fill_(start > times, torch.iinfo(torch.int64).min)
+
+
+def _compact(
+    graph: FusedCSCSamplingGraph,
+    picked: dict[TypeName, Picked],
+    columns: Tensors,
+    owners: Tensors | None,
+    layout: Layout,
+) -> tuple[SampledSubgraphImpl, Tensors, Tensors | None]:
+    schema = graph._schema
+    rows, row_owners, indices = {}, {}, {}
+    for node_type, nodes in columns.items():
+        edge_types = schema.edges_from[node_type]
+        sources = [picked[edge_type.name].sources for edge_type in edge_types]
+        if owners is None:
+            bound = schema.nodes[node_type].size
+            rows[node_type], places = add_rows(nodes, sources, layout.deduplicate, bound, layout.last_copy)
+        else:
+            inherited = [
+                backend(ids).repeat_by_column(
+                    picked[edge_type.name].indptr, owners[edge_type.destination], ids.shape[0]
+                )
+                for edge_type, ids in zip(edge_types, sources)
+            ]
+            rows[node_type], row_owners[node_type], places = add_owned_rows(
+                nodes, owners[node_type], sources, inherited, layout.deduplicate
+            )
+        for edge_type, found in zip(edge_types, places):
+            indices[edge_type.name] = found
+    edges = {name: CSCFormatBase._of(indptr=chosen.indptr, indices=indices[name]) for name, chosen in picked.items()}
+    layer = SampledSubgraphImpl._of(
+        sampled_csc=restore(edges), original_column_node_ids=restore(columns), original_row_node_ids=restore(rows)
+    )
+    if layout.positions_as_ids or graph._has_edge_ids:
+        layer.original_edge_ids = restore(edge_ids_at(graph, picked))
+    return layer, rows, None if owners is None else row_owners
