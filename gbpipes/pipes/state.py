@@ -30,7 +30,7 @@ _LONGEST_LIST = 256
 _OPAQUE: Any = object()
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Progress:
     """How far the consumer is in a pass."""
 

@@ -33,11 +33,11 @@ class Epochs(IterDataPipe):
     def set_seed(self, seed: int) -> None:
         """Torch calls this before it starts workers, in each worker, and from ``_reset`` once they begin a pass."""
         walk = sys._getframe(1)
-        caller = walk.f_back
+        caller = walk.f_back or walk
         pipe = _show_state(walk.f_locals.get("datapipe"))
-        if get_worker_info() is not None:
+        if caller.f_code.co_name == "_worker_loop":
             self.counted_by_parent = True
-        elif caller is not None and caller.f_code.co_name == "_reset":
+        elif caller.f_code.co_name == "_reset":
             # The workers of a StatefulDataLoader load a state, from which the next epoch's workers must go on.
             state = _state_in(getattr(caller.f_locals.get("loader"), "next_iter_state", None))
             if state is not None and pipe is not None:
@@ -98,8 +98,14 @@ def _show_state(wrapper: Any) -> Pipe | None:
     pipe = wrapper._datapipe = as_pipe(wrapper._datapipe)
     # torchdata takes a finished pass up again, and then starts the next one by itself.
     wrapper.state_dict = functools.partial(states.save, pipe, stay_in_pass=True)
-    wrapper.load_state_dict = pipe.load_state_dict
+    wrapper.load_state_dict = functools.partial(_load_once, pipe)
     return pipe
+
+
+def _load_once(pipe: Pipe, state: Mapping[str, Any]) -> None:
+    """torchdata loads the state into the dataset, starts the pass, and loads it again into the iterator."""
+    if pipe._progress in (None, states.INSIDE) or states.save(pipe, stay_in_pass=True) != state:
+        states.load(pipe, state)
 
 
 def _state_in(nested: Any) -> Mapping[str, Any] | None:
