@@ -93,9 +93,13 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
         for stage in stages:
             stage._prepare(run)
         if source._handles_shard:
-            return run_stages(source._emit(run), stages, run)
-        flow = source._emit(dataclasses.replace(run, shard=None, buffered=False))
-        return run_stages(flow if run.shard is None else _share(flow, *run.shard), stages, run)
+            flow = source._emit(run)
+        else:
+            flow = source._emit(dataclasses.replace(run, shard=None, buffered=False))
+            flow = flow if run.shard is None else _share(flow, *run.shard)
+        if run.workers and source._stays_on_caller:  # how far a pool reads ahead would differ between ranks
+            run = dataclasses.replace(run, workers=0)
+        return run_stages(flow, stages, run)
 
     def _plan(self) -> tuple[Pipe, list[Stage]]:
         """The nearest pipe upstream that does not work batch by batch, and the stages since."""
@@ -133,6 +137,11 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
     @property
     def _is_source(self) -> bool:
         return "_epochs" in self.__dict__
+
+    @property
+    def _stays_on_caller(self) -> bool:
+        """Whether some stage must run on the consumer's thread, and only when it asks for a batch."""
+        return any(isinstance(part, Stage) and part._runs is Runs.ON_CALLER for part in self._parts())
 
     @property
     def _iterates_as_ours(self) -> bool:

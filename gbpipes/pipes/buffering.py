@@ -12,7 +12,7 @@ from typing import Any
 from gbpipes._errors import BadTypeError, check_int, describe
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes.base import Pipe, Stage, as_pipe
-from gbpipes.pipes.execution import Flow, Pass, Runs, Threads, close, torch_modes
+from gbpipes.pipes.execution import Flow, Pass, Threads, close, torch_modes
 
 
 class Bufferer(Pipe):
@@ -58,9 +58,7 @@ class Prefetcher(Bufferer):
         super().__init__(datapipe, buffer_size)
 
     def _ahead(self, flow: Flow) -> Flow:
-        if any(isinstance(part, Stage) and part._runs is Runs.ON_CALLER for part in self._parts()):
-            return super()._ahead(flow)
-        return self._in_background(flow)
+        return super()._ahead(flow) if self._stays_on_caller else self._in_background(flow)
 
     def _in_background(self, flow: Flow) -> Flow:
         modes, context = torch_modes(), contextvars.copy_context()
