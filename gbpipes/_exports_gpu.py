@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from gbpipes.training.capture import capture
+
+__all__ = ["capture"]

@@ -1,0 +1,289 @@
+"""Replaying a training step as a CUDA graph."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils import _pytree as pytree
+
+from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes.kernels import streams
+
+_Step = TypeVar("_Step", bound=Callable[..., Any])
+
+WARM_UP_CALLS = 3
+_MOST_GRAPHS = 8  # each holds the memory of a whole step
+_MOST_WARMING = 32
+_PLAIN_VALUES = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, Optimizer)
+
+
+def capture(step: _Step, *, optimizers: Optimizer | Iterable[Optimizer] = ()) -> _Step:
+    """Make ``step`` replay as a CUDA graph, one for each shape of its arguments. On a CPU it is called plainly.
+
+    Every call takes exactly one step: the first three with each shape run as usual, and serve as the warm-up.
+    Results are copies without a gradient, which later calls leave alone.
+
+    A replay repeats the step's work on the GPU, and none of its Python. So the step must not read values back
+    (``.item()``, indexing by a mask), and whatever varies must be an argument or a tensor changed in place.
+    That includes ``model.train()`` and ``model.eval()``, unless the model is an argument. Step learning-rate
+    schedulers between calls.
+
+    Args:
+        step: Takes batches, tensors and plain values, nested in dicts, lists and tuples.
+        optimizers: Every optimiser that ``step`` steps. On a GPU they are made capturable.
+
+    >>> weight = torch.nn.Parameter(torch.ones(1))
+    >>> optimizer = torch.optim.SGD([weight], lr=0.25)
+    >>> def step(x):
+    ...     optimizer.zero_grad()
+    ...     loss = (weight * x).sum()
+    ...     loss.backward()
+    ...     optimizer.step()
+    ...     return loss
+    >>> step = capture(step, optimizers=[optimizer])
+    >>> [float(step(torch.ones(1))) for _ in range(3)]
+    [1.0, 0.75, 0.5]
+    """
+    if not callable(step):
+        raise BadTypeError(f"capture needs a function that takes one step, but got {describe(step)}.")
+    listed = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+    for optimizer in listed:
+        if not isinstance(optimizer, Optimizer):
+            raise BadTypeError(f"optimizers must be torch optimisers, but one is {describe(optimizer)}.")
+    return cast(_Step, functools.update_wrapper(_CapturedStep(step, _Optimizers(listed)), step, updated=()))
+
+
+class _Optimizers:
+    """What a graph depends on in the optimisers, and the tensors from which it reads their learning rates.
+
+    The tensors stand in ``param_groups`` only during a step. Schedulers and ``state_dict`` see plain numbers.
+    """
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self.optimizers = optimizers
+        self._rates: dict[int, torch.Tensor] = {}
+        self._filled: dict[int, Any] = {}
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.groups for parameter in group["params"]]
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The parameters and the optimisers' state."""
+        states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
+        return self.parameters + [value for state in states for value in state.values() if torch.is_tensor(value)]
+
+    def prepare(self, device: torch.device) -> None:
+        """Make the optimisers capturable, which loading a state can undo, and send the rates to the card."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                if "capturable" not in group and type(optimizer) is not torch.optim.SGD:
+                    raise BadTypeError(
+                        f"{type(optimizer).__name__} has no capturable mode, so a CUDA graph cannot replay it. "
+                        "Use an optimiser that has, such as Adam, or SGD, or call the step without capture."
+                    )
+                if not group.get("capturable", True):
+                    group["capturable"] = True
+                    for parameter in group["params"]:
+                        state = optimizer.state.get(parameter, {})
+                        state.update({k: v.to(parameter.device) for k, v in state.items() if torch.is_tensor(v)})
+        for i, group in enumerate(self.groups):
+            if "capturable" in group:
+                if i not in self._rates:
+                    self._rates[i] = torch.empty((), dtype=torch.float32, device=device)
+                if torch.is_tensor(group["lr"]) or group["lr"] != self._filled.get(i):
+                    self._rates[i].fill_(group["lr"])
+                    self._filled[i] = None if torch.is_tensor(group["lr"]) else group["lr"]
+
+    def signature(self) -> list[Any]:
+        """SGD's rate is in here, like momentum and every other setting: a change calls for another graph."""
+        settings = [
+            {key: value for key, value in group.items() if key != "params" and (key != "lr" or i not in self._rates)}
+            for i, group in enumerate(self.groups)
+        ]
+        return [
+            [{key: _setting(value) for key, value in group.items() if key != "initial_lr"} for group in settings],
+            [(tensor.data_ptr(), tensor.requires_grad) for tensor in self.tensors()],
+            [parameter.grad is None for parameter in self.parameters],
+        ]
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Put the tensors in place, and refuse what a replay would silently leave out."""
+        groups = self.groups
+        given = [group["lr"] for group in groups]
+        used = [self._rates.get(i, rate) for i, rate in enumerate(given)]
+        versions = [_version(rate) for rate in used]
+        for group, rate in zip(groups, used):
+            group["lr"] = rate
+        hook = register_optimizer_step_pre_hook(self._check_listed)
+        try:
+            yield
+            kept = [group["lr"] is rate and _version(rate) == v for group, rate, v in zip(groups, used, versions)]
+        finally:
+            hook.remove()
+            for group, rate in zip(groups, given):
+                group["lr"] = rate
+        if not all(kept):
+            self._filled.clear()
+            raise BadValueError(
+                "The captured step sets a learning rate, which a replay would not do. "
+                "Call scheduler.step() after the step, not inside it."
+            )
+
+    def _check_listed(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer not in self.optimizers:
+            raise BadValueError(
+                f"The captured step uses a {type(optimizer).__name__} that capture was not given. "
+                "Pass it as capture(step, optimizers=[optimizer])."
+            )
+
+
+@dataclasses.dataclass
+class _Warming:
+    signature: Any
+    calls: int = 0
+
+
+class _Graph:
+    """One recording of the step, with the tensors that it reads and writes."""
+
+    def __init__(
+        self, signature: Any, run: Callable[[list[Any]], Any], leaves: list[Any], held: _Optimizers, stream: Any
+    ) -> None:
+        self.signature = signature
+        self._copied = [i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf) and not leaf.requires_grad]
+        own = [leaf.clone() if i in self._copied else leaf for i, leaf in enumerate(leaves)]
+        self._inputs = [own[i] for i in self._copied]
+        self._alive = [tensor.detach() for tensor in held.tensors()]  # so that their addresses stay theirs
+        parameters = held.parameters
+        before = [parameter.grad for parameter in parameters]
+        versions = {id(tensor): _version(tensor) for tensor in (*self._inputs, *before)}
+        torch.clear_autocast_cache()  # a cast weight from outside the graph would never be renewed
+        try:
+            self._replay, self._outputs = streams.record(lambda: _detached(run(own)), stream)
+            self._gradients = [(parameter, parameter.grad) for parameter in parameters]
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"The step could not be recorded as a CUDA graph: {error}\nIt must not read values back from the "
+                "GPU or make shapes that depend on them, as .item(), .cpu() and indexing by a mask do."
+            ) from error
+        finally:
+            torch.clear_autocast_cache()
+            for parameter, gradient in zip(parameters, before):
+                parameter.grad = gradient
+        self._written = [(i, own[i]) for i in self._copied if _version(own[i]) != versions[id(own[i])]]
+        self._summed_into = [(p, grad) for p, grad in zip(parameters, before) if _version(grad) != versions[id(grad)]]
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        with torch.no_grad():
+            for own, i in zip(self._inputs, self._copied):
+                own.copy_(leaves[i])
+            for parameter, gradient in self._summed_into:
+                if parameter.grad is not gradient and parameter.grad is not None:
+                    gradient.copy_(parameter.grad)
+            self._replay()
+            for i, own in self._written:
+                leaves[i].copy_(own)
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
+        return _copies(self._outputs)
+
+
+class _CapturedStep:
+    def __init__(self, step: Callable[..., Any], optimizers: _Optimizers) -> None:
+        self._step, self._optimizers = step, optimizers
+        self._graphs: list[_Graph] = []
+        self._warming: list[_Warming] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        tensors = (leaf for leaf in (*leaves, *self._optimizers.parameters) if torch.is_tensor(leaf))
+        device = next((tensor.device for tensor in tensors if streams.is_gpu(tensor.device)), None)
+        if device is None:
+            return _copies(self._step(*args, **kwargs))
+
+        def run(values: list[Any]) -> Any:
+            args, kwargs = pytree.tree_unflatten(values, structure)
+            with self._optimizers.stepping():
+                return self._step(*args, **kwargs)
+
+        self._optimizers.prepare(device)
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled()
+        signature = [[_argument(leaf) for leaf in leaves], modes, self._optimizers.signature(), structure]
+        graph = _take(self._graphs, signature)
+        if graph is None:
+            warming, stream = _take(self._warming, signature) or _Warming(signature), streams.side(device, "step")
+            if warming.calls < WARM_UP_CALLS:
+                warming.calls += 1
+                self._warming = [warming, *self._warming[: _MOST_WARMING - 1]]
+                return _copies(_on_side_stream(lambda: run(leaves), stream, streams.current(device)))
+            graph = _Graph(signature, run, leaves, self._optimizers, stream)
+        self._graphs = [graph, *self._graphs[: _MOST_GRAPHS - 1]]
+        return graph(leaves)
+
+
+def _on_side_stream(work: Callable[[], Any], stream: Any, caller: Any) -> Any:
+    """Libraries set up their workspaces by stream, so the warm-up runs on the one that will be recorded."""
+    stream.wait_stream(caller)
+    try:
+        with streams.on(stream):
+            return work()
+    finally:
+        caller.wait_stream(stream)
+
+
+def _take(entries: list[Any], signature: Any) -> Any:
+    """Remove and return the entry with this signature, if there is one. Torch's tree structures have no hash."""
+    return next((entries.pop(i) for i, entry in enumerate(entries) if entry.signature == signature), None)
+
+
+def _argument(leaf: Any) -> Any:
+    """What must stay the same about an argument for a graph to serve again."""
+    if torch.is_tensor(leaf):
+        if leaf.requires_grad and not leaf.is_leaf:
+            raise BadValueError("A gradient cannot flow out of a captured step. Compute that argument inside it.")
+        if leaf.requires_grad:  # used where it is
+            return leaf.data_ptr(), leaf.shape, leaf.dtype, leaf.grad is None
+        by_value = leaf.ndim == 0 and not streams.is_gpu(leaf.device)  # torch passes these to kernels as numbers
+        return leaf.shape, leaf.dtype, leaf.device, leaf.item() if by_value else None
+    if isinstance(leaf, torch.nn.Module):
+        return leaf, [module.training for module in leaf.modules()]
+    if not isinstance(leaf, _PLAIN_VALUES):
+        raise BadTypeError(
+            f"A captured step takes batches, tensors, modules and plain values, but got {describe(leaf)}, whose "
+            "contents a replay could not renew. Pass its tensors instead."
+        )
+    return type(leaf), leaf
+
+
+def _setting(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return [_setting(item) for item in value]
+    if torch.is_tensor(value):
+        return value.data_ptr() if streams.is_gpu(value.device) else value.tolist()
+    return value
+
+
+def _version(value: Any) -> int:
+    return value._version if torch.is_tensor(value) and not value.is_inference() else 0
+
+
+def _detached(outputs: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
+
+
+def _copies(outputs: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), outputs)
