@@ -22,13 +22,13 @@ class ItemSet:
     Args:
         items: A count ``n`` for the IDs 0 to n - 1, a tensor, an array, any other sequence or iterable,
             or a tuple of those. A list is one column. A set of iterables without a length can only be iterated.
-        names: A name for each column: the `MiniBatch` attribute that it becomes.
+        names: A name for each column: the `MiniBatch` attribute that it becomes. ``None`` leaves one unnamed.
 
     >>> ItemSet((torch.tensor([5, 7]), torch.tensor([0, 1])), names=("seeds", "labels"))[1]
     (tensor(7), tensor(1))
     """
 
-    def __init__(self, items: Any, names: str | Iterable[str] | None = None) -> None:
+    def __init__(self, items: Any, names: str | Iterable[str | None] | None = None) -> None:
         self._columns = tuple(map(_column, items if isinstance(items, tuple) else (items,)))
         if not self._columns:
             raise BadValueError("An ItemSet needs at least one column, but got an empty tuple.")
@@ -38,9 +38,10 @@ class ItemSet:
         self._length = lengths[0] if len(lengths) == len(self._columns) else None
         self._names = None if names is None else tuple(names) if isinstance(names, (tuple, list)) else (names,)
         if self._names is not None:
-            if not all(isinstance(name, str) for name in self._names):
+            named = [name for name in self._names if name is not None]
+            if not all(isinstance(name, str) for name in named):
                 raise BadTypeError(f"names must be a string or a tuple of strings, but is {names!r}.")
-            if not len(self._columns) == len(self._names) == len(set(self._names)):
+            if len(self._columns) != len(self._names) or len(set(named)) != len(named):
                 raise BadValueError(
                     f"There are {len(self._columns)} columns, so as many different names are needed, "
                     f"but names is {self._names}. Pass several columns as a tuple."

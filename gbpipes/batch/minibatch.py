@@ -127,16 +127,22 @@ class MiniBatch(Record):
 
     @property
     def blocks(self) -> Any:
-        """A DGL block for each layer, built from the layers as they are now."""
-        return self.compute_blocks()
+        """A DGL block for each layer. A layer gives the same block again until it is changed or moved.
+
+        Block 0 has ``srcdata[dgl.NID]``, and each has ``edata[dgl.EID]`` if its layer has edge IDs.
+        """
+        return self._blocks(reuse=True)
 
     def compute_blocks(self) -> Any:
-        """`blocks`."""
+        """`blocks`, built afresh."""
+        return self._blocks(reuse=False)
+
+    def _blocks(self, reuse: bool) -> Any:
         if not self.sampled_subgraphs:
             return None
         from gbpipes.interop.dgl import to_blocks
 
-        return to_blocks(self)
+        return to_blocks(self, reuse)
 
     def to_pyg_data(self) -> Any:
         """The union of the layers as a PyG ``Data``, or ``HeteroData`` if typed."""

@@ -49,6 +49,9 @@ class SampledSubgraph(Record):
         edges_mask, rows_mask, columns_mask: After padding, ``True`` where the entry is real.
     """
 
+    __slots__ = ("_block",)  # the DGL block is no attribute: it is not copied, moved or pickled with the layer
+    _block: Any
+
     sampled_csc: Any = None
     original_column_node_ids: Any = None
     original_row_node_ids: Any = None
@@ -56,6 +59,9 @@ class SampledSubgraph(Record):
     edges_mask: Any = None
     rows_mask: Any = None
     columns_mask: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
 
     def exclude_edges(self, edges: Any, assume_num_node_within_int32: bool = True, async_op: bool = False) -> Any:
         """A copy without every edge whose (source, destination), in node IDs, is listed in ``edges``.

@@ -70,18 +70,20 @@ def build_graph(
     node_attributes: Any,
     edge_attributes: Any,
     wide: bool = False,
+    sort_types: bool = True,
 ) -> FusedCSCSamplingGraph:
-    """`from_edges`, with int64 arrays throughout if ``wide``."""
+    """`from_edges`, with int64 arrays throughout if ``wide``, and types in the order given unless ``sort_types``."""
     typed = isinstance(edges, Mapping)
     given = {type_name(name): _ends(name, pair) for name, pair in (edges if typed else {None: edges}).items()}
-    counts = _node_counts(given, num_nodes, typed)
+    counts, origins = _node_counts(given, num_nodes, typed), _origins(given, undirected)
+    if sort_types:
+        counts, origins = _by_name(counts), _by_name(origins)
     offsets = [0, *itertools.accumulate(counts.values())]
     check_fits_memory(
         12 * offsets[-1], f"A graph of {offsets[-1]:,} nodes", "If the IDs are sparse, relabel them from 0."
     )
     first = dict(zip(counts, offsets))
 
-    origins = _origins(given, undirected)
     runs = []
     for type_id, (name, origin) in enumerate(origins.items()):
         source, destination = ends_of(name)
@@ -150,11 +152,11 @@ def _node_counts(edges: dict[TypeName, Ends], num_nodes: Any, typed: bool) -> di
             cpu.check_ids(ids, min(counts[node_type], 2**63 - 1), f"{role} node{of_type(node_type)}")
     if not counts or (typed and not all(isinstance(name, str) for name in counts)):
         raise BadValueError(f"A typed graph needs at least one node type, named by strings, but has {list(counts)}.")
-    return {name: counts[name] for name in sorted(counts, key=str)}
+    return counts
 
 
 def _origins(edges: dict[TypeName, Ends], undirected: bool) -> dict[TypeName, TypeName]:
-    """For each edge type of the graph, in ID order, the given type whose edges it holds."""
+    """For each edge type of the graph, the given type whose edges it holds."""
     origins = {name: name for name in edges}
     for name in edges:
         if undirected and name is not None and len(set(ends_of(name))) == 2:
@@ -164,7 +166,11 @@ def _origins(edges: dict[TypeName, Ends], undirected: bool) -> dict[TypeName, Ty
                     "Leave out that type, or undirected."
                 )
             origins[reverse_type(name)] = name
-    return {name: origins[name] for name in sorted(origins, key=str)}
+    return origins
+
+
+def _by_name(values: dict[TypeName, Any]) -> dict[TypeName, Any]:
+    return {name: values[name] for name in sorted(values, key=str)}
 
 
 def _joined(kind: str, attributes: Any, counts: dict[TypeName, int]) -> dict[str, torch.Tensor]:

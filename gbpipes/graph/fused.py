@@ -115,6 +115,10 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
     def _has_edge_ids(self) -> bool:
         return ORIGINAL_EDGE_ID in (self._parts.edge_attributes or ())
 
+    @property
+    def _edge_order_lost(self) -> bool:
+        return self._parts.edge_order_lost
+
     def node_attribute(self, name: str | None) -> torch.Tensor | None:
         """The attribute ``name``, with a row for each fused node ID. No name gives ``None``."""
         return None if name is None else self._attribute("node", name)

@@ -1,4 +1,4 @@
-"""The eight parts of a fused CSC graph, and the checks that they must pass together."""
+"""The parts of a fused CSC graph, and the checks that they must pass together."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gbpipes.kernels.cpu.build import first_descent
 
 
 class Parts(NamedTuple):
-    """The arguments of `fused_csc_sampling_graph`."""
+    """The arguments of `fused_csc_sampling_graph`, and what is known of their origin."""
 
     csc_indptr: torch.Tensor
     indices: torch.Tensor
@@ -24,6 +24,8 @@ class Parts(NamedTuple):
     edge_type_to_id: dict[str, int] | None = None
     node_attributes: dict[str, torch.Tensor] | None = None
     edge_attributes: dict[str, torch.Tensor] | None = None
+    edge_order_lost: bool = False
+    """The edges were reordered and their IDs not kept, so a position in ``indices`` is no row of a feature."""
 
 
 def check_layout(parts: Parts) -> tuple[Parts, Schema]:
@@ -55,6 +57,7 @@ def check_layout(parts: Parts) -> tuple[Parts, Schema]:
         edge_ids,
         _attributes("node", parts.node_attributes, num_nodes),
         _attributes("edge", parts.edge_attributes, num_edges),
+        parts.edge_order_lost,
     )
     _check_ends(indptr, num_edges)
     return checked, Schema(offsets, node_ids, edge_ids)

@@ -31,6 +31,9 @@ def add_reverse_edges(edges: Any, reverse_etypes_mapping: Mapping[str, str] | No
     return restore({key: ends if as_tuples else torch.stack(ends, 1) for key, ends in both.items()})
 
 
+add_reverse_edges_2 = add_reverse_edges
+
+
 def _with_reverses(pairs: Pairs, mapping: Mapping[Any, Any] | None) -> Pairs:
     if None in pairs:
         if mapping:
