@@ -267,7 +267,7 @@ def _cross(flow: Flow, bridge: Bridge) -> Iterator[Any]:
             finally:
                 current_bridge.reset(token)
             bridge.tickets.append(ticket)
-            if current_bridge.get() is bridge:  # then the pipe beyond puts this back
+            if current_bridge.get() is bridge:  # so this context is the foreign code's own
                 ticket.generator = None
                 current_ticket.set(ticket)
             yield batch

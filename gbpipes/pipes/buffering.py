@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Iterable
-from concurrent.futures import Future
 from typing import Any
 
 from gbpipes._errors import BadTypeError, check_int, describe
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes.base import Pipe, Stage, as_pipe
-from gbpipes.pipes.execution import Flow, Pass, Threads, close, torch_modes
+from gbpipes.pipes.execution import Flow, Pass, close, torch_modes
+from gbpipes.pipes.threads import Job, Threads
 
 
 class Bufferer(Pipe):
@@ -62,24 +63,26 @@ class Prefetcher(Bufferer):
 
     def _in_background(self, flow: Flow) -> Flow:
         modes, context = torch_modes(), contextvars.copy_context()
-        pending: collections.deque[Future[Any]] = collections.deque()
+        pending: collections.deque[Job] = collections.deque()
+        thread = Threads(1)
 
         def advance() -> tuple[Ticket, Any] | None:
             with modes():
-                return next(flow, None)
+                return None if thread.stopped else next(flow, None)
 
-        with Threads(1) as thread:
-            try:
+        try:
+            with thread:
                 while True:
                     thread.check_process()
                     while len(pending) <= self.buffer_size:
-                        pending.append(thread.submit(context.run, advance))
+                        pending.append(thread.submit(functools.partial(context.run, advance)))
                     pair = pending.popleft().result()
                     if pair is None:
                         return
                     yield pair
-            finally:
-                thread.finish_with(lambda: close(flow), pending)
+        finally:
+            if not getattr(flow, "gi_running", False):  # as it is after a fork, or if the thread could not be awaited
+                close(flow)
 
 
 class _Awaiting(Stage):

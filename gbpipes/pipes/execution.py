@@ -10,17 +10,16 @@ import enum
 import functools
 import itertools
 import math
-import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from gbpipes.batch.record import tensors_in
 from gbpipes.kernels.keys import Ticket, current_ticket
+from gbpipes.pipes.threads import Job, Threads
 
 Flow = Iterator[tuple[Ticket, Any]]
 """Batches, each with its ticket."""
@@ -114,48 +113,24 @@ def _apply_all(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
 
 def _apply_on_caller(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
     """`_apply_all`, with the ticket on show, by which collectives check that the ranks are at the same batch."""
-    token = current_ticket.set(ticket)
+    outer = current_ticket.get()
     try:
+        current_ticket.set(ticket)
         return _apply_all(stages, batch, ticket)
     finally:
-        current_ticket.reset(token)
+        current_ticket.set(outer)
 
 
 def _apply(stage: Step, batch: Any, ticket: Ticket) -> Any:
     if not stage._is_users:
         return stage._apply(batch, ticket)
     ticket.generator = None
-    token = current_ticket.set(ticket)
+    outer = current_ticket.get()
     try:
+        current_ticket.set(ticket)
         return stage._apply(batch, ticket)
     finally:
-        current_ticket.reset(token)
-
-
-class Threads(ThreadPoolExecutor):
-    """Threads that belong to one iterator, and end with it."""
-
-    def __init__(self, count: int) -> None:
-        super().__init__(count, thread_name_prefix="gbpipes")
-        self._process = os.getpid()
-
-    def check_process(self) -> None:
-        """Refuse to go on in a forked child, which would wait for ever."""
-        if os.getpid() != self._process:
-            raise RuntimeError("This iterator's threads stayed in the parent process. Call iter() again.")
-
-    def finish_with(self, last: Callable[[], None], unwanted: Iterable[Future[Any]]) -> None:
-        """Cancel what has not begun, and queue one last call."""
-        if os.getpid() == self._process:
-            for future in unwanted:
-                future.cancel()
-            with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and has ended the threads
-                self.submit(last)
-
-    def __exit__(self, *error: object) -> None:
-        if os.getpid() == self._process:
-            # The garbage collector can close an abandoned iterator from one of its own threads.
-            self.shutdown(wait=threading.current_thread() not in self._threads)
+        current_ticket.set(outer)
 
 
 class _Pool:
@@ -164,7 +139,7 @@ class _Pool:
     def __init__(self, stages: Sequence[Step], run: Pass) -> None:
         self._stages, self._run = stages, run
         self._ordered = [i for i, stage in enumerate(stages) if stage._runs is Runs.IN_ORDER]
-        self._pending: collections.deque[tuple[Ticket, Future[Any]]] = collections.deque()
+        self._pending: collections.deque[tuple[Ticket, Job]] = collections.deque()
         self._last_gates: _Gates = {}
         self._one_at_a_time = threading.Lock()
         self._failed = [math.inf]  # no stage starts on a batch after the first of these
@@ -186,7 +161,7 @@ class _Pool:
             finally:
                 self._failed.append(-1)
 
-    def _results(self, flow: Flow, threads: ThreadPoolExecutor) -> Flow:
+    def _results(self, flow: Flow, threads: Threads) -> Flow:
         for number in itertools.count():
             while self._pending and (self._cheap or len(self._pending) >= self._window):
                 yield self._collect()
@@ -205,14 +180,14 @@ class _Pool:
                 yield ticket, batch
             else:
                 earlier, self._last_gates = self._last_gates, {i: threading.Event() for i in self._ordered}
-                work = functools.partial(self._work, number, batch, ticket, earlier, self._last_gates)
-                self._pending.append((ticket, threads.submit(contextvars.copy_context().run, work)))
+                work = self._work, number, batch, ticket, earlier, self._last_gates
+                self._pending.append((ticket, threads.submit(functools.partial(contextvars.copy_context().run, *work))))
         while self._pending:
             yield self._collect()
 
     def _collect(self) -> tuple[Ticket, Any]:
-        ticket, future = self._pending.popleft()
-        return ticket, future.result()
+        ticket, job = self._pending.popleft()
+        return ticket, job.result()
 
     def _work(self, number: int, batch: Any, ticket: Ticket, earlier: _Gates, gates: _Gates) -> Any:
         """Run the stages. An ordered stage waits for the batch before to open its gate, and then opens its own."""

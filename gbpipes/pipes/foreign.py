@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from torch.utils.data import IterableDataset, IterDataPipe
 from gbpipes._errors import BadTypeError, BadValueError, describe
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.batch.record import Record
-from gbpipes.kernels.keys import Ticket, current_ticket, derive_key, seed_or_fresh
+from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
 from gbpipes.pipes.base import Bridge, Pipe, as_pipe, current_bridge
 from gbpipes.pipes.execution import Flow, Pass, close
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
@@ -109,16 +110,13 @@ class ForeignPipe(Source):
         self._seed_shufflers(epoch)
         drawn: Ticket | None = None
         repeat = 0
-        items = None
+        context = contextvars.copy_context()
+        context.run(current_bridge.set, bridge)
+        items: Iterator[Any] = iter(())
         try:
+            items = context.run(self._stream.open, bool(run.cursor))
             for position in itertools.count():
-                tokens = current_bridge.set(bridge), current_ticket.set(drawn)
-                try:
-                    items = self._stream.open(bool(run.cursor)) if items is None else items
-                    item = next(items, _END)
-                finally:
-                    current_bridge.reset(tokens[0])
-                    current_ticket.reset(tokens[1])
+                item = context.run(next, items, _END)
                 self._draws_unseen |= bool(bridge.flows) and not self._ours
                 if item is _END or (run.calibrating and not bridge.flows and position == CALIBRATION_BATCHES):
                     return check_replayed(position, run.cursor)
@@ -133,7 +131,7 @@ class ForeignPipe(Source):
                     yield ticket, item
         finally:
             if items is not self.iterable:
-                close(items)
+                context.run(close, items)
             for flow in bridge.flows:
                 close(flow)
 
