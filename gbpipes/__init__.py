@@ -34,6 +34,9 @@ from gbpipes.pipes.neighbor import (
 from gbpipes.pipes.subgraph_sampler import CompactPerLayer, SamplePerLayer, SubgraphSampler
 from gbpipes.sampling.compaction import compact_csc_format, unique_and_compact, unique_and_compact_csc_formats
 from gbpipes.sampling.exclusion import add_reverse_edges, exclude_seed_edges
+from gbpipes.pipes.fetcher import FeatureFetcher
+from gbpipes.pipes.padder import FixedSizePadder, PaddingStats
+from gbpipes.shapes.sizes import FixedSizes
 from gbpipes._exports_files import *
 from gbpipes._exports_features import *
 from gbpipes._exports_graphs import *

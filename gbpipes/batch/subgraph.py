@@ -60,6 +60,9 @@ class SampledSubgraph(Record):
     rows_mask: Any = None
     columns_mask: Any = None
 
+    _static = ("_ids_are_positions",)
+    _ids_are_positions = False  # and the positions are not in the order of the user's edge features
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__
 

@@ -48,6 +48,8 @@ class Ticket:
     """How many keys of each kind have been handed out."""
     on_delivery: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     """Run on the consumer's thread when the batch's turn comes, so that counts ignore prefetching."""
+    pad_values: dict[Any, float] | None = None
+    """The padder's, for features that are fetched after it."""
     generator: torch.Generator | None = None
     """What `batch_generator` returns to the stage that is running."""
 

@@ -111,4 +111,6 @@ def _compact(
     )
     if layout.positions_as_ids or graph._has_edge_ids:
         layer.original_edge_ids = restore(edge_ids_at(graph, picked))
+        if not graph._has_edge_ids and (len(schema.edges) > 1 or graph._edge_order_lost):
+            layer._ids_are_positions = True
     return layer, rows, None if owners is None else row_owners

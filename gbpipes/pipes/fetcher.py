@@ -1,0 +1,135 @@
+"""The stage that reads features."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._types import TypeName, by_type, type_name
+from gbpipes.batch.minibatch import MiniBatch, check_minibatch
+from gbpipes.batch.subgraph import SampledSubgraph
+from gbpipes.features.base import FeatureStore
+from gbpipes.features.memory import BasicFeatureStore
+from gbpipes.kernels.keys import Ticket
+from gbpipes.pipes.base import is_builtin
+from gbpipes.pipes.execution import Runs
+from gbpipes.pipes.transform import MiniBatchTransformer
+from gbpipes.shapes.rows import pad_rows, pad_value
+
+Keys = list[tuple[TypeName, str]]
+
+
+class FeatureFetcher(MiniBatchTransformer):
+    """Reads features at ``input_nodes`` and at each layer's edges. Functional form: ``fetch_feature``.
+
+    It sets ``node_features``, and ``edge_features`` with a dict for each layer, keyed by name or by
+    ``(type, name)``. In a padded batch the padding rows get the pad value, and are not read.
+
+    Args:
+        datapipe: The upstream pipe.
+        feature_store: A `FeatureStore`.
+        node_feature_keys, edge_feature_keys: A list of names, or on a typed graph a dict of lists by type.
+        overlap_fetch: This tuned GraphBolt's internals, and has no effect.
+        cooperative: Not supported.
+    """
+
+    def __init__(
+        self,
+        datapipe: Iterable[Any],
+        feature_store: FeatureStore,
+        node_feature_keys: Any = None,
+        edge_feature_keys: Any = None,
+        overlap_fetch: bool = True,
+        cooperative: bool = False,
+    ) -> None:
+        if cooperative:
+            raise NotImplementedError("Cooperative fetching across GPUs is not supported. Use ShardedFeature.")
+        super().__init__(datapipe)
+        self.feature_store = feature_store
+        self.node_feature_keys, self.edge_feature_keys = node_feature_keys, edge_feature_keys
+        self._keys = {"node": _parse("node", node_feature_keys), "edge": _parse("edge", edge_feature_keys)}
+        self._wanted = [(domain, *key) for domain, keys in self._keys.items() for key in keys]
+        if self._wanted and not hasattr(feature_store, "read"):
+            raise BadTypeError(
+                f"feature_store must be a FeatureStore, but is {describe(feature_store)}. "
+                "Wrap tensors as BasicFeatureStore({('node', None, 'x'): x})."
+            )
+        self._prepare(None)
+
+    def _prepare(self, run: Any) -> None:
+        store = self.feature_store
+        listed = isinstance(store, BasicFeatureStore)
+        self._collective = {
+            k for k in self._wanted if listed and k in store and getattr(store[k], "_collective", False)
+        }
+        own = [key for key in self._wanted if key not in self._collective]
+        self._all_ours = not own or (isinstance(store, FeatureStore) and all(map(store._thread_safe, own)))
+
+    @property
+    def _is_users(self) -> bool:
+        return not (self._all_ours and is_builtin(self))
+
+    @property
+    def _runs(self) -> Runs:
+        return Runs.ON_CALLER if self._collective else super()._runs
+
+    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+        check_minibatch(batch, "fetch_feature")
+        nodes = self._read("node", batch.input_nodes, batch.input_nodes_mask, ticket)
+        edges = [
+            self._read("edge", _edge_ids(layer), layer.edges_mask, ticket) if self._keys["edge"] else {}
+            for layer in batch.sampled_subgraphs or ()
+        ]
+        return batch._with(node_features=nodes, edge_features=edges)
+
+    def _read(self, domain: str, ids: Any, masks: Any, ticket: Ticket) -> dict[Any, torch.Tensor]:
+        ids, masks, features = by_type(ids), by_type(masks), {}
+        ids = {type_name(key): value for key, value in ids.items()}
+        for kind, name in self._keys[domain]:
+            if ids and (kind is None) != (None in ids):
+                wanted = "a list of names, as the batch has no types" if None in ids else f"a dict by type: {list(ids)}"
+                raise BadTypeError(f"{domain}_feature_keys must be {wanted}.")
+            if ids.get(kind) is None or (ticket.calibrating and (domain, kind, name) in self._collective):
+                self._check_exists(domain, kind, name)
+                continue
+            key, wanted_ids = name if kind is None else (kind, name), ids[kind]
+            if kind not in masks:
+                features[key] = self.feature_store.read(domain, kind, name, wanted_ids)
+                continue
+            real = self.feature_store.read(domain, kind, name, wanted_ids[: _count(masks[kind])])
+            features[key] = pad_rows(real, wanted_ids.shape[0], pad_value(ticket.pad_values or {}, key, real.dtype))
+        return features
+
+    def _check_exists(self, domain: str, kind: TypeName, name: str) -> None:
+        """A type that a batch lacks is passed over, but a misspelt one must not be."""
+        if kind is not None and type(self.feature_store).read is FeatureStore.read:
+            self.feature_store[domain, kind, name]
+
+
+def _parse(domain: str, keys: Any) -> Keys:
+    parsed: Keys = []
+    for kind, names in keys.items() if isinstance(keys, Mapping) else [(None, () if keys is None else keys)]:
+        if isinstance(names, str) or not isinstance(names, Iterable):
+            raise BadTypeError(
+                f"{domain}_feature_keys must be a list of names, or a dict of such lists by type, "
+                f"but has {describe(names)} in place of a list."
+            )
+        parsed += [(type_name(kind), name) for name in names]
+    return parsed
+
+
+def _edge_ids(layer: SampledSubgraph) -> Any:
+    if layer.original_edge_ids is None or layer._ids_are_positions:
+        raise BadValueError(
+            "Edge features are read by edge ID, but the graph does not record which edge is which. Build it with "
+            "from_edges, or with include_original_edge_id=True, or give it an ORIGINAL_EDGE_ID edge attribute."
+        )
+    return layer.original_edge_ids
+
+
+def _count(mask: torch.Tensor) -> int:
+    """The length of a mask's prefix of real entries, which on the CPU a search finds at once."""
+    return int(mask.sum()) if not mask.is_cpu else len(mask) - int(mask.numpy()[::-1].searchsorted(True))

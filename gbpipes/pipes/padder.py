@@ -1,0 +1,191 @@
+"""The stage that gives every batch one shape."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gbpipes._errors import BadTypeError, BadValueError, SizeOverflowError, check_choice, describe, gb_warning
+from gbpipes._types import of_type
+from gbpipes.batch.minibatch import MiniBatch, check_minibatch
+from gbpipes.kernels.keys import Ticket
+from gbpipes.pipes import neighbor
+from gbpipes.pipes.base import Pipe, Stage
+from gbpipes.pipes.copy_to import CopyTo
+from gbpipes.pipes.execution import DROP, Pass
+from gbpipes.pipes.fetcher import FeatureFetcher
+from gbpipes.pipes.subgraph_sampler import SubgraphSampler
+from gbpipes.shapes.calibrate import Survey
+from gbpipes.shapes.fields import measure
+from gbpipes.shapes.pad import check_sizes_fit_memory, grow_to_fit, id_bytes, overflows, pad
+from gbpipes.shapes.sizes import Axes, FixedSizes
+from gbpipes.shapes.trim import emptied, trim
+
+POLICIES = ("grow", "error", "trim", "skip")
+
+
+@dataclasses.dataclass
+class PaddingStats:
+    """Counts over the batches whose turn has come, in all passes. Nodes are those of the outermost layer."""
+
+    batches: int = 0
+    """Delivered."""
+    overflows: int = 0
+    real_nodes: int = 0
+    node_slots: int = 0
+    real_edges: int = 0
+    edge_slots: int = 0
+    trimmed_nodes: int = 0
+    trimmed_edges: int = 0
+    skipped_batches: int = 0
+    skipped_seeds: int = 0
+
+    @property
+    def waste(self) -> float:
+        """The share of node and edge slots that held padding."""
+        slots = self.node_slots + self.edge_slots
+        return 1 - (self.real_nodes + self.real_edges) / slots if slots else 0.0
+
+    def _add(self, **counts: int) -> None:
+        for name, count in counts.items():
+            setattr(self, name, getattr(self, name) + count)
+
+
+class FixedSizePadder(Stage):
+    """Pads every tensor of every batch to one shape, and adds masks. Functional form: ``pad_to_fixed_size``.
+
+    Real entries come first, and padding edges join only padding nodes, so real rows of a model's output do not
+    change. Padded IDs repeat a real one. Labels pad with -100 if they are signed integers and NaN if floats, and
+    all else with 0. It may come before or after `FeatureFetcher`.
+
+    Args:
+        datapipe: The upstream pipe.
+        sizes: ``"auto"`` runs the stages before on a sample of batches, once, and takes mean + 6 standard
+            deviations. That depends only on the data and the seed. ``"worst_case"`` cannot overflow, but wastes
+            far more. Or a `FixedSizes`.
+        on_overflow: For a batch that is too large. ``"grow"`` pads that one batch to larger sizes; ``"error"``
+            raises; ``"trim"`` drops its outermost edges and never a seed; ``"skip"`` leaves it out, or across
+            ranks yields all padding in its place.
+        pad_values: Other values to pad with: by feature name, by ``(type, name)``, for ``"labels"``, or by the
+            name of an attribute of your own.
+
+    Attributes:
+        stats: A `PaddingStats`.
+    """
+
+    def __init__(
+        self,
+        datapipe: Iterable[Any],
+        sizes: Any = "auto",
+        *,
+        on_overflow: str = "grow",
+        pad_values: Mapping[Any, float] | None = None,
+    ) -> None:
+        super().__init__(datapipe)
+        self.on_overflow = check_choice("on_overflow", on_overflow, POLICIES)
+        if pad_values is not None and not (
+            isinstance(pad_values, Mapping) and all(isinstance(value, (int, float)) for value in pad_values.values())
+        ):
+            raise BadTypeError(f"pad_values must be a dict of numbers by feature name, but is {describe(pad_values)}.")
+        self.pad_values = dict(pad_values or {})
+        self.stats = PaddingStats()
+        self._sizes: Any = None
+        self._method = check_choice("sizes", sizes, ("auto", "worst_case")) if isinstance(sizes, str) else "given"
+        if self._method == "given":
+            self.sizes = sizes
+        self._sampler = self._bounded_sampler() if self._method == "worst_case" else None
+
+    @property
+    def sizes(self) -> Any:
+        """The sizes in use, calibrated now if need be. ``None`` if there is no batch to calibrate on."""
+        self._prepare(Pass())
+        return self._sizes
+
+    @sizes.setter
+    def sizes(self, sizes: Any) -> None:
+        if not isinstance(sizes, FixedSizes):
+            raise BadTypeError(f"sizes must be 'auto', 'worst_case' or a FixedSizes, but is {describe(sizes)}.")
+        check_sizes_fit_memory(id_bytes(sizes.axes()))
+        self._sizes = sizes
+
+    def __len__(self) -> int:
+        alone = all(getattr(part, "world_size", 1) == 1 for part in self._upstream() if part._is_source)
+        if self.on_overflow == "skip" and alone:
+            raise TypeError("The number of batches is not known, because on_overflow='skip' may drop some.")
+        return super().__len__()
+
+    def _bounded_sampler(self) -> neighbor.NeighborSampler:
+        sampler = next((part for part in self._upstream() if isinstance(part, SubgraphSampler)), None)
+        if not isinstance(sampler, neighbor.NeighborSampler) or sampler._customised:
+            raise BadValueError("sizes='worst_case' needs a built-in neighbour sampler before it. Use sizes='auto'.")
+        return sampler
+
+    def _prepare(self, run: Pass) -> None:
+        if self._sizes is not None:
+            return
+        upstream: Pipe = self.datapipe
+        while type(upstream) in (FeatureFetcher, CopyTo):  # these change no count
+            upstream = upstream.datapipe
+        users = [type(part).__name__ for part in upstream._upstream() if part._is_users]
+        if users:
+            gb_warning(
+                f"To choose fixed sizes, your own code in {', '.join(users)} runs on a few dozen extra batches now. "
+                "If it has side effects, pass saved sizes instead."
+            )
+        survey = Survey()
+        for ticket, batch in upstream._flow(Pass(run.workers, run.adaptive, calibrating=True)):
+            survey.add(check_minibatch(batch, "pad_to_fixed_size"), ticket.items, ticket.batch_size)
+        if survey.samples and self._sampler is not None:
+            sampler = self._sampler
+            merges = sampler.deduplicate and not sampler.disjoint
+            self.sizes = survey.worst_case_sizes(sampler.graph, sampler.fanouts, sampler.replace, merges)
+        elif survey.samples:
+            self.sizes = survey.likely_sizes()
+
+    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+        check_minibatch(batch, "pad_to_fixed_size")
+        if self._sizes is None:
+            raise BadValueError("Calibration saw no batch, so there are no fixed sizes. Pass a FixedSizes.")
+        used, sizes = measure(batch), self._sizes
+        counts: dict[str, int] = {}
+        if excess := overflows(batch, used, sizes):
+            counts["overflows"] = 1
+            if self.on_overflow == "grow":
+                sizes = grow_to_fit(batch, used, sizes)
+            elif self.on_overflow == "skip":
+                counts |= {"skipped_batches": 1, "skipped_seeds": sum(used["seeds"].values())}
+                batch = emptied(batch, used, sizes) if ticket.world_size > 1 else DROP
+            else:
+                batch = self._trimmed(batch, used, excess, ticket, counts)
+        if batch is not DROP:
+            used = measure(batch) if excess else used
+            (nodes, edges), (node_slots, edge_slots) = _totals(used), _totals(sizes.axes())
+            counts.update(batches=1, real_nodes=nodes, real_edges=edges, node_slots=node_slots, edge_slots=edge_slots)
+            batch = pad(batch, used, sizes, self.pad_values)
+        ticket.pad_values = self.pad_values
+        if not ticket.calibrating:
+            ticket.on_delivery.append(functools.partial(self.stats._add, **counts))
+        return batch
+
+    def _trimmed(self, batch: MiniBatch, used: Axes, excess: list[Any], ticket: Ticket, counts: Any) -> MiniBatch:
+        seed_axes = "seeds", f"nodes:{batch.num_layers()}"
+        fatal = [entry for entry in excess if self.on_overflow == "error" or entry[0] in seed_axes]
+        if fatal:
+            axis, key, count, most = fatal[0]
+            raise SizeOverflowError(
+                f"Batch {ticket.position} of epoch {ticket.epoch} has {count} along {axis}{of_type(key)}, but the fixed "
+                f"sizes hold {most}{', and seeds are never trimmed' if self.on_overflow == 'trim' else ''}. "
+                "Raise the sizes, or pass on_overflow='grow'."
+            )
+        batch = trim(batch, used, self._sizes)
+        before, after = _totals(used), _totals(measure(batch))
+        counts.update(trimmed_nodes=before[0] - after[0], trimmed_edges=before[1] - after[1])
+        return batch
+
+
+def _totals(axes: Axes) -> tuple[int, int]:
+    """The outermost layer's nodes, and all layers' edges."""
+    edges = sum(sum(counts.values()) for axis, counts in axes.items() if axis.startswith("edges"))
+    return sum(axes.get("nodes:0", {}).values()), edges

@@ -1,0 +1,189 @@
+"""A batch as a flat list of fields, each along one axis, so that padding, trimming and unpadding treat all alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import torch
+
+from gbpipes._errors import BadValueError
+from gbpipes._types import TypeName, by_type, ends_of, of_type, restore
+from gbpipes.batch.minibatch import FIELDS, MiniBatch
+from gbpipes.batch.record import Record
+from gbpipes.shapes.sizes import Axes, Counts
+
+Path = tuple[Any, ...]
+
+SEED_FIELDS = (
+    *("seeds", "seed_nodes", "node_pairs", "negative_srcs", "negative_dsts", "labels", "indexes"),
+    *("compacted_seeds", "compacted_node_pairs", "compacted_negative_srcs", "compacted_negative_dsts"),
+)
+_LAYER_FIELDS = frozenset(
+    ("sampled_csc", "original_row_node_ids", "original_column_node_ids", "original_edge_ids")
+    + ("edges_mask", "rows_mask", "columns_mask")
+)
+REMOVE: Any = object()
+
+
+class Field(NamedTuple):
+    """One attribute of a batch or a layer, or one feature."""
+
+    path: Path
+    axis: str
+    values: dict[TypeName, Any]
+    """By type: a tensor, the two of ``node_pairs``, or ``None`` for a side without negatives."""
+    is_feature: bool = False
+    """Then there is one type, which the feature's key names."""
+
+    @property
+    def name(self) -> str:
+        """The path with dots."""
+        return ".".join(map(str, self.path))
+
+    def spelled(self, values: dict[TypeName, Any]) -> Any:
+        """New ``values`` in the form that the batch holds."""
+        return next(iter(values.values())) if self.is_feature else restore(values)
+
+
+def length_of(value: Any) -> int:
+    """The rows of a field's value."""
+    return (value[0] if isinstance(value, (tuple, list)) else value).shape[0]
+
+
+def seeds_of(batch: MiniBatch) -> dict[TypeName, Any]:
+    """The field that defines the seeds' axis, by type."""
+    return by_type(batch.seeds if batch.node_pairs is None else batch.node_pairs)
+
+
+def is_node_batch(batch: MiniBatch) -> bool:
+    """Whether the seeds are nodes, and so the first columns of the last layer."""
+    return batch.node_pairs is None and all(ids.ndim == 1 for ids in seeds_of(batch).values())
+
+
+def measure(batch: MiniBatch) -> Axes:
+    """The batch's counts along each axis."""
+    used: Axes = {"seeds": {key: length_of(ids) for key, ids in seeds_of(batch).items()}}
+    layers = batch.sampled_subgraphs or ()
+    if batch.input_nodes is not None:
+        used["nodes:0"] = _lengths(batch.input_nodes)
+    for i, layer in enumerate(layers):
+        if layer.original_row_node_ids is None or layer.original_column_node_ids is None:
+            raise BadValueError(f"Layer {i} has no row or column IDs, so it cannot be padded. Compact it first.")
+        rows, columns = _lengths(layer.original_row_node_ids), _lengths(layer.original_column_node_ids)
+        outer = used.setdefault(f"nodes:{i}", rows)
+        if any(outer.get(key, 0) != rows.get(key, 0) for key in outer.keys() | rows.keys()):
+            source = f"layer {i - 1} has columns" if i else "there are input_nodes"
+            raise BadValueError(f"Layer {i} has {restore(rows)} rows, but {source}: {restore(outer)}. They must agree.")
+        used[f"nodes:{i + 1}"] = {key: columns.get(key, 0) for key in rows | columns}
+        used[f"edges:{i}"] = {key: csc.indices.shape[0] for key, csc in by_type(layer.sampled_csc).items()}
+        for key, csc in by_type(layer.sampled_csc).items():
+            if csc.indptr.shape[0] != columns.get(ends_of(key)[1], 0) + 1:
+                raise BadValueError(f"The indptr of layer {i}{of_type(key)} does not match the layer's columns.")
+    return used
+
+
+def _lengths(ids: Any) -> Counts:
+    return {key: value.shape[0] for key, value in by_type(ids).items()}
+
+
+def fields_of(batch: MiniBatch, used: Axes, extra_axes: Mapping[str, str]) -> list[Field]:
+    """Every field but ``sampled_csc`` and those of constant size."""
+    held = vars(batch)
+    fields = [Field((name,), "seeds", by_type(held[name])) for name in SEED_FIELDS if held.get(name) is not None]
+    if batch.input_nodes is not None:
+        fields.append(Field(("input_nodes",), "nodes:0", by_type(batch.input_nodes)))
+    for i, layer in enumerate(batch.sampled_subgraphs or ()):
+        axes = {"row_node": f"nodes:{i}", "column_node": f"nodes:{i + 1}", "edge": f"edges:{i}"}
+        for kind, axis in axes.items():
+            ids = getattr(layer, f"original_{kind}_ids")
+            if ids is not None:
+                fields.append(Field(("sampled_subgraphs", i, f"original_{kind}_ids"), axis, by_type(ids)))
+    fields += features_of(batch)
+    for extra in extras_of(batch, used):
+        axis = extra_axes.get(extra.name) or (possible_axes(extra, used) or ["constant"])[0]
+        if axis != "constant":
+            fields.append(extra._replace(axis=axis))
+    return fields
+
+
+def features_of(batch: MiniBatch) -> list[Field]:
+    """The node and edge features."""
+    groups: list[tuple[Path, str, Any]] = [(("node_features",), "nodes:0", batch.node_features)]
+    groups += [(("edge_features", i), f"edges:{i}", layer) for i, layer in enumerate(batch.edge_features or ())]
+    return [
+        Field((*path, key), axis, {key[0] if isinstance(key, tuple) else None: value}, is_feature=True)
+        for path, axis, features in groups
+        for key, value in (features or {}).items()
+    ]
+
+
+def extras_of(batch: MiniBatch, used: Axes) -> Iterator[Field]:
+    """The tensors in attributes that are not the library's own, with no axis yet."""
+    for name, value in vars(batch).items():
+        if name not in FIELDS:
+            yield from _extras_in((name,), value, used)
+    for i, layer in enumerate(batch.sampled_subgraphs or ()):
+        for name, value in vars(layer).items():
+            if name not in _LAYER_FIELDS:
+                yield from _extras_in(("sampled_subgraphs", i, name), value, used)
+
+
+def _extras_in(path: Path, value: Any, used: Axes) -> Iterator[Field]:
+    def has_rows(item: Any) -> bool:
+        return isinstance(item, torch.Tensor) and item.ndim > 0
+
+    if has_rows(value):
+        yield Field(path, "", {None: value})
+    elif isinstance(value, dict):
+        if value and all(map(has_rows, value.values())) and any(value.keys() <= c.keys() for c in used.values()):
+            yield Field(path, "", value)
+        else:
+            for key, item in value.items():
+                yield from _extras_in((*path, key), item, used)
+    elif isinstance(value, (list, tuple)):
+        for i, item in enumerate(value):
+            yield from _extras_in((*path, i), item, used)
+
+
+def possible_axes(extra: Field, used: Axes) -> list[str]:
+    """The axes as long as ``extra``, likeliest first: those of its own layer, the seeds, and then the rest."""
+    lengths = {key: value.shape[0] for key, value in extra.values.items()}
+    axes = [axis for axis, counts in used.items() if all(counts.get(key) == n for key, n in lengths.items())]
+    layer = next((step for step in extra.path if isinstance(step, int)), None)
+    preferred = ["nodes:0"] if extra.path == ("owners",) else [f"edges:{layer}", f"nodes:{layer}"]
+    return sorted(axes, key=lambda axis: preferred.index(axis) if axis in preferred else len(preferred))
+
+
+def multiple_of_seeds(extra: Field, used: Axes) -> list[str]:
+    """The axis of an attribute that has several rows for each seed, or one for each positive, if there is one."""
+    seeds = used["seeds"]
+    ratios = {Fraction(value.shape[0], seeds[key]) for key, value in extra.values.items() if seeds.get(key)}
+    return [f"seeds*{ratios.pop()}"] if len(ratios) == 1 and extra.values.keys() <= seeds.keys() else []
+
+
+def replaced(root: Any, changes: Mapping[Path, Any]) -> Any:
+    """A copy of nested records, dicts and lists, with the values at these paths replaced or, by `REMOVE`, gone."""
+    if () in changes:
+        return changes[()]
+    below: dict[Any, dict[Path, Any]] = {}
+    for path, value in changes.items():
+        below.setdefault(path[0], {})[path[1:]] = value
+    if isinstance(root, (list, tuple)):
+        items = [replaced(item, below[i]) if i in below else item for i, item in enumerate(root)]
+        return type(root)(*items) if hasattr(root, "_fields") else type(root)(items)
+    held = dict(vars(root) if isinstance(root, Record) else root)
+    held.update({step: replaced(held.get(step), inner) for step, inner in below.items()})
+    held = {step: value for step, value in held.items() if value is not REMOVE}
+    return type(root)._of(**held) if isinstance(root, Record) else held
+
+
+def value_at(root: Any, path: Path) -> Any:
+    """The value at ``path``, or ``None`` if it is gone."""
+    for step in path:
+        if isinstance(root, (list, tuple)):
+            root = root[step] if step < len(root) else None
+        elif root is not None:
+            root = (vars(root) if isinstance(root, Record) else root).get(step)
+    return root

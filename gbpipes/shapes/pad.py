@@ -1,0 +1,247 @@
+"""Padding a sampled batch to fixed sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from gbpipes._errors import BadValueError, check_fits_memory
+from gbpipes._types import TypeName, by_type, column_types, ends_of, of_type, restore
+from gbpipes.batch.links import links_of
+from gbpipes.batch.minibatch import MiniBatch
+from gbpipes.batch.subgraph import CSCFormatBase
+from gbpipes.shapes.fields import SEED_FIELDS, Field, Path, fields_of, is_node_batch, length_of, replaced, seeds_of
+from gbpipes.shapes.rows import label_padding, pad_csc, pad_rows, pad_value, prefix_mask
+from gbpipes.shapes.sizes import Axes, FixedSizes, split_axis
+
+ABSENT = -1
+"""The real length recorded for a type that the batch did not have."""
+
+
+def slots_of(batch: MiniBatch, sizes: FixedSizes) -> Axes:
+    """How long each axis of ``batch`` is once padded."""
+    slots = sizes.axes()
+    if sizes.nodes and is_node_batch(batch):
+        columns = by_type(sizes.nodes[-1])
+        slots["seeds"] = {key: columns[key] for key in slots.get("seeds", columns) if key in columns}
+    elif sizes.seeds is None:
+        raise BadValueError("These batches have links as seeds, or no layers, so the FixedSizes need seeds.")
+    return slots
+
+
+def overflows(batch: MiniBatch, used: Axes, sizes: FixedSizes) -> list[tuple[str, TypeName, int, int]]:
+    """The axis, type, count and most that fit, wherever the batch is too large."""
+    slots, found = slots_of(batch, sizes), []
+    if used.keys() != slots.keys():
+        raise BadValueError(
+            f"The fixed sizes have the axes {list(slots)}, but the batch has {list(used)}. They are another pipe's."
+        )
+    for axis, counts in used.items():
+        for key, count in counts.items():
+            if key not in slots[axis]:
+                raise BadValueError(
+                    f"The batch has {axis}{of_type(key)}, but the fixed sizes have the types {list(slots[axis])} there. "
+                    "Give sizes for every type."
+                )
+            most = slots[axis][key] - axis.startswith("nodes")
+            if axis == "seeds" and sizes.seeds is not None:
+                most = min(most, by_type(sizes.seeds)[key])
+            if count > most:
+                found.append((axis, key, count, most))
+    return found
+
+
+def grow_to_fit(batch: MiniBatch, used: Axes, sizes: FixedSizes) -> FixedSizes:
+    """``sizes`` times the least power of 1.25 that holds the batch. A size of 0 that is too small counts as 1."""
+    if any(most == 0 and not axis.startswith("nodes") for axis, _, _, most in overflows(batch, used, sizes)):
+        sizes = sizes._mapped(lambda size: max(size, 1))
+    steps = 0
+    while overflows(batch, used, sizes.grown(steps)):
+        steps += 1
+    return sizes.grown(steps)
+
+
+def pad(batch: MiniBatch, used: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float]) -> MiniBatch:
+    """Pad a batch that fits ``sizes``, and whose counts are ``used``."""
+    if batch.input_nodes_mask is not None or "_real_rows" in vars(batch):
+        raise BadValueError("This batch is already padded. Pad once, or call unpad() first.")
+    slots = slots_of(batch, sizes)
+    fields = fields_of(batch, used, sizes.extras)
+    _check_memory(fields, slots)
+    padder = _Padder(batch, used, slots, sizes, pad_values)
+    for field in fields:
+        padder.pad_field(field)
+    padder.mask_seeds()
+    if batch.input_nodes is not None:
+        padder.changes["input_nodes_mask",] = padder.mask("nodes:0")
+    for i, layer in enumerate(batch.sampled_subgraphs or ()):
+        padder.pad_layer(i, by_type(layer.sampled_csc))
+    # Real lengths differ from batch to batch, so they are a tensor. Which fields they are of does not.
+    paths = sorted(padder.real, key=str)
+    padder.changes["_padded_fields",] = tuple(paths)
+    padder.changes["_real_rows",] = torch.tensor([padder.real[path] for path in paths], device=padder.device)
+    return replaced(batch, padder.changes)
+
+
+class _Padder:
+    """Collects the changes that pad one batch."""
+
+    def __init__(
+        self, batch: MiniBatch, used: Axes, slots: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float]
+    ) -> None:
+        self.batch, self.used, self.slots, self.sizes, self.pad_values = batch, used, slots, sizes, pad_values
+        self.changes: dict[Path, Any] = {}
+        self.real: dict[tuple[Path, TypeName], int] = {}
+        nodes, seeds = by_type(batch.input_nodes), seeds_of(batch)
+        first: Any = next(iter((nodes or seeds).values()), None)
+        if first is None:
+            raise BadValueError("A batch needs seeds or input_nodes to be padded, but this one has neither.")
+        self.device = (first[0] if isinstance(first, (tuple, list)) else first).device
+        self.first_node = {key: int(ids[0]) for key, ids in nodes.items() if ids.shape[0]}
+        self.first_edge: dict[TypeName, int] = {}
+        for layer in reversed(batch.sampled_subgraphs or ()):
+            self.first_edge |= {
+                key: int(ids[0]) for key, ids in by_type(layer.original_edge_ids).items() if ids.shape[0]
+            }
+        self._masks: dict[str, Any] = {}
+        self._padded_ids: dict[tuple[int, str, TypeName], torch.Tensor] = {}
+
+    def mask(self, axis: str) -> Any:
+        if axis not in self._masks:
+            counts = self.used[axis]
+            masks = {key: prefix_mask(counts.get(key, 0), size, self.device) for key, size in self.slots[axis].items()}
+            self._masks[axis] = restore(masks)
+        return self._masks[axis]
+
+    def pad_field(self, field: Field) -> None:
+        axis, multiple = split_axis(field.axis)
+        if not field.values.keys() <= self.slots.get(axis, {}).keys():
+            raise BadValueError(f"{field.name} has the types {list(field.values)}, which the batch's {axis} do not.")
+        padded = {}
+        for key in field.values if field.is_feature else self.slots[axis]:
+            value = field.values[key] if key in field.values else self._blank(field, key)
+            if not field.is_feature:
+                self.real[field.path, key] = (
+                    ABSENT if key not in field.values else 0 if value is None else length_of(value)
+                )
+            if value is None:
+                padded[key] = None
+                continue
+            expected = self.used[axis].get(key, 0) * multiple
+            if key in field.values and length_of(value) != expected:
+                raise BadValueError(
+                    f"{field.name}{of_type(key)} has {length_of(value)} rows, but follows the axis {field.axis}, which "
+                    f"has {expected} in this batch. Give it a row for each, or add it after padding."
+                )
+            padded[key] = self._pad_value(field, key, value, math.ceil(self.slots[axis][key] * multiple))
+        self.changes[field.path] = field.spelled(padded)
+
+    def _pad_value(self, field: Field, key: TypeName, value: Any, rows: int) -> Any:
+        name = field.path[-1]
+        if field.is_feature:
+            return pad_rows(value, rows, pad_value(self.pad_values, name, value.dtype))
+        if name in ("input_nodes", "original_row_node_ids", "original_column_node_ids"):
+            memo = id(value), field.axis, key  # one layer's rows are the next one's columns
+            if memo not in self._padded_ids or not value.shape[0]:
+                self._padded_ids[memo] = pad_rows(value, rows, self.first_node.get(key, 0))
+            return self._padded_ids[memo]
+        if name == "original_edge_ids":
+            return pad_rows(value, rows, self.first_edge.get(key, 0))
+        if field.path == ("indexes",):
+            return pad_rows(value, rows, value.shape[0])
+        if len(field.path) == 1 and name in SEED_FIELDS and name != "labels":
+            return self._pad_seed_ids(name, key, value, rows)
+        default = label_padding(value.dtype) if field.path == ("labels",) else 0
+        if field.path == ("owners",):  # one past the real seeds and links
+            default = sum(ids.shape[0] for ids in by_type(self.batch.seeds).values())
+        return pad_rows(value, rows, pad_value(self.pad_values, field.name, value.dtype, default))
+
+    def _pad_seed_ids(self, name: str, key: TypeName, value: Any, rows: int) -> Any:
+        """Node IDs repeat a real one, and compacted IDs point at the first padding column."""
+        columns = self.used.get(f"nodes:{len(self.sizes.edges)}", {})
+
+        def fill(node_type: TypeName, real: torch.Tensor) -> int:
+            if name.startswith("compacted"):
+                return columns.get(node_type, 0)
+            if node_type not in self.first_node and real.numel():  # there are no layers
+                self.first_node[node_type] = int(real.flatten()[0])
+            return self.first_node.get(node_type, 0)
+
+        if isinstance(value, (tuple, list)):
+            return tuple(pad_rows(ids, rows, fill(end, ids)) for end, ids in zip(ends_of(key), value))
+        if "negative" in name:
+            return pad_rows(value, rows, fill(ends_of(key)[name.endswith("dsts")], value))
+        if value.ndim == 1:
+            return pad_rows(value, rows, fill(key, value))
+        return pad_rows(
+            value, rows, [fill(end, value[:, i]) for i, end in enumerate(column_types(key, value.shape[1]))]
+        )
+
+    def _blank(self, field: Field, key: TypeName) -> Any:
+        """No rows, for a type that the field lacks in this batch."""
+        like = next(iter(field.values.values()))
+        if like is None:
+            return None
+        recorded = self.sizes.blanks.get(field.name, {}).get(str(key))
+
+        def blank(tensor: torch.Tensor) -> torch.Tensor:
+            dtype, shape = (getattr(torch, recorded[0]), recorded[1:]) if recorded else (tensor.dtype, tensor.shape[1:])
+            return tensor.new_empty((0, *shape), dtype=dtype)
+
+        return tuple(map(blank, like)) if isinstance(like, (tuple, list)) else blank(like)
+
+    def mask_seeds(self) -> None:
+        """``seeds_mask`` is laid out like ``seeds``, and keeps what negatives drawn after sampling put there."""
+        batch, given = self.batch, by_type(self.batch.seeds_mask)
+        old = batch.node_pairs is not None
+        ratios = {key: links.ratio for key, links in links_of(replaced(batch, self.changes)).items()} if old else {}
+        masks = {}
+        for key, slots in self.slots["seeds"].items():
+            real, ratio = self.used["seeds"].get(key, 0), ratios.get(key, 0)
+            mask = given.get(key, torch.ones(real * (1 + ratio), dtype=torch.bool, device=self.device))
+            masks[key] = pad_rows(mask[:real], slots, False)
+            if ratio:
+                masks[key] = torch.cat([masks[key], pad_rows(mask[real:], slots * ratio, False)])
+            self.real[("seeds_mask",), key] = real if key in given else ABSENT
+        self.changes["seeds_mask",] = restore(masks)
+
+    def pad_layer(self, i: int, edges: dict[TypeName, CSCFormatBase]) -> None:
+        rows, columns, path = f"nodes:{i}", f"nodes:{i + 1}", ("sampled_subgraphs", i)
+        padded = {}
+        for key, slots in self.slots[f"edges:{i}"].items():
+            source, destination = ends_of(key)
+            if key in edges:
+                indptr, indices = edges[key].indptr, edges[key].indices
+            else:
+                like = next(iter(edges.values()))
+                indptr, indices = like.indptr.new_zeros(self.used[columns].get(destination, 0) + 1), like.indices[:0]
+            self.real[(*path, "sampled_csc"), key] = indices.shape[0] if key in edges else ABSENT
+            real_rows = self.used[rows].get(source, 0)
+            indptr, indices = pad_csc(
+                indptr, indices, slots, self.slots[columns][destination], real_rows, self.slots[rows][source]
+            )
+            padded[key] = CSCFormatBase._of(indptr=indptr, indices=indices)
+        self.changes[(*path, "sampled_csc")] = restore(padded)
+        for name, axis in (("edges_mask", f"edges:{i}"), ("rows_mask", rows), ("columns_mask", columns)):
+            self.changes[(*path, name)] = self.mask(axis)
+
+
+def _check_memory(fields: list[Field], slots: Axes) -> None:
+    total = id_bytes(slots)
+    for field in fields:
+        for key, value in field.values.items() if field.is_feature else ():
+            total += slots.get(field.axis, {}).get(key, 0) * math.prod(value.shape[1:]) * value.element_size()
+    check_sizes_fit_memory(total)
+
+
+def id_bytes(slots: Axes) -> int:
+    """At least how much memory the IDs and masks of a padded batch take."""
+    return sum(9 * sum(counts.values()) for counts in slots.values())
+
+
+def check_sizes_fit_memory(num_bytes: int) -> None:
+    """Refuse sizes that cannot be allocated."""
+    check_fits_memory(num_bytes, "One batch of these fixed sizes", "Use sizes='auto', or smaller batches or fanouts.")

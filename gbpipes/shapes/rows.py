@@ -1,0 +1,74 @@
+"""Padding one tensor.
+
+On the CPU these go through NumPy and recycled buffers: torch's own operations would start a team of spinning
+threads beside each of the loader's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadValueError
+from gbpipes.kernels.cpu import buffers
+
+
+def pad_rows(tensor: torch.Tensor, rows: int, fill: Any) -> torch.Tensor:
+    """``tensor`` followed by rows of ``fill``, a number or one for each column, up to ``rows`` in all."""
+    real = tensor.shape[0]
+    if not tensor.is_cpu or tensor.requires_grad:
+        padding = torch.tensor(fill, dtype=tensor.dtype, device=tensor.device)
+        return torch.cat([tensor, padding.expand(rows - real, *tensor.shape[1:])])
+    out = buffers.extend(tensor, rows)
+    copied = out is None
+    out = buffers.empty((rows, *tensor.shape[1:]), tensor.dtype) if out is None else out
+    if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
+        bits = torch.int16 if tensor.element_size() == 2 else torch.int8  # NumPy lacks these floats
+        source, target, fill = tensor.view(bits), out.view(bits), torch.tensor(fill).to(out.dtype).view(bits).numpy()
+    else:
+        source, target = tensor.resolve_conj(), out
+    array = target.numpy()
+    if copied:
+        array[:real] = source.numpy()
+    array[real:] = fill
+    return out
+
+
+def prefix_mask(real: int, slots: int, device: torch.device) -> torch.Tensor:
+    """``True`` in the first ``real`` of ``slots``."""
+    if device.type != "cpu":
+        return torch.arange(slots, device=device) < real
+    mask = buffers.empty_array(slots, np.bool_)
+    mask[:real], mask[real:] = True, False
+    return torch.from_numpy(mask)
+
+
+def pad_csc(
+    indptr: torch.Tensor, indices: torch.Tensor, edge_slots: int, column_slots: int, real_rows: int, row_slots: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Add edges that go through the padding rows in turn, and are dealt evenly to the padding columns."""
+    edges, columns = indices.shape[0], indptr.shape[0] - 1
+    spare_edges, spare_columns = edge_slots - edges, column_slots - columns
+    ends = edges + np.arange(1, spare_columns + 1) * spare_edges // spare_columns
+    sources = np.resize(np.arange(real_rows, min(row_slots, real_rows + spare_edges)), spare_edges)
+    if max(edge_slots, row_slots) >= 2**31:
+        indptr, indices = indptr.long(), indices.long()
+    return pad_rows(indptr, column_slots + 1, ends), pad_rows(indices, edge_slots, sources)
+
+
+def label_padding(dtype: torch.dtype) -> float:
+    """What cross-entropy ignores for classes, and NaN for floats, so that a forgotten mask is loud."""
+    return float("nan") if dtype.is_floating_point else -100 if dtype.is_signed and not dtype.is_complex else 0
+
+
+def pad_value(pad_values: Mapping[Any, float], key: Any, dtype: torch.dtype, default: float = 0) -> float:
+    """The user's value for a field or feature, given by its key or, for all types at once, by its name."""
+    value = pad_values.get(key, pad_values.get(key[1], default) if isinstance(key, tuple) else default)
+    if value is not default and not dtype.is_floating_point and not dtype.is_complex:
+        low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        if not low <= value <= high or value != int(value):
+            raise BadValueError(f"The pad value {value} does not fit {key!r}, which has dtype {dtype}.")
+    return value
