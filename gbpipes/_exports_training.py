@@ -1,1 +1,19 @@
-__all__: list[str] = []
+from gbpipes.training.losses import (
+    masked_binary_cross_entropy_with_logits,
+    masked_cross_entropy,
+    masked_l1_loss,
+    masked_loss,
+    masked_mse_loss,
+)
+from gbpipes.training.reductions import MaskedBatchNorm, masked_mean, masked_pool
+
+__all__ = [
+    "MaskedBatchNorm",
+    "masked_binary_cross_entropy_with_logits",
+    "masked_cross_entropy",
+    "masked_l1_loss",
+    "masked_loss",
+    "masked_mean",
+    "masked_mse_loss",
+    "masked_pool",
+]

@@ -1,0 +1,121 @@
+"""Losses over the real rows of a padded batch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from gbpipes._errors import BadTypeError, BadValueError, check_choice, describe
+from gbpipes._types import by_type, of_type
+from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, widened
+
+_Terms = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor | None]]
+"""Gives the loss of each entry, and what each counts for in the mean if that is not 1."""
+
+
+def masked_loss(
+    loss: Callable[..., torch.Tensor],
+    output: Any,
+    target: Any,
+    mask: Any,
+    *,
+    reduction: str = "mean",
+    across_ranks: Any = False,
+    **options: Any,
+) -> torch.Tensor:
+    """``loss(output[mask], target[mask])``, with no shape that depends on the mask.
+
+    Padding rows may hold anything, NaN included, and get a gradient of 0. With no real row the loss is 0.
+
+    Args:
+        loss: A function that treats each row alone and takes ``reduction="none"``, such as ``F.huber_loss``.
+        output, target: A row for each entry of ``mask``. If they are dicts by type, the loss is over the real
+            rows of all the types of ``target`` together.
+        mask: ``True`` for real rows, in the form of ``target``. ``None`` means that all are real, so the same
+            code serves unpadded batches.
+        reduction: ``"mean"``, or ``"sum"`` to divide by a count of your own, as over accumulated steps.
+        across_ranks: ``True`` or a process group: divide by the real rows of all ranks, so that the gradients
+            of ``DistributedDataParallel`` are those of one process on all their batches, and the mean of the
+            ranks' results is its loss. Every rank must then make the call. Without a process group there is
+            one rank.
+        options: Passed to ``loss``.
+
+    >>> output, target = torch.tensor([1.0, 4.0, 0.0]), torch.tensor([2.0, 1.0, float("nan")])
+    >>> masked_loss(F.l1_loss, output, target, torch.tensor([True, True, False]))
+    tensor(2.)
+    """
+    if isinstance(loss, torch.nn.Module) or not callable(loss):
+        raise BadTypeError(f"loss must be a function such as F.mse_loss, but is {describe(loss)}.")
+    terms = _class_terms if loss is F.cross_entropy or loss is F.nll_loss else _plain_terms
+    return _reduce(functools.partial(terms, loss, options), output, target, mask, reduction, across_ranks)
+
+
+def masked_cross_entropy(output: Any, target: Any, mask: Any = None, **options: Any) -> torch.Tensor:
+    """`masked_loss` of ``F.cross_entropy``, with the options of both.
+
+    Padded class labels are -100, so they need no mask. Unlike torch's, this is 0 and not NaN if all are.
+
+    >>> masked_cross_entropy(torch.zeros(2, 3), torch.tensor([-100, -100]))
+    tensor(0.)
+    """
+    return masked_loss(F.cross_entropy, output, target, mask, **options)
+
+
+def masked_binary_cross_entropy_with_logits(output: Any, target: Any, mask: Any, **options: Any) -> torch.Tensor:
+    """`masked_loss` of ``F.binary_cross_entropy_with_logits``. The target may also be integer or bool."""
+    return masked_loss(_binary_cross_entropy, output, target, mask, **options)
+
+
+def masked_mse_loss(output: Any, target: Any, mask: Any, **options: Any) -> torch.Tensor:
+    """`masked_loss` of ``F.mse_loss``."""
+    return masked_loss(F.mse_loss, output, target, mask, **options)
+
+
+def masked_l1_loss(output: Any, target: Any, mask: Any, **options: Any) -> torch.Tensor:
+    """`masked_loss` of ``F.l1_loss``."""
+    return masked_loss(F.l1_loss, output, target, mask, **options)
+
+
+def _binary_cross_entropy(output: torch.Tensor, target: torch.Tensor, **options: Any) -> torch.Tensor:
+    return F.binary_cross_entropy_with_logits(output, target.to(output.dtype), **options)
+
+
+def _plain_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, target: torch.Tensor) -> Any:
+    return loss(output, target, reduction="none", **options), None
+
+
+def _class_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, target: torch.Tensor) -> Any:
+    """Torch's mean over class labels leaves out the ignored ones, and counts each other by its class's weight."""
+    if target.is_floating_point():
+        return _plain_terms(loss, options, output, target)
+    target = target.long()
+    counts = target != options.get("ignore_index", -100)
+    losses = loss(output, target, reduction="none", **options)
+    if options.get("weight") is None:
+        return losses, counts
+    return losses, widened(options["weight"])[target * counts] * counts
+
+
+def _reduce(terms: _Terms, output: Any, target: Any, mask: Any, reduction: str, across_ranks: Any) -> torch.Tensor:
+    if check_choice("reduction", reduction, ("mean", "sum")) == "sum" and across_ranks is not False:
+        raise BadValueError("across_ranks sets the divisor of a mean, so it does not go with reduction='sum'.")
+    outputs, targets, masks = by_type(output), by_type(target), by_type(mask)
+    if not targets:
+        raise BadValueError(f"target must be a tensor or a dict of them by type, but is {target!r}.")
+    totals, counts = [], []
+    for key, wanted in targets.items():
+        if key not in outputs or (mask is not None and key not in masks):
+            raise BadValueError(
+                f"There is a target{of_type(key)}, but no such output or mask. Give all three as tensors, "
+                "or all as dicts with the target's types."
+            )
+        real = masks.get(key)
+        losses, weights = terms(real_or_zero(outputs[key], real, "output"), real_or_zero(wanted, real, "target"))
+        totals.append(widened(real_or_zero(losses, real, "the loss")).sum())
+        counts.append((spread(real, losses, "the loss") if weights is None else real_or_zero(weights, real, "")).sum())
+    total = torch.stack(totals).sum()
+    return narrowed(total if reduction == "sum" else divided(total, torch.stack(counts).sum(), across_ranks), losses)
