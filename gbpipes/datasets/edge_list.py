@@ -1,0 +1,113 @@
+"""Reading a graph from files of edges."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gbpipes._errors import check_flag
+from gbpipes._types import restore
+from gbpipes.datasets.names import NodeNames
+from gbpipes.datasets.notes import Notes
+from gbpipes.graph.edges import from_edges
+from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.kernels.cpu.jit import Array
+
+
+@dataclasses.dataclass
+class EdgeList:
+    """What `read_edges` found."""
+
+    graph: FusedCSCSamplingGraph
+    node_names: Any
+    """`NodeNames`, or ``None`` where the IDs are those in the file. For a typed graph, a dict of those by type."""
+    notes: list[str]
+    """What was guessed or left out."""
+
+
+def read_edges(
+    path: Any,
+    *,
+    source: str | int | None = None,
+    target: str | int | None = None,
+    weight: str | int | bool | None = None,
+    time: str | int | bool | None = None,
+    attributes: Sequence[str | int] | None = None,
+    undirected: bool = False,
+    relabel: bool | Mapping[str, bool] | None = None,
+    num_nodes: int | Mapping[str, int] | None = None,
+    nodes: Any = None,
+    progress: bool = False,
+    **text_options: Any,
+) -> EdgeList:
+    """Build a graph from delimited text, Parquet, ``.npy``, ``.npz`` or Matrix Market, plain or compressed.
+
+    Format, encoding, delimiter and header are worked out from the contents. Every row becomes an edge, whose
+    ``ORIGINAL_EDGE_ID`` is its place among the rows. A broken or ambiguous file gets an error that names the line;
+    a guess that could be wrong gets a warning. For files larger than memory, use `convert_files`.
+
+    Args:
+        path: A file, a list of files with parts of one table, or a dict of either by edge type. There, a file
+            may be a dict with its ``"path"`` and its own column and text options.
+        source: The column of sources, by name or by position from 0. By default the header decides, or else the
+            first two columns are the ends.
+        target: The column of destinations.
+        weight: The column for the float32 edge attribute ``"weight"``. By default one of that name; False for none.
+        time: Likewise for ``"timestamp"``. Numbers stay as they are, and dates become seconds since 1970 in UTC.
+        attributes: Further columns of numbers, to keep as edge attributes under their own names.
+        undirected: Add each edge's reverse, as `from_edges` does.
+        relabel: True numbers the nodes from 0 in the order of their names, and False insists on integers as they
+            are. By default only what is not an integer is relabelled, ``007`` included. May be a dict by type.
+        num_nodes: The number of nodes, or a dict by type. By default, one more than the largest ID.
+        nodes: Nodes to include even if no edge has them: a list of names, or a file that `read_nodes` can read.
+            For a typed graph, a dict of those.
+        progress: Show a progress bar.
+        **text_options: ``delimiter``, ``header``, ``skip_rows``, ``comment``, ``encoding``, ``decimal`` and
+            ``day_first``, for what the file leaves open.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     file = pathlib.Path(folder, "follows.csv")
+    ...     _ = file.write_text("to,from\\nann,bob\\nann,cy\\n")
+    ...     edges = read_edges(file)
+    >>> edges.node_names[edges.graph.indices]
+    ['bob', 'cy']
+    """
+    from gbpipes.datasets.readers.scan import Scan
+
+    notes = Notes()
+    columns = {"source": source, "target": target, "weight": weight, "time": time, "attributes": attributes}
+    scan = Scan(
+        path,
+        {**columns, **text_options},
+        notes,
+        undirected=undirected,
+        relabel=relabel,
+        num_nodes=num_nodes,
+        nodes=nodes,
+        progress=check_flag("progress", progress),
+    )
+    id_dtype = np.int32 if max(scan.counts.values()) < 2**31 else np.int64
+    edges = {}
+    for name, relation in scan.relations.items():
+        ends, done = np.empty((2, len(relation)), id_dtype), 0
+        for sources, targets in scan.ends(name):
+            ends[:, done : done + len(sources)] = sources, targets
+            done += len(sources)
+        edges[name] = ends
+        for spool in relation.ends:
+            spool.discard()
+    values = {
+        key: restore({name: _joined(relation.attributes[key], dtype) for name, relation in scan.relations.items()})
+        for key, dtype in scan.attribute_dtypes.items()
+    }
+    graph = from_edges(restore(edges), restore(scan.counts), undirected=undirected, edge_attributes=values)
+    names = {name: None if arrow is None else NodeNames(arrow) for name, arrow in scan.names.items()}
+    return EdgeList(graph, restore(names), notes.finish())
+
+
+def _joined(chunks: Iterable[Array], dtype: Any) -> Array:
+    return np.concatenate([np.zeros(0, dtype), *chunks], dtype=dtype, casting="same_kind")

@@ -1,0 +1,72 @@
+"""What the files called each node."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadTypeError, UnknownNameError, describe
+from gbpipes._types import as_id_vector
+from gbpipes.datasets.notes import listed
+from gbpipes.kernels import cpu
+
+
+class NodeNames(Sequence[Any]):
+    """The names of one type's nodes, by ID: strings, or the integers that were relabelled. They are in sorted order.
+
+    An int gives one name, and a slice, list or tensor gives a list of them. `ids` goes the other way.
+    """
+
+    def __init__(self, names: Any) -> None:
+        self._arrow = names
+
+    def __len__(self) -> int:
+        return len(self._arrow)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self._arrow[index].to_pylist()
+        if not isinstance(index, (list, tuple, range)) and getattr(index, "ndim", 0) == 0:
+            return self._arrow[operator.index(index)].as_py()
+        ids = as_id_vector("The IDs", index).cpu()
+        cpu.check_ids(ids, len(self), "Node")
+        return self._arrow.take(ids.numpy()).to_pylist()
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), 1 << 16):
+            yield from self[start : start + (1 << 16)]
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, NodeNames):
+            return bool(self._arrow.equals(other._arrow))
+        return self.tolist() == list(other) if isinstance(other, (list, tuple)) else NotImplemented
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self._arrow.to_numpy(zero_copy_only=False), dtype)
+
+    def tolist(self) -> list[Any]:
+        """Every name."""
+        names: list[Any] = self._arrow.to_pylist()
+        return names
+
+    def ids(self, names: Any) -> torch.Tensor:
+        """The int64 ID of each of ``names``. A call takes time in the number of nodes, so ask for many at once."""
+        from gbpipes.datasets.readers.cells import Cells
+        from gbpipes.datasets.readers.joining import positions
+        from gbpipes.datasets.readers.tables import arrow_of
+
+        if isinstance(names, str) or not hasattr(names, "__len__"):
+            raise BadTypeError(f"names must be a list of names, but is {describe(names)}.")
+        values = arrow_of(np.asarray(names) if hasattr(names, "shape") else list(names), "names")
+        ids = positions(Cells(values, "0", "names, entry", range(len(values))), self._arrow, len(self))
+        if (ids < 0).any():
+            unknown = values.take(np.flatnonzero(ids < 0)[:6]).to_pylist()
+            raise UnknownNameError(f"No node is named {listed(unknown)}. Names are such as {listed(self[:3])}.")
+        return torch.from_numpy(ids)
+
+    def __repr__(self) -> str:
+        return f"NodeNames([{listed(self[:6])}], length={len(self)})"

@@ -1,0 +1,40 @@
+"""What a reader decided or left out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gbpipes._errors import gb_warning
+
+
+class Notes:
+    """Sentences for the result's ``notes``. Doubts also become warnings, once each and only if reading succeeds."""
+
+    def __init__(self) -> None:
+        self._doubtful: dict[str, bool] = {}
+
+    def fact(self, text: str) -> None:
+        """Record something that is no cause for concern."""
+        self._doubtful.setdefault(text, False)
+
+    def doubt(self, text: str) -> None:
+        """Record a guess that could be wrong, or a loss."""
+        self._doubtful[text] = True
+
+    def finish(self) -> list[str]:
+        """Issue the warnings, and return every note."""
+        for text, doubtful in self._doubtful.items():
+            if doubtful:
+                gb_warning(text)
+        return list(self._doubtful)
+
+
+def listed(values: Sequence[Any], most: int = 5) -> str:
+    """The first few values, for a message."""
+    return ", ".join(map(repr, values[:most])) + (", ..." if len(values) > most else "")
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as ``1 row`` or ``2,000 rows``."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,299 @@
+"""Working out from a text file's first lines how it is laid out."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from gbpipes.datasets.folder import BadFileError
+from gbpipes.datasets.notes import Notes, counted
+from gbpipes.datasets.readers import headings, splitting
+from gbpipes.datasets.readers.cells import MISSING, looks_like_number, looks_like_value
+from gbpipes.datasets.readers.options import TextOptions
+from gbpipes.datasets.readers.splitting import MARKED, SURELY_COMMENT, WHITESPACE, Layout
+from gbpipes.datasets.readers.streams import Block, text_blocks
+
+_DELIMITERS = ("\t", ";", ",", "::", "|")  # the earlier wins a tie
+_SAMPLE_LINES, _FEWEST_LINES, _SAMPLE_BYTES = 300, 40, 1 << 16
+_MOST_TITLE_LINES = 30
+
+
+class Row(NamedTuple):
+    """A line of the sample."""
+
+    line: int
+    text: str
+    cells: list[str]
+
+
+class Sniffed(NamedTuple):
+    """What the first lines show."""
+
+    layout: Layout
+    names: list[str] | None
+    rows: list[Row]
+    """The first rows of data."""
+    maybe_header: bool
+    """Whether nothing spoke for or against the first row's being a header."""
+
+
+def first_lines(path: Path, options: TextOptions, notes: Notes) -> list[str]:
+    """Enough of the file to judge it by, however many comments come first."""
+    lines: list[str] = []
+    count = size = 0
+    with contextlib.closing(text_blocks(path, options.encoding, notes)) as blocks:  # type: ignore[type-var]
+        for match in itertools.chain.from_iterable(re.finditer(rb"(.*)\n", block.data) for block in blocks):
+            lines.append(match[1].decode())
+            if len(lines) > options.skip_rows and lines[-1].strip() and not re.match(SURELY_COMMENT, lines[-1]):
+                count, size = count + 1, size + len(lines[-1])
+                if count >= _SAMPLE_LINES or (count >= _FEWEST_LINES and size >= _SAMPLE_BYTES):
+                    break
+    return lines
+
+
+def sniff(path: Path, lines: list[str], options: TextOptions, wanted: Collection[str], notes: Notes) -> Sniffed:
+    """Find the delimiter, the header and the first row. ``wanted`` has the names of columns that were asked for."""
+    skipped, delimiter = options.skip_rows, options.delimiter
+    hint = re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[skipped]) if len(lines) > skipped else None
+    if hint is not None:  # for Excel
+        skipped, delimiter = skipped + 1, delimiter or hint[1]
+    comment = SURELY_COMMENT if options.comment is None else rf"\s*{re.escape(options.comment)}"
+    is_comment = re.compile(comment if options.comment != "" else "(?!)").match
+    if delimiter is None:
+        texts = [text for text in lines[skipped:] if text.strip() and not is_comment(text)]
+        delimiter = _delimiter(path, [text for text in texts if not re.match(MARKED, text)] or texts)
+    layout = Layout(path, delimiter, first_line=skipped + 1, comment=options.comment)
+
+    rows = _rows(lines, layout)
+    comments = [row for row in rows if is_comment(row.text)]
+    rows = [row for row in rows if not is_comment(row.text)]
+    if options.comment is None:
+        layout.marked_rows = _meaning_of_marks(rows)
+        if layout.marked_rows != "data":
+            comments = sorted(comments + [row for row in rows if re.match(MARKED, row.text)])
+            rows = [row for row in rows if not re.match(MARKED, row.text)]
+    if not rows:
+        raise BadFileError(f"{path} is empty: it has no header and no rows.")
+    layout.width = _usual([len(row.cells) for row in rows])[0]
+
+    start, header, maybe_header = _find_start(rows, layout, options.header, wanted, notes)
+    titles, data = [row for row in rows[:start] if row is not header], rows[start:]
+    _account_for_titles(titles, header, layout, notes)
+    if header is None and options.header is not False:
+        header = _commented_header([row for row in comments if row.line < data[0].line], layout, wanted)
+    elif header is not None:
+        layout.header_line = header.text
+        data = [row for row in data if row.text != header.text]
+    above = [row.line for row in (*titles, header) if row is not None]
+    layout.first_line = max(above, default=skipped) + 1
+    names = None if header is None else _names(header, data, layout)
+    layout.empty_columns = tuple(
+        column
+        for column in range(layout.width)
+        if not (names and names[column]) and not any(any(row.cells[column : column + 1]) for row in data)
+    )
+    fitting = [row._replace(cells=_padded(row.cells, layout.width)) for row in data]
+    return Sniffed(layout, names, fitting, maybe_header and header is None)
+
+
+def counts_rows(cells: Sequence[str]) -> bool:
+    """Whether a column goes 0, 1, 2, ... or 1, 2, 3, ..."""
+    return any(list(cells) == [str(first + i) for i in range(len(cells))] for first in (0, 1))
+
+
+def _split(texts: list[str], delimiter: str, quote: str = '"') -> list[list[str]]:
+    rows = splitting.split(splitting.without_remarks(pa.array(texts, pa.string())), delimiter)
+    cells: list[list[str]] = pa.ListArray.from_arrays(rows.offsets, splitting.tidy(rows.values, quote)).to_pylist()
+    return cells
+
+
+def _usual(widths: list[int]) -> tuple[int, int]:
+    """The commonest width and its count. Titles come first, so a later width wins a tie."""
+    return next(iter(collections.Counter(widths[::-1]).most_common(1)), (1, 0))
+
+
+def _delimiter(path: Path, texts: list[str]) -> str:
+    """The delimiter that cuts most lines into one number of fields, with ties going to the likelier cells."""
+    ranks, widths = {}, {}
+    for delimiter in (*(d for d in _DELIMITERS if any(d in text for text in texts)), WHITESPACE):
+        rows = _split(texts, delimiter)
+        if delimiter == WHITESPACE:  # names have spaces in them far more often than they have delimiters
+            rows = [row for row, text in zip(rows, texts) if not _has_punctuation(text)]
+        widths[delimiter], count = _usual([len(row) for row in rows if len(row) > 1])
+        rows = [row for row in rows if len(row) == widths[delimiter]][-10:]
+        numbers = [sum(map(looks_like_number, row)) for row in rows]
+        decimal = delimiter == "," and not any(re.search(r"(?<!\d),|,(?!\d+(\W|$))|,\d+,", text) for text in texts)
+        dangling = all(any(re.search(r"^[,;|]|[,;|]$", cell) for cell in row) for row in rows)
+        only_numbers = all(number == sum(map(bool, row)) for number, row in list(zip(numbers, rows))[-3:])
+        if count:
+            ranks[delimiter] = (count, not dangling, only_numbers, delimiter != WHITESPACE, not decimal, sum(numbers))
+    best = max(ranks, key=ranks.__getitem__, default=",")
+    if best in ranks and 2 * ranks[best][0] < len(texts) - _MOST_TITLE_LINES and _usual_width_is_one(texts, best):
+        return next((d for d in _DELIMITERS if d not in ranks), best)  # one column, with delimiters in some values
+    if best == "," and WHITESPACE in ranks and ranks[best][:3] == ranks[WHITESPACE][:3] and widths[WHITESPACE] > 2:
+        raise BadFileError(
+            f"{path}: the fields of lines such as {texts[-1][:60]!r} could be separated by commas, or by spaces "
+            "with decimal commas. Pass delimiter=',' or delimiter=' '."
+        )
+    return best
+
+
+def _usual_width_is_one(texts: list[str], delimiter: str) -> bool:
+    return _usual([len(row) for row in _split(texts, delimiter)])[0] == 1
+
+
+def _has_punctuation(text: str) -> bool:
+    """Whether a line has delimiters other than spaces, apart from decimal commas and what quotes enclose."""
+    bare = re.sub(r'(?<!\S)("[^"]*"|\{.*\}|[-+]?\d+,\d+([eE][-+]?\d+)?|#\s.*)(?!\S)', "", text)
+    return re.search(r"[,;|]|::", bare) is not None
+
+
+def _rows(lines: list[str], layout: Layout) -> list[Row]:
+    whole = Block(1, len(lines), "".join(line + "\n" for line in lines).encode())
+    numbered = []
+    for block in splitting.whole_records([whole], layout, partial=len(lines) >= _FEWEST_LINES):
+        texts = splitting.lines_of(block.data)
+        blank = splitting.is_blank(texts, layout.delimiter)
+        numbered += [(block.first_line + i, text) for i, text in enumerate(texts.to_pylist()) if not blank[i]]
+    texts = [text for _, text in numbered]
+    cells = _split(texts, layout.delimiter)
+    words = [cell for row in cells[len(cells) // 2 :] for cell in row if cell and not looks_like_number(cell)]
+    if words and all(re.fullmatch("'.*'", cell) for cell in words):
+        layout.quote = "'"
+        cells = _split(texts, layout.delimiter, layout.quote)
+    return [Row(line, text, row) for (line, text), row in zip(numbered, cells)]
+
+
+def _meaning_of_marks(rows: list[Row]) -> str:
+    plain = [row for row in rows if not re.match(MARKED, row.text)]
+    if not plain or any(re.match(MARKED + r"\w", cell) for row in plain for cell in row.cells[1:2]):
+        return "data"
+    return "comment" if all(looks_like_number(row.cells[0]) for row in plain[len(plain) // 2 :]) else "ask"
+
+
+def _filled(row: Row) -> int:
+    return sum(map(bool, row.cells))
+
+
+def _padded(cells: list[str], width: int) -> list[str]:
+    return (cells + [""] * width)[:width]
+
+
+def _names_columns(cells: list[str], wanted: Collection[str]) -> bool:
+    """Whether these cells are beyond doubt the names of columns."""
+    if wanted:
+        return {name.casefold() for name in wanted} <= {cell.casefold() for cell in cells}
+    return not any(map(looks_like_number, cells)) and headings.named_ends(dict(enumerate(cells))) is not None
+
+
+def _find_start(
+    rows: list[Row], layout: Layout, header: bool | None, wanted: Collection[str], notes: Notes
+) -> tuple[int, Row | None, bool]:
+    """The index of the first row of data, the header, and whether that row might be a header after all."""
+    usual = _usual([_filled(row) for row in rows if len(row.cells) == layout.width])[0]
+    like_rows = [i for i, row in enumerate(rows) if len(row.cells) >= usual and _filled(row) >= min(2, usual)]
+    like_rows = [i for i in like_rows if not any(rows[i].cells[layout.width :])] or [0]
+    if header is not False:
+        for i, row in enumerate(rows[:_MOST_TITLE_LINES]):
+            # In a graph of words, "from,to" can be an edge: a header has few rows right above it.
+            run = sum(j in like_rows and rows[j].line == row.line - (i - j) for j in range(i))
+            narrow = len(row.cells) <= layout.width or layout.delimiter != WHITESPACE
+            if run <= 2 and narrow and _names_columns(row.cells, wanted):
+                return i + 1, row, False
+
+    # A header shows as words above a column of numbers or dates.
+    late = [_padded(rows[i].cells, layout.width) for i in like_rows[len(like_rows) // 2 :]]
+    valued = [c for c, cells in enumerate(zip(*late)) if 2 * sum(map(looks_like_value, cells)) > len(cells)]
+    start = like_rows[0]
+    if valued:
+        wordy = itertools.takewhile(lambda i: _heads(rows[i], valued, rows[i + 1 :]), like_rows[:_MOST_TITLE_LINES])
+        above = list(wordy)
+        if above and header is not False:
+            return above[-1] + 1, rows[above[-1]], False
+    if header is not None:
+        return (start + 1, rows[start], False) if header else (start, None, False)
+    if start and layout.width > 2 and len(rows[start - 1].cells) == layout.width - 1 and valued:
+        if _heads(rows[start - 1], valued, []) and counts_rows([row.cells[0] for row in rows[start:]]):
+            return start, rows[start - 1], False  # R gives no name to its column of row names
+
+    first, rest = rows[start], [row for row in rows[start + 1 :] if row.cells != rows[start].cells]
+    if _numbers_its_columns(first.cells):
+        return start + 1, first, False
+    cells = [cell for cell in first.cells if cell]
+    if any(map(looks_like_value, cells)) or _recurs(first, rest):
+        return start, None, False
+    shapes = {re.sub(r"\d+", "0", cell) for row in rest for cell in row.cells if re.search(r"\d", cell)}
+    like_data = any(re.sub(r"\d+", "0", cell) in shapes for cell in cells)
+    if not like_data and (cells == ["u", "v"] or all(map(headings.is_familiar, cells)) or not first.cells[0]):
+        return start + 1, first, False
+    if not like_data and len(rest) >= 3 and all(re.search(r"\d", cell) for row in rest for cell in row.cells if cell):
+        notes.doubt(f"{layout.path}, line {first.line} was taken for the header. If it is a row, pass header=False.")
+        return start + 1, first, False
+    return start, None, not like_data
+
+
+def _heads(row: Row, valued: list[int], rest: list[Row]) -> bool:
+    """Whether a row has words wherever later rows have numbers, and is not a row with its numbers missing."""
+    cells = [cell for column, cell in enumerate(row.cells) if column in valued and cell]
+    if not cells or any(looks_like_value(cell) or cell.casefold() in MISSING for cell in cells):
+        return False
+    return not _recurs(row, [other for other in rest[len(rest) // 2 :] if other.cells != row.cells])
+
+
+def _recurs(row: Row, rest: list[Row]) -> bool:
+    """Whether a name in the first columns of a row is in those of a later one."""
+    return bool({cell for cell in row.cells[:3] if cell} & {cell for other in rest for cell in other.cells[:3]})
+
+
+def _numbers_its_columns(cells: list[str]) -> bool:
+    """Whether this is pandas' header for columns without names: ``,0,1`` or ``id,0,1,label``."""
+    numbers = [cell for cell in cells if looks_like_value(cell)]
+    others = [cell for cell in cells if not looks_like_value(cell)]
+    named = cells[0] in others and all(not cell or headings.is_familiar(cell) for cell in others)
+    return named and not re.search(r"\d", cells[0]) and len(numbers) > 1 and counts_rows(numbers)
+
+
+def _account_for_titles(titles: list[Row], header: Row | None, layout: Layout, notes: Notes) -> None:
+    if not titles:
+        return
+    for row in titles:
+        if header is None and (len(titles) > _MOST_TITLE_LINES or all(map(looks_like_value, filter(None, row.cells)))):
+            raise BadFileError(
+                f"{splitting.uneven_row(layout, row.line, row.text, _filled(row))} "
+                f"If the table starts below it, pass skip_rows={titles[-1].line}."
+            )
+    text = f"Skipped {counted(len(titles), 'line')} above the table in {layout.path}, from {titles[0].text[:60]!r}."
+    like_a_row = any(_filled(row) == layout.width for row in titles)
+    (notes.doubt if header is None or like_a_row else notes.fact)(text)
+
+
+def _commented_header(comments: list[Row], layout: Layout, wanted: Collection[str]) -> Row | None:
+    """A header within a comment, as SNAP and ``numpy.savetxt`` write it."""
+    for row in reversed(comments[-_MOST_TITLE_LINES:]):
+        text = re.sub(r"^\s*(#+|%+|//) *", "", row.text)
+        for delimiter in (layout.delimiter, WHITESPACE, "\t", ","):
+            cells = _split([text], delimiter)[0]
+            if len(cells) == layout.width and _names_columns(cells, wanted):
+                return Row(row.line, row.text, cells)
+    return None
+
+
+def _names(header: Row, data: list[Row], layout: Layout) -> list[str]:
+    """A name for each column. A header above no rows, or one that is too long, sets the width."""
+    cells = header.cells
+    if not data or any(cells[layout.width :]):
+        layout.width = len(cells)
+    elif len(cells) == layout.width - 1 and any(row.cells[-1] for row in data):
+        if not counts_rows([row.cells[0] for row in data]):
+            row = next(row for row in data if len(row.cells) == layout.width)
+            raise splitting.uneven_row(dataclasses.replace(layout, width=len(cells)), row.line, row.text, layout.width)
+        cells = ["", *cells]
+    return _padded(cells, layout.width)

@@ -1,0 +1,240 @@
+"""Files of any format as columns, which are read a chunk of rows at a time."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import operator
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe
+from gbpipes.datasets.folder import BadFileError
+from gbpipes.datasets.notes import Notes, listed
+from gbpipes.datasets.readers import splitting
+from gbpipes.datasets.readers.cells import Cells, NumberReader
+from gbpipes.datasets.readers.options import TextOptions
+from gbpipes.datasets.readers.sniffing import first_lines, sniff
+from gbpipes.datasets.readers.streams import Advance, Block, text_blocks, unpacked
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+CHUNK_CELLS = 1 << 20
+_MOST_THREADS = 8
+_UNREADABLE = {
+    b"\xd0\xcf\x11\xe0": "is a spreadsheet. Save the table as CSV.",
+    b"\x80\x02": "is a pickle, which could run any code. Load it yourself, and pass the arrays to from_edges.",
+    b"\x89HDF": "is an HDF5 file. Load it yourself, and pass the arrays to from_edges.",
+    b"<?xml": "is XML, not a table. Export the edges as CSV.",
+    b"<!doctype html": "is a web page, not a table. Download the file itself.",
+    b"<html": "is a web page, not a table. Download the file itself.",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
+}
+_UNREADABLE |= dict.fromkeys((b"\x80\x03", b"\x80\x04", b"\x80\x05"), _UNREADABLE[b"\x80\x02"])
+
+
+def format_of(path: Path) -> str:
+    """``"parquet"``, ``"numpy"``, ``"matrix market"``, ``"json"`` or ``"text"``, by the file's first bytes."""
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file {path}.")
+    if not path.is_file():
+        raise BadFileError(f"{path} is a folder or a pipe, not a plain file. Name a file that can be read twice.")
+    with open(path, "rb") as file:
+        head = file.read(1024)
+    if head.startswith(b"PK\x03\x04") and head[30 : 30 + int.from_bytes(head[26:28], "little")].endswith(b".npy"):
+        return "numpy"
+    with unpacked(path) as (stream, _):
+        head = stream.read(1024)
+    for magic, problem in _UNREADABLE.items():
+        if head.startswith(magic) or head.lower().lstrip().startswith(magic):
+            raise BadFileError(f"{path} {problem}")
+    if head[257:262] == b"ustar":
+        raise BadFileError(f"{path} is a tar archive. Unpack it, and name the file to read.")
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    if head.startswith(b"PAR1") and b"\0" in head:
+        return "parquet"
+    if head.startswith(b"\x93NUMPY"):
+        return "numpy"
+    if text.lower().startswith(b"%%matrixmarket"):
+        return "matrix market"
+    return "json" if b"".join(text.split())[:2] in (b'{"', b"[{", b"[[", b"{}") else "text"
+
+
+class Table:
+    """What the formats share."""
+
+    unit = "row"
+    comma_is_likely = False
+
+    def __init__(self, path: Path, names: list[str] | None, width: int, options: TextOptions) -> None:
+        self.path, self.names, self.options = path, names, options
+        self.width = width
+        self.columns = list(range(width))
+        """The positions that hold anything."""
+
+    def chunks(self, columns: Sequence[int], prepare: Callable[[list[Cells]], _R], advance: Advance) -> Iterator[_R]:
+        """``prepare`` of each chunk of these columns, in order. It may run on other threads."""
+        raise NotImplementedError
+
+    def first_cells(self) -> dict[int, Cells]:
+        """The first rows of every column."""
+        with contextlib.closing(self.chunks(self.columns, list, lambda _: None)) as chunks:  # type: ignore[type-var]
+            return dict(zip(self.columns, next(chunks, ())))
+
+    def label(self, column: int) -> str:
+        """A column as messages name it."""
+        return repr(self.names[column]) if self.names and self.names[column] else str(column)
+
+    def name(self, column: int) -> str:
+        """A column's name, which is empty if it has none."""
+        return self.names[column] if self.names else ""
+
+    def find(self, option: str, column: Any) -> int:
+        """The position of a column given by name, in any letter case, or by position."""
+        if isinstance(column, str):
+            for fold in (str, str.casefold):
+                found = [i for i, name in enumerate(self.names or ()) if fold(name) == fold(column.strip())]
+                if len(found) > 1:
+                    raise BadFileError(f"{self.path} has {len(found)} columns named {column!r}. Give its position.")
+                if found:
+                    return found[0]
+            has = f"Its columns are {listed(self.names, 20)}" if self.names else "It has no header, so give a position"
+            raise UnknownNameError(f"{option} is {column!r}, but {self.path} has no such column. {has}.")
+        if isinstance(column, bool) or not hasattr(column, "__index__"):
+            raise BadTypeError(f"{option} must be a column's name or position, but is {describe(column)}.")
+        position = operator.index(column)
+        if not -self.width <= position < self.width or position % self.width not in self.columns:
+            raise BadValueError(
+                f"{option} is {position}, but {self.path} has values in the columns {listed(self.columns, 20)}, "
+                "counting from 0."
+            )
+        return position % self.width
+
+    def number_reader(self) -> NumberReader:
+        """A reader for one column."""
+        return NumberReader(self.options.decimal, self.comma_is_likely)
+
+    def _cells(self, columns: Sequence[int], arrays: Iterable[Any], numbers: Sequence[int]) -> list[Cells]:
+        place = f"{self.path}, {self.unit}"
+        return [Cells(values, self.label(column), place, numbers) for column, values in zip(columns, arrays)]
+
+
+class TextTable(Table):
+    """Delimited text."""
+
+    unit = "line"
+
+    def __init__(self, path: Path, options: TextOptions, wanted: Collection[str], notes: Notes) -> None:
+        self.lines = first_lines(path, options, notes)
+        self.layout, names, self.rows, self.maybe_header = sniff(path, self.lines, options, wanted, notes)
+        super().__init__(path, names, self.layout.width, options)
+        self.columns = [column for column in self.columns if column not in self.layout.empty_columns]
+        self.comma_is_likely = self.layout.delimiter == ";"
+        self._notes = notes
+
+    def chunks(self, columns: Sequence[int], prepare: Callable[[list[Cells]], _R], advance: Advance) -> Iterator[_R]:
+        def work(block: Block) -> _R:
+            return prepare(self._cells(columns, *splitting.parse(block, self.layout, columns)))
+
+        blocks = text_blocks(self.path, self.options.encoding, self._notes, advance)
+        return _side_by_side(work, splitting.whole_records(blocks, self.layout))
+
+    def first_cells(self) -> dict[int, Cells]:
+        arrays = (pa.array([row.cells[column] for row in self.rows], pa.string()) for column in self.columns)
+        return dict(zip(self.columns, self._cells(self.columns, arrays, [row.line for row in self.rows])))
+
+
+class ParquetTable(Table):
+    """A Parquet file."""
+
+    def __init__(self, path: Path, options: TextOptions) -> None:
+        with self._open(path) as file:
+            names = file.schema_arrow.names
+        super().__init__(path, names, len(names), options)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _open(path: Path) -> Iterator[Any]:
+        import pyarrow.parquet
+
+        with unpacked(path) as (stream, _):
+            source = path if hasattr(stream, "raw") else pa.BufferReader(stream.read())
+            try:
+                with pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
+                    yield file
+            except pa.ArrowInvalid as error:
+                raise BadFileError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
+
+    def chunks(self, columns: Sequence[int], prepare: Callable[[list[Cells]], _R], advance: Advance) -> Iterator[_R]:
+        names, done = [self.name(column) for column in columns], 0
+        with self._open(self.path) as file:
+            rows = max(1024, CHUNK_CELLS // 8 // max(1, len(names)))  # a cell can be a list
+            for batch in file.iter_batches(rows, columns=list(dict.fromkeys(names)), use_threads=False):
+                arrays = [_decoded(batch.column(name)) for name in names]
+                yield prepare(self._cells(columns, arrays, range(done, done + len(batch))))
+                done += len(batch)
+                advance(done / max(1, file.metadata.num_rows))
+
+
+class ArrayTable(Table):
+    """Columns that are NumPy arrays, which may be mapped."""
+
+    def __init__(self, path: Path, names: list[str] | None, arrays: Sequence[Any], options: TextOptions) -> None:
+        super().__init__(path, names, len(arrays), options)
+        self.arrays = arrays
+
+    def chunks(self, columns: Sequence[int], prepare: Callable[[list[Cells]], _R], advance: Advance) -> Iterator[_R]:
+        lengths = {self.label(column): len(self.arrays[column]) for column in columns}
+        if len(set(lengths.values())) > 1:
+            raise BadFileError(f"{self.path}: the columns must be equally long, but have the lengths {lengths}.")
+        count, step = max(lengths.values()), max(1, CHUNK_CELLS // len(columns))
+        for start in range(0, count, step):
+            arrays = [arrow_of(self.arrays[column][start : start + step], self.path) for column in columns]
+            yield prepare(self._cells(columns, arrays, range(start, count)))
+            advance(min(1.0, (start + step) / count))
+
+
+def arrow_of(values: Any, origin: object) -> Any:
+    """A NumPy array or a list as an Arrow array."""
+    if isinstance(values, np.ndarray):
+        values = np.ascontiguousarray(
+            values, np.float32 if values.dtype == np.float16 else values.dtype.newbyteorder("=")
+        )
+    try:
+        return _decoded(pa.array(values))
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        raise BadFileError(f"{origin} must hold numbers or names, all of one kind ({error}).") from None
+
+
+def _decoded(values: Any) -> Any:
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    return pc.cast(values, pa.string()) if str(values.type) in ("large_string", "string_view") else values
+
+
+def _side_by_side(function: Callable[[_T], _R], items: Iterator[_T]) -> Iterator[_R]:
+    """``map`` on a few threads, which Arrow lets run at once. Results and errors come in the items' order."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(cores, _MOST_THREADS)
+    pending: collections.deque[Future[_R]] = collections.deque()
+    with ThreadPoolExecutor(workers, thread_name_prefix="gbpipes-parse") as threads:
+        try:
+            for item in items:
+                pending.append(threads.submit(function, item))
+                if len(pending) > workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            for future in pending:
+                future.cancel()

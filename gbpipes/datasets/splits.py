@@ -1,0 +1,224 @@
+"""Seeded splits into training, validation and test sets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadValueError, check_flag, check_int, describe
+from gbpipes._types import ORIGINAL_EDGE_ID, TypeName, as_id_vector, as_tensor, type_name
+from gbpipes.graph.edges import reverse_type
+from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
+from gbpipes.graph.schema import EdgeType
+from gbpipes.kernels import cpu
+from gbpipes.kernels.cpu.jit import Array
+from gbpipes.kernels.cpu.random import permutation
+from gbpipes.kernels.keys import derive_key
+
+DEFAULT_FRACTIONS = (0.8, 0.1, 0.1)
+
+
+class Split(NamedTuple):
+    """Three disjoint parts that together hold everything."""
+
+    train: Any
+    validation: Any
+    test: Any
+
+
+class EdgeSplit(NamedTuple):
+    """What `split_edges` returns. The parts are (n, 2) tensors of sources and destinations, ready to be seeds."""
+
+    graph: FusedCSCSamplingGraph
+    """The graph without the validation and test pairs, in either direction."""
+    train: torch.Tensor
+    validation: torch.Tensor
+    test: torch.Tensor
+    edge_ids: Split
+    """The original ID of an edge of each pair, with which to look up its rating or label."""
+
+
+def split_nodes(
+    nodes: Any,
+    fractions: Sequence[float] = DEFAULT_FRACTIONS,
+    *,
+    labels: Any = None,
+    stratify: bool = False,
+    seed: int = 0,
+) -> Split:
+    """Split nodes at random into sorted tensors of IDs. The same seed always gives the same split.
+
+    Args:
+        nodes: A count, distinct IDs, or a dict of either by type, which gives dicts.
+        fractions: The shares for training, validation and testing, which add up to 1.
+        labels: The labels of all nodes, by ID. Nodes whose label is a negative class or NaN are left out.
+        stratify: Split each class in these shares.
+        seed: Decides the split. No global generator is used.
+
+    >>> [len(part) for part in split_nodes(10, (0.6, 0.2, 0.2))]
+    [6, 2, 2]
+    """
+    shares, seed = checked_fractions(fractions), check_int("seed", seed)
+    if not isinstance(nodes, Mapping):
+        return _split_nodes(nodes, shares, labels, check_flag("stratify", stratify), derive_key(seed, "nodes"))
+    if labels is not None and not (isinstance(labels, Mapping) and labels.keys() >= nodes.keys()):
+        raise BadValueError(f"labels must be a dict with the types {list(nodes)}, but is {describe(labels)}.")
+    splits = {
+        name: _split_nodes(ids, shares, labels and labels[name], stratify, derive_key(seed, "nodes", name))
+        for name, ids in nodes.items()
+    }
+    return Split(*({name: split[i] for name, split in splits.items()} for i in range(3)))
+
+
+def has_label(labels: torch.Tensor) -> torch.Tensor:
+    """Which rows are neither a negative class nor all NaN."""
+    known = ~labels.isnan() if labels.is_floating_point() else labels >= 0
+    return known if known.ndim == 1 else known.flatten(1).any(1)
+
+
+def checked_fractions(fractions: Any) -> list[float]:
+    """Three shares."""
+    try:
+        shares = [float(share) for share in fractions]
+    except (TypeError, ValueError):
+        shares = []
+    if len(shares) != 3 or min(shares) < 0 or not math.isclose(sum(shares), 1, abs_tol=1e-6):
+        raise BadValueError(f"A split must be three shares that add up to 1, such as (0.8, 0.1, 0.1), not {fractions}.")
+    return shares
+
+
+def _split_nodes(nodes: Any, shares: list[float], labels: Any, stratify: bool, key: int) -> Split:
+    if isinstance(nodes, (int, np.integer)):
+        ids = torch.arange(check_int("The number of nodes", nodes, 0), device="cpu")
+    else:
+        given = as_id_vector("nodes", nodes).cpu()
+        ids = given.unique()
+        if len(ids) != len(given):
+            raise BadValueError("nodes has an ID more than once, which could land in two parts. Pass nodes.unique().")
+    classes = np.zeros(len(ids), np.int64)
+    if labels is not None:
+        own = cpu.take_rows(as_tensor("labels", labels).cpu(), ids, "Node")
+        ids, own = ids[has_label(own)], own[has_label(own)]
+        classes = classes[: len(ids)]
+    if stratify:
+        if labels is None or own.is_floating_point() or own.numel() != len(own):
+            raise BadValueError(f"stratify needs labels with one class for each node, but they are {describe(labels)}.")
+        classes = own.reshape(-1).numpy()
+    parts = _deal(classes, shares, key)
+    return Split(*(ids[torch.from_numpy(parts == part)] for part in range(3)))
+
+
+def _deal(classes: Array, shares: list[float], key: int) -> Array:
+    """The part of each item. Every class gets its shares to within an item or two, and the totals are exact."""
+    order = permutation(key, len(classes)).numpy()
+    if len(classes) and classes.min() != classes.max():
+        # Spread each class evenly over the order, so that any stretch of it holds the class's share.
+        order = order[np.argsort(classes[order], kind="stable")]
+        _, starts, sizes = np.unique(classes[order], return_index=True, return_counts=True)
+        places = (np.arange(len(order)) - np.repeat(starts, sizes) + 0.5) / np.repeat(sizes, sizes)
+        order = order[np.argsort(places, kind="stable")]
+    parts = np.empty(len(order), np.int8)
+    for part, members in enumerate(np.split(order, np.round(np.cumsum(shares[:2]) * len(order)).astype(np.int64))):
+        parts[members] = part
+    return parts
+
+
+def split_edges(
+    graph: FusedCSCSamplingGraph,
+    fractions: Sequence[float] = DEFAULT_FRACTIONS,
+    *,
+    edge_type: Any = None,
+    reverse_types: Sequence[Any] | None = None,
+    seed: int = 0,
+) -> EdgeSplit:
+    """Hold out pairs of nodes for link prediction, and remove every edge that would give them away.
+
+    What is split are distinct pairs: repeated edges, and an edge and its reverse, count once and stay together.
+    The new graph keeps its attributes and original edge IDs. It still has the training pairs, so use
+    ``exclude_seed_edges`` when training on them.
+
+    Args:
+        graph: A graph on the CPU, which is left as it is.
+        fractions: The shares for training, validation and testing, which add up to 1.
+        edge_type: The type to split, in a graph with several.
+        reverse_types: The types that hold its reverses. By default its ``rev_`` twin, or else every type that runs
+            the other way. Between nodes of one type, a type always holds its own reverses.
+        seed: Decides the split. No global generator is used.
+
+    >>> import gbpipes as gb
+    >>> split = split_edges(gb.from_edges(([0, 1, 2, 3], [1, 2, 3, 0]), undirected=True), (0.5, 0.25, 0.25))
+    >>> split.graph.num_edges, len(split.train), len(split.test)
+    (4, 2, 1)
+    """
+    shares, schema = checked_fractions(fractions), check_graph(graph)._schema
+    if not graph.indices.is_cpu:
+        raise BadValueError(
+            f"split_edges needs a graph on the CPU, not on {graph.indices.device}. Use graph.to('cpu')."
+        )
+    if edge_type is None and len(schema.edges) > 1:
+        raise BadValueError(f"The graph has the edge types {list(schema.edges)}. Choose one with edge_type=.")
+    relation = schema.edge_type(next(iter(schema.edges), None) if edge_type is None else type_name(edge_type))
+    count = graph.total_num_nodes
+    if count >= 2**32:
+        raise BadValueError(f"split_edges handles up to 2**32 nodes, but the graph has {count:,}.")
+    indptr = graph.csc_indptr.numpy()
+    sources, targets = graph.indices.numpy(), np.repeat(np.arange(count), np.diff(indptr))
+
+    def edges_of(kind: EdgeType) -> Array:
+        types = graph.type_per_edge
+        return np.arange(len(sources)) if types is None else np.flatnonzero(types.numpy() == kind.id)
+
+    def pairs_at(edges: Array) -> Array:
+        """A number for each unordered pair of fused IDs."""
+        ends = sources[edges].astype(np.uint64), targets[edges].astype(np.uint64)
+        return np.minimum(*ends) * np.uint64(count) + np.maximum(*ends)
+
+    key = derive_key(check_int("seed", seed), "edges")
+    edges = edges_of(relation)
+    edges = edges[permutation(key, len(edges)).numpy()]  # so that a pair is as likely to be given in either direction
+    pairs, firsts = np.unique(pairs_at(edges), return_index=True)
+    parts = _deal(np.zeros(len(pairs), np.int8), shares, derive_key(key))
+    kept = np.ones(len(sources), bool)
+    for kind in {relation, *_reverses(relation, graph, reverse_types)}:
+        candidates = edges_of(kind)
+        kept[candidates[np.isin(pairs_at(candidates), pairs[parts > 0])]] = False
+
+    attributes = {
+        ORIGINAL_EDGE_ID: torch.arange(len(sources), dtype=graph.csc_indptr.dtype),
+        **(graph.edge_attributes or {}),
+    }
+    rows = torch.from_numpy(np.flatnonzero(kept))
+    remaining = graph._parts._replace(
+        csc_indptr=torch.from_numpy(np.concatenate([[0], np.cumsum(kept)])[indptr].astype(indptr.dtype)),
+        indices=cpu.take_rows(graph.indices, rows),
+        type_per_edge=None if graph.type_per_edge is None else cpu.take_rows(graph.type_per_edge, rows),
+        edge_attributes={name: cpu.take_rows(values, rows) for name, values in attributes.items()},
+    )
+    chosen = [edges[firsts[parts == part]] for part in range(3)]
+    offsets = [schema.nodes[relation.source].first, schema.nodes[relation.destination].first]
+    seeds = [
+        torch.from_numpy((np.stack([sources[at], targets[at]], 1) - offsets).astype(sources.dtype)) for at in chosen
+    ]
+    edge_ids = Split(*(cpu.take_rows(attributes[ORIGINAL_EDGE_ID], torch.from_numpy(at)) for at in chosen))
+    return EdgeSplit(FusedCSCSamplingGraph._trusting(remaining), seeds[0], seeds[1], seeds[2], edge_ids)
+
+
+def _reverses(relation: EdgeType, graph: FusedCSCSamplingGraph, stated: Any) -> list[EdgeType]:
+    schema = graph._schema
+    opposite = [kind for kind in schema.edges_from[relation.destination] if kind.destination == relation.source]
+    if stated is not None:
+        one = isinstance(stated, str) or (isinstance(stated, tuple) and ":" not in str(stated[:1]))
+        kinds = [schema.edge_type(type_name(name)) for name in ([stated] if one else stated)]
+        for kind in kinds:
+            if kind not in opposite:
+                raise BadValueError(f"{kind.name!r} cannot hold reverses of {relation.name!r}: check its node types.")
+        return kinds
+    return [kind for kind in opposite if _are_twins(relation.name, kind.name)] or opposite
+
+
+def _are_twins(name: TypeName, other: TypeName) -> bool:
+    return name is not None and other is not None and (reverse_type(name) == other or reverse_type(other) == name)

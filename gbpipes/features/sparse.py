@@ -1,0 +1,136 @@
+"""Features that are mostly zeros."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, check_int, describe
+from gbpipes._types import as_id_vector, as_tensor
+from gbpipes.features.base import Feature, is_built_in
+from gbpipes.kernels import cpu
+from gbpipes.kernels.cpu.jit import Array
+from gbpipes.kernels.cpu.sparse import dense_rows
+
+
+class SparseFeature(Feature):
+    """A matrix held in compressed sparse rows on the CPU, and made dense a batch at a time.
+
+    Args:
+        matrix: A SciPy sparse matrix, a sparse or dense tensor, an array, or ``(indptr, indices, values)``, where
+            ``values`` may be ``None`` for ones in float32. Repeated entries are added up.
+        num_columns: The width, for ``(indptr, indices, values)``. By default, one more than the largest index.
+        metadata: Anything to note about the feature.
+
+    >>> words = SparseFeature(([0, 2, 2, 3], [0, 3, 1], None))
+    >>> words.read(torch.tensor([2, 0])).tolist()
+    [[0.0, 1.0, 0.0, 0.0], [1.0, 0.0, 0.0, 1.0]]
+    """
+
+    def __init__(self, matrix: Any, num_columns: int | None = None, metadata: dict[str, Any] | None = None) -> None:
+        if num_columns is not None and not isinstance(matrix, tuple):
+            raise BadValueError("num_columns is only for (indptr, indices, values): a matrix has its own shape.")
+        entries = _csr_entries(matrix, num_columns) if isinstance(matrix, tuple) else _entries(matrix)
+        self._hold(*_compressed(*entries), metadata)
+
+    def _hold(self, indptr: Any, indices: Any, values: Any, width: int, metadata: dict[str, Any] | None) -> None:
+        self._indptr, self._indices, self._values, self._width = indptr, indices, values, width
+        self._metadata = metadata
+
+    @classmethod
+    def _trusting(cls, indptr: Any, indices: Any, values: Any, width: int, metadata: Any = None) -> SparseFeature:
+        """Wrap arrays that were checked before, without reading them."""
+        feature = cls.__new__(cls)
+        feature._hold(indptr, indices, values, width, metadata)
+        return feature
+
+    def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
+        """The dense rows at ``ids``, on their device, or the whole dense table."""
+        ids = torch.arange(self.count(), device="cpu") if ids is None else as_id_vector("ids", ids)
+        return dense_rows(self._indptr, self._indices, self._values, self._width, ids.cpu(), "Feature row").to(
+            ids.device
+        )
+
+    def size(self) -> torch.Size:
+        """The shape of one dense row."""
+        return torch.Size([self._width])
+
+    def count(self) -> int:
+        """The number of rows."""
+        return len(self._indptr) - 1
+
+    def metadata(self) -> dict[str, Any]:
+        """The metadata given at construction."""
+        return {} if self._metadata is None else self._metadata
+
+    def _reordered(self, rows: Array) -> SparseFeature:
+        """The matrix of these rows, where -1 gives an empty one."""
+        old = self._indptr.numpy()
+        lengths = np.where(rows >= 0, old[rows + 1] - old[rows], 0)
+        indptr = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+        entries = torch.from_numpy(np.repeat(old[rows] - indptr[:-1], lengths) + np.arange(indptr[-1]))
+        indices, values = cpu.take_rows(self._indices, entries), cpu.take_rows(self._values, entries)
+        return self._trusting(torch.from_numpy(indptr), indices, values, self._width, self._metadata)
+
+    @property
+    def _thread_safe(self) -> bool:
+        return is_built_in(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(shape={(self.count(), self._width)}, entries={len(self._values)}, "
+            f"dtype={self._values.dtype})"
+        )
+
+
+def sparse_from_entries(rows: Any, columns: Any, values: Any, shape: tuple[int, int]) -> SparseFeature:
+    """A feature from the place and value of each entry."""
+    return SparseFeature._trusting(*_compressed(rows, columns, values, shape))
+
+
+def _csr_entries(parts: tuple[Any, ...], width: int | None) -> tuple[Any, Any, Any, tuple[int, int]]:
+    if len(parts) != 3:
+        raise BadValueError(f"A sparse matrix must be (indptr, indices, values), but has {len(parts)} parts.")
+    indptr, columns = as_id_vector("indptr", parts[0]).cpu(), as_id_vector("indices", parts[1])
+    if not len(indptr) or indptr[0] != 0 or indptr[-1] != len(columns) or (indptr.diff() < 0).any():
+        raise BadValueError(f"indptr must rise from 0 to the number of indices, which is {len(columns)}.")
+    if width is None:
+        width = int(columns.max()) + 1 if len(columns) else 0
+    values = torch.ones(len(columns), dtype=torch.float32) if parts[2] is None else parts[2]
+    rows = torch.repeat_interleave(indptr.diff().long())
+    return rows, columns, values, (len(indptr) - 1, check_int("num_columns", width, 0))
+
+
+def _entries(matrix: Any) -> tuple[Any, Any, Any, tuple[int, int]]:
+    if not hasattr(matrix, "tocoo"):
+        matrix = as_tensor("A sparse feature", matrix).detach()
+    if len(matrix.shape) != 2:
+        raise BadValueError(f"A sparse feature must have two dimensions, but is {describe(matrix)}.")
+    if hasattr(matrix, "tocoo"):
+        matrix = matrix.tocoo()
+        return matrix.row, matrix.col, matrix.data, matrix.shape
+    matrix = matrix.cpu().to_sparse_coo().coalesce()
+    return matrix.indices()[0], matrix.indices()[1], matrix.values(), matrix.shape
+
+
+def _compressed(rows: Any, columns: Any, values: Any, shape: tuple[int, int]) -> tuple[Any, Any, Any, int]:
+    """Checked CSR arrays of our own, with int64 offsets and no repeated entry."""
+    rows, columns = as_id_vector("The rows", rows).cpu(), as_id_vector("The columns", columns).cpu()
+    values, (count, width) = as_tensor("The values", values).detach().cpu(), map(int, shape)
+    if not values.shape == rows.shape == columns.shape or values.is_complex():
+        raise BadTypeError(f"There must be a real value for each of {len(columns)} entries, not {describe(values)}.")
+    if width >= 2**31:
+        raise BadValueError(f"Rows of {width:,} columns are too wide to make dense. Number the features from 0.")
+    check_fits_memory(16 * count, f"A sparse matrix of {count:,} rows", "Number the rows from 0.")
+    cpu.check_ids(rows, count, "Row")
+    cpu.check_ids(columns, width, "Column")
+    places = rows.long() * width + columns
+    if bool((places[1:] > places[:-1]).all()):
+        values = values.clone(memory_format=torch.contiguous_format)
+    else:
+        places, slots = places.unique(return_inverse=True)
+        values = values.new_zeros(len(places)).index_add_(0, slots, values)
+    indptr = torch.searchsorted(places, torch.arange(count + 1, device="cpu") * width)
+    return indptr, (places % max(width, 1)).int(), values, width
