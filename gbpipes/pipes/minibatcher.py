@@ -17,11 +17,11 @@ from gbpipes.batch.minibatch import FIELDS, MiniBatch
 _UNDERSTOOD = FIELDS | {"timestamp"}
 
 
-def minibatcher_default(batch: Any, names: Sequence[str] | None) -> Any:
+def minibatcher_default(batch: Any, names: Sequence[str | None] | None) -> Any:
     """Make a `MiniBatch` with an attribute for each of ``names``.
 
     ``batch`` is a column, a tuple of columns, or a dict of those by type. A name that no stage knows is set
-    with a warning. Without names, ``batch`` comes back as it is, with a warning.
+    with a warning, and an unnamed column is left out with one. Without names, ``batch`` comes back as it is.
     """
     if names is None:
         gb_warning("The ItemSet has no names, so its batches stay raw. Pass names, such as names='seeds'.")
@@ -29,6 +29,9 @@ def minibatcher_default(batch: Any, names: Sequence[str] | None) -> Any:
     groups = batch if isinstance(batch, dict) else {None: batch}
     fields = {}
     for i, name in enumerate(names):
+        if name is None:
+            gb_warning(f"Column {i} of the ItemSet has no name, so it is left out of the MiniBatch.")
+            continue
         if name not in _UNDERSTOOD:
             gb_warning(f"Unknown item name {name!r}: no stage reads it, but it is set on the MiniBatch.")
         values = {key: columns[i] if len(names) > 1 else columns for key, columns in groups.items()}
