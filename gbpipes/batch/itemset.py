@@ -73,6 +73,12 @@ class ItemSet:
         return values[0] if len(values) == 1 else values
 
     @property
+    def _items(self) -> Any:
+        """The columns, or the count. Private in GraphBolt too, but its example programs read it."""
+        first = self._columns[0]
+        return first.count if isinstance(first, _Counted) and len(self._columns) == 1 else self._columns
+
+    @property
     def _seekable(self) -> bool:
         return self._length is not None and all(hasattr(column, "__getitem__") for column in self._columns)
 

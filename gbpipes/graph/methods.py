@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -12,6 +14,43 @@ from gbpipes.batch.links import pair_ends
 from gbpipes.batch.subgraph import Finished, SampledSubgraphImpl
 from gbpipes.kernels.keys import fresh_key
 from gbpipes.kernels.rules import Draw
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _fifth_may_be_absent(is_absent: Callable[..., bool]) -> Callable[[_Method], _Method]:
+    """Accept calls from before GraphBolt put in a fifth parameter, told by the positional arguments from there on."""
+
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def call(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            if 4 < len(args) < 8 and is_absent(graph, *args[4:]):
+                args = (*args[:4], None, *args[4:])
+            return method(graph, *args, **kwargs)
+
+        return cast(_Method, call)
+
+    return decorate
+
+
+def _lacks_flag(graph: Any, fifth: Any, *rest: Any) -> bool:
+    return not isinstance(fifth, bool)
+
+
+def _lacks_window(graph: Any, fifth: Any, *rest: Any) -> bool:
+    if fifth is not None or not any(rest):
+        return isinstance(fifth, str)
+
+    def fits(weights: Any = None, node_times: Any = None, edge_times: Any = None) -> bool:
+        nodes, edges = graph.node_attributes or {}, graph.edge_attributes or {}
+        weighs = weights is None or (weights in edges and edges[weights].dtype != torch.int64)
+        return weighs and node_times in (None, *nodes) and edge_times in (None, *edges)
+
+    # None is as good a probs_name as a window, so the graph's attributes have to decide.
+    old, final = fits(None, *rest), fits(*rest)
+    if old and final:
+        gb_warning(f"The arguments {rest} fit both dialects' order and are read in the final one. Use keywords.")
+    return old and not final
 
 
 class SamplingMethods:
@@ -50,13 +89,14 @@ class SamplingMethods:
         layer = sample_once(self, _either("seeds", seeds, nodes), fanouts, plain_draw(replace), filters)
         return Finished(layer) if async_op else layer
 
+    @_fifth_may_be_absent(_lacks_flag)
     def sample_layer_neighbors(
         self: Any,
         seeds: Any = None,
         fanouts: Any = None,
         replace: bool = False,
         probs_name: str | None = None,
-        returning_indices_and_original_edge_ids_are_optional: Any = False,
+        returning_indices_and_original_edge_ids_are_optional: bool = False,
         random_seed: Any = None,
         seed2_contribution: float = 0.0,
         async_op: bool = False,
@@ -72,13 +112,11 @@ class SamplingMethods:
         from gbpipes.sampling.hop import attribute_filters
         from gbpipes.sampling.one_hop import labor_draw, sample_once
 
-        fifth = returning_indices_and_original_edge_ids_are_optional
-        if isinstance(fifth, torch.Tensor):  # GraphBolt 2.3 has no flag before the seed
-            random_seed, seed2_contribution = fifth, seed2_contribution if random_seed is None else random_seed
         draw = labor_draw(replace, random_seed, seed2_contribution)
         layer = sample_once(self, _either("seeds", seeds, nodes), fanouts, draw, attribute_filters(self, probs_name))
         return Finished(layer) if async_op else layer
 
+    @_fifth_may_be_absent(_lacks_window)
     def temporal_sample_neighbors(
         self: Any,
         seeds: Any = None,
@@ -99,7 +137,7 @@ class SamplingMethods:
         Args:
             seeds_timestamp: An int64 time for each seed.
             seeds_pre_time_window: An int64 width for each seed: times must also be strictly after its time
-                minus this. A string here is the old order of arguments, which has no window.
+                minus this. The old dialect's positional order, which has no window, is recognised.
             node_timestamp_attr_name: The node attribute with the time of each edge's source.
             edge_timestamp_attr_name: The edge attribute with the time of each edge.
             nodes, input_nodes_timestamp, input_nodes_pre_time_window: The old names of the arguments above.
@@ -107,13 +145,6 @@ class SamplingMethods:
         from gbpipes.sampling.one_hop import plain_draw
 
         names = [probs_name, node_timestamp_attr_name, edge_timestamp_attr_name]
-        if isinstance(seeds_pre_time_window, str) or (seeds_pre_time_window is None and _in_old_order(self, names)):
-            names = [seeds_pre_time_window, probs_name, node_timestamp_attr_name]
-            if edge_timestamp_attr_name is not None or (
-                probs_name is None and names[2] in (self.node_attributes or ())
-            ):
-                names = [seeds_pre_time_window, node_timestamp_attr_name or probs_name, edge_timestamp_attr_name]
-            seeds_pre_time_window = None
         times = _either("seeds_timestamp", seeds_timestamp, input_nodes_timestamp)
         windows = _either("seeds_pre_time_window", seeds_pre_time_window, input_nodes_pre_time_window)
         return _temporal(self, _either("seeds", seeds, nodes), times, fanouts, plain_draw(replace), windows, names)
@@ -180,16 +211,6 @@ def _temporal(
         raise BadTypeError("Temporal sampling needs seeds_timestamp, an int64 time for each seed.")
     warn_if_untimed(*names[1:])
     return sample_once(graph, seeds, fanouts, draw, attribute_filters(graph, *names), times, windows)
-
-
-def _in_old_order(graph: Any, names: list[Any]) -> bool:
-    """Whether the names make sense only one place earlier, as in an old call with ``None`` for the weights."""
-    nodes, edges = graph.node_attributes or {}, graph.edge_attributes or {}
-    weights, node_times, edge_times = names
-    timed_weights = weights in nodes and (weights not in edges or edges[weights].dtype == torch.int64)
-    return edge_times is None and (
-        timed_weights or (weights is None and node_times in edges and node_times not in nodes)
-    )
 
 
 def _either(name: str, value: Any, old_value: Any) -> Any:
