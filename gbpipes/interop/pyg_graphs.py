@@ -1,0 +1,173 @@
+"""Small graphs from PyG's ``Data`` and ``HeteroData``, and batches of them back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, describe, import_extra
+from gbpipes._types import TypeName, as_ids, by_type, ends_of, etype_str_to_tuple, of_type, type_name
+from gbpipes.batch.graph_batch import GraphBatch, id_array
+from gbpipes.batch.graph_columns import EDGE, GRAPH, GRAPHS, NODE, Axis, Columns, Key
+from gbpipes.batch.graph_levels import RawGraph, UnbatchableError, check_known, check_levels, gather, survey
+from gbpipes.kernels.cpu.collate import split_edges
+
+_STRUCTURE = ("edge_index", "num_nodes")
+_PLAIN, _INDEX, _NEW_AXIS = range(3)
+
+
+@functools.cache
+def pyg_data() -> Any:
+    """The module ``torch_geometric.data``."""
+    return import_extra("torch_geometric.data", "pyg")
+
+
+def check_keys(name: str, keys: Iterable[str] | None) -> tuple[str, ...]:
+    """Attribute names, which must not be one bare string."""
+    if isinstance(keys, str):
+        raise BadTypeError(f"{name} must be a list of names, such as [{keys!r}].")
+    return tuple(keys or ())
+
+
+def columns_from_pyg(graphs: Iterable[Any], levels: Mapping[Any, str] | None, exclude: Iterable[str] | None) -> Columns:
+    """See `GraphSet.from_pyg`."""
+    if isinstance(graphs, pyg_data().Batch):
+        graphs = graphs.to_data_list()
+    if isinstance(graphs, pyg_data().data.BaseData) or not (isinstance(graphs, Iterable) or hasattr(graphs, "__len__")):
+        raise BadTypeError(f"Expected a dataset or a list of PyG graphs, but got {describe(graphs)}.")
+    declared = check_levels(levels)
+    raw = list(raw_graphs(graphs, check_keys("exclude_keys", exclude)))
+    found = survey(raw, declared)
+    check_known("levels", declared, found.fields)
+    return gather(raw, found)
+
+
+def structure_of(data: Any) -> tuple[dict[TypeName, int], dict[TypeName, torch.Tensor]]:
+    """A graph's node counts and edges, by type."""
+    if not isinstance(data, (pyg_data().Data, pyg_data().HeteroData)):
+        raise BadTypeError(f"Expected a PyG Data or HeteroData, but got {describe(data)}.")
+    is_typed = isinstance(data, pyg_data().HeteroData)
+    nodes = {name: int(store.num_nodes or 0) for name, store in (data.node_items() if is_typed else [(None, data)])}
+    edges = {}
+    for key, store in data.edge_items() if is_typed else [(None, data)]:
+        if "edge_index" in store:
+            ends = as_ids("edge_index", store["edge_index"])
+            if ends.numel() and (ends.ndim != 2 or ends.shape[0] != 2):
+                raise BadValueError(f"edge_index must have shape (2, E), but has shape {tuple(ends.shape)}.")
+            edges[type_name(key)] = ends.as_subclass(torch.Tensor) if ends.numel() else ends.new_empty(2, 0)
+    return nodes, edges
+
+
+def raw_graphs(graphs: Iterable[Any], exclude: Collection[str]) -> Iterator[RawGraph]:
+    """The graphs without the attributes in ``exclude``. They keep their edges whatever it says."""
+    kinds: dict[Key, int] = {}
+    first: type | None = None
+    for data in graphs:
+        nodes, edges = structure_of(data)
+        if first is None and None in edges and _step(data, "edge_index", edges[None]).ne(nodes[None]).any():
+            raise UnbatchableError(f"{type(data).__name__} renumbers edge_index in its own way. Use HeteroData.")
+        first = first or type(data)
+        if type(data) is not first:
+            raise BadTypeError(f"All graphs must be of one class, but there are {first.__name__} and {describe(data)}.")
+        values, indexes = {}, []
+        for store in data.stores:
+            owner = type_name(store._key)
+            for name, value in store.items():
+                if name in exclude or name in _STRUCTURE:
+                    continue
+                key = owner, name
+                if isinstance(value, (int, float)):
+                    value = torch.tensor(value, device="cpu")
+                if kinds.get(key, _INDEX) == _INDEX:
+                    kinds[key] = _kind(data, store, key, value, nodes)
+                if isinstance(value, torch.Tensor) and (value.ndim == 0 or kinds[key] == _NEW_AXIS):
+                    value = value[None]
+                if kinds[key] == _INDEX:
+                    indexes.append(key)
+                values[key] = value
+        yield RawGraph(nodes, edges, values, frozenset(indexes))
+
+
+def _step(data: Any, name: str, value: Any, store: Any = None) -> torch.Tensor:
+    """What PyG would add to the next graph's values."""
+    return torch.as_tensor(data.__inc__(name, value, data.stores[0] if store is None else store))
+
+
+def _kind(data: Any, store: Any, key: Key, value: Any, nodes: dict[TypeName, int]) -> int:
+    """How PyG joins this attribute, if that is a way which leaves a row for each node, edge or graph."""
+    owner, name = key
+    if not isinstance(value, torch.Tensor):
+        first = value[0] if isinstance(value, (list, tuple)) and value else None
+        if not (isinstance(value, Mapping) or isinstance(first, torch.Tensor) or hasattr(value, "sparse_sizes")):
+            return _PLAIN
+    elif value.layout == torch.strided and not value.is_nested:
+        axis, step = data.__cat_dim__(name, value, store), _step(data, name, value, store)
+        if axis is None or axis % max(value.ndim, 1) == 0:
+            if not step.any():
+                return _NEW_AXIS if axis is None else _PLAIN
+            if axis is not None and None in nodes and step.eq(nodes[None]).all():
+                return _INDEX
+    raise UnbatchableError(
+        f"The attribute {name!r}{of_type(owner)} is {describe(value)}, which PyG does not join as a row for each "
+        f"node, edge or graph. Leave it out with exclude_keys=[{name!r}], or store it as such rows."
+    )
+
+
+def to_pyg_batch(batch: GraphBatch, base: type | None = None, omit: Collection[str] = ()) -> Any:
+    """See `GraphBatch.to_pyg`. The result is also a ``base``, and lacks the attributes in ``omit``."""
+    if batch.graph_ids.ndim > 1:
+        raise BadValueError("A PyG Batch is one graph, but this is a stack of packs. Convert each of batch.unstack().")
+    is_typed = isinstance(batch.ptr, dict)
+    result = pyg_data().Batch(_base_cls=base or (pyg_data().HeteroData if is_typed else pyg_data().Data))
+    node_ptrs, edges = by_type(batch.ptr), by_type(batch.edge_index)
+    bounds: dict[Axis, torch.Tensor | None] = {(NODE, name): ptr for name, ptr in node_ptrs.items()}
+    bounds.update({(EDGE, name): _edge_ptr(name, ends, node_ptrs) for name, ends in edges.items()})
+    bounds[GRAPHS] = steps = torch.arange(batch.num_graphs + 1, device=batch.graph_ids.device)
+    zeros = torch.zeros_like(steps[1:])
+    slices: dict[Any, Any] = {}
+    shifts: dict[Any, Any] = {}
+
+    def put(owner: TypeName, name: str, value: Any, ptr: Any = None, shift: Any = zeros) -> None:
+        if name not in omit:
+            key = etype_str_to_tuple(owner) if owner is not None and owner in edges else owner
+            (result if key is None else result[key])[name] = value
+            if ptr is not None:
+                (slices if key is None else slices.setdefault(key, {}))[name] = ptr
+                (shifts if key is None else shifts.setdefault(key, {}))[name] = shift
+
+    counted_by: set[TypeName] = set()
+    for field, tensor in batch._tensors():
+        ptr = bounds[field.axis]
+        if field.is_block:
+            tensor, ptr = tensor.flatten(0, 1), steps * tensor.shape[1]
+        put(field.owner, field.name, tensor, ptr, node_ptrs[None][:-1] if field.is_index else zeros)
+        if field.name in ("x", "pos") and field.level == NODE and field.name not in omit:
+            counted_by.add(field.owner)
+    for name, ends in edges.items():
+        firsts = [node_ptrs[end][:-1] for end in ends_of(name)]
+        put(name, "edge_index", ends, bounds[EDGE, name], torch.stack(firsts, 1)[..., None] if is_typed else firsts[0])
+    for (owner, name), objects in batch._objects.items():
+        put(owner, name, objects, steps, None)
+    for level in (NODE, EDGE, GRAPH):
+        for owner, mask in by_type(getattr(batch, f"{level}s_mask")).items():
+            put(owner, f"{level}s_mask", mask, bounds[level, owner])
+    put(None, "graph_ids", batch.graph_ids, steps)
+    for owner, numbers in by_type(batch.batch).items():
+        put(owner, "batch", numbers)
+        put(owner, "ptr", node_ptrs[owner])
+        if owner not in counted_by and "num_nodes" not in omit:
+            put(owner, "num_nodes", len(numbers))
+            (result.stores[0] if owner is None else result[owner])._num_nodes = node_ptrs[owner].diff().tolist()
+    result._num_graphs = batch.num_graphs
+    if all(ptr is not None for ptr in bounds.values()):  # what to_data_list needs
+        result._slice_dict, result._inc_dict = slices, shifts
+    return result
+
+
+def _edge_ptr(name: TypeName, ends: torch.Tensor, node_ptrs: dict[TypeName, torch.Tensor]) -> torch.Tensor | None:
+    """Each graph's first edge, or ``None`` if a stage has mixed the graphs' edges."""
+    found = split_edges(id_array("edge_index", ends), *(id_array("ptr", node_ptrs[end]) for end in ends_of(name)))
+    return None if found is None else torch.from_numpy(found[0]).to(ends.device)

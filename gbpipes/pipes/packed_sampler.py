@@ -1,0 +1,188 @@
+"""The source that plans full packs of small graphs."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gbpipes._errors import check_flag, check_int
+from gbpipes.batch.graph_batch import GraphBatch, stack
+from gbpipes.batch.graph_columns import concatenate
+from gbpipes.batch.graph_set import GraphSet, check_graph_set
+from gbpipes.kernels.cpu.jit import Array
+from gbpipes.kernels.cpu.packing import best_fit
+from gbpipes.kernels.cpu.random import permutation
+from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
+from gbpipes.pipes.execution import Flow, Pass
+from gbpipes.pipes.source import CALIBRATION_BATCHES, Source
+from gbpipes.shapes.collate import collate, select
+from gbpipes.shapes.graph_padding import Padding
+from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, check_options
+from gbpipes.shapes.overflow import GraphStats, make_fit, policy_of, too_large
+
+
+class _Plan(NamedTuple):
+    graphs: Array
+    """Pack by pack."""
+    bounds: Array
+    order: Array
+    """Of the packs."""
+
+
+class PackedSampler(Source):
+    """Fills padded packs of one shape with the graphs of a set, each exactly once an epoch.
+
+    A pack takes graphs as they come, and is closed with those that fit its remaining room best, so few slots are
+    wasted. With ``shuffle`` every epoch is planned afresh, in time linear in the size of the set. The number of
+    packs can then differ slightly between epochs, and ``len`` is that of the next one. Without it the packs are
+    always the same, and nearly in order: ``graph_ids`` tell where a result belongs.
+
+    Args:
+        graph_set: The graphs.
+        options: The sizes of a pack, which hold for every type. `FixedSizeOptions.suggest` finds good ones.
+        shuffle: Make new packs in each epoch.
+        seed: Seeds the packs and every later stage, as in `ItemSampler`.
+        packs_per_step: Yield this many packs at once, on a new leading axis. All-padding packs fill the last step.
+        on_overflow: For a graph too large for an empty pack: ``"error"``, ``"trim"`` or ``"skip"``.
+
+    Attributes:
+        sizes: ``options``, with every limit filled in.
+        stats: `GraphStats`.
+
+    >>> graphs = GraphSet.from_arrays(num_nodes=[4, 5, 2, 1])
+    >>> [pack.graph_ids.tolist() for pack in PackedSampler(graphs, FixedSizeOptions(7, num_graphs=3))]
+    [[0, 2, -1], [1, 3, -1]]
+    """
+
+    _handles_shard = True
+
+    def __init__(
+        self,
+        graph_set: GraphSet,
+        options: FixedSizeOptions,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        packs_per_step: int | None = None,
+        on_overflow: str | OverSizeStrategy = "error",
+    ) -> None:
+        self.graph_set = check_graph_set(graph_set)
+        self.shuffle = check_flag("shuffle", shuffle)
+        self.packs_per_step = None if packs_per_step is None else check_int("packs_per_step", packs_per_step, 1)
+        self._policy = policy_of(on_overflow)
+        self._counts = graph_set._sizes()
+        self._padding = Padding(check_options("options", options), graph_set._axes, self._counts)
+        self._padding.check_attributes(graph_set._columns)
+        self.sizes, self.stats = self._padding.options, GraphStats()
+
+        self._is_too_large = (self._counts > self._padding.room).any(1)
+        too_many = np.flatnonzero(self._is_too_large)
+        if len(too_many) and self._policy.name == "error":
+            what = f"Graph {too_many[0]}" + (f", one of {len(too_many)} too large," if len(too_many) > 1 else "")
+            raise too_large(what, self._counts[too_many[0]], self._padding, self._policy)
+        self._skipped = len(too_many) if self._policy.name == "skip" else 0
+        if not self._skipped:
+            for graph in too_many:
+                self._counts[graph] = [*self._fitted(graph, GraphStats()).rows.values()]
+        self._latest: tuple[Any, _Plan] | None = None
+        super().__init__(seed_or_fresh(seed))
+
+    def __len__(self) -> int:
+        return self._steps(self._plan_of(self._epochs.upcoming))
+
+    def _steps(self, plan: _Plan) -> int:
+        return -(-len(plan.order) // ((self.packs_per_step or 1) * self.world_size))
+
+    def _plan_of(self, epoch: int) -> _Plan:
+        key, latest = (self.seed, epoch) if self.shuffle else (), self._latest
+        if latest is None or latest[0] != key:
+            order = self._order(len(self._counts), epoch, "graphs")
+            order = order[~self._is_too_large[order]] if self._skipped else order
+            graphs, bounds = best_fit(self._counts, self._padding.room, order)
+            # The last packs of a plan hold what was hard to place, which should not always end the epoch.
+            latest = self._latest = key, _Plan(graphs, bounds, self._order(len(bounds) - 1, epoch, "packs"))
+        return latest[1]
+
+    def _order(self, count: int, epoch: int, kind: str) -> Array:
+        return permutation(derive_key(self.seed, epoch, kind), count).numpy() if self.shuffle else np.arange(count)
+
+    def _emit(self, run: Pass) -> Flow:
+        if run.calibrating:
+            plan = self._plan_of(-1)
+            steps = range(min(CALIBRATION_BATCHES, self._steps(plan)))
+            return ((Ticket(self.seed, -1, i, calibrating=True), self._step(plan, i, GraphStats())) for i in steps)
+        return self._epoch(self._take_epoch(run), run.cursor or 0, *run.shard or (0, 1))
+
+    def _epoch(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
+        plan = self._plan_of(epoch)
+        length = self._steps(plan)
+        if start == worker == self.rank == 0:
+            self.stats._add(GraphStats(overflows=self._skipped, skipped_graphs=self._skipped))
+        for position in range(start + (worker - start) % workers, length, workers):
+            ticket = Ticket(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
+            stats = GraphStats()
+            ticket.on_delivery.append(functools.partial(self.stats._add, stats))
+            yield ticket, self._step(plan, position * self.world_size + self.rank, stats)
+
+    def _step(self, plan: _Plan, number: int, stats: GraphStats) -> GraphBatch:
+        if self.packs_per_step is None:
+            return self._pack(plan, number, stats)
+        return stack([self._pack(plan, number * self.packs_per_step + k, stats) for k in range(self.packs_per_step)])
+
+    def _pack(self, plan: _Plan, number: int, stats: GraphStats) -> GraphBatch:
+        graphs = plan.graphs[:0]
+        if number < len(plan.order):
+            pack = plan.order[number]
+            graphs = plan.graphs[plan.bounds[pack] : plan.bounds[pack + 1]]
+        stats._count_batch(self._counts.take(graphs, 0).sum(0).tolist(), self._padding)
+        if self._policy.trims and self._is_too_large[graphs].any():
+            return collate(concatenate([self._fitted(graph, stats) for graph in graphs]), None, self._padding)
+        return self.graph_set._take(graphs, self._padding)
+
+    def _fitted(self, graph: int, stats: GraphStats) -> Any:
+        """The columns of one graph, trimmed if it is too large."""
+        position = np.array([graph])
+        columns = select(self.graph_set._columns, self.graph_set._stored(position), position)
+        if not self._is_too_large[graph]:
+            return columns
+        return make_fit(columns, self._padding, self._policy, f"Graph {graph}", stats)
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            **super()._describe(),
+            "packs_per_step": self.packs_per_step,
+            "limits": [*self._padding.limits.values()],
+            "rows": self._counts.sum(0).tolist(),
+            "on_overflow": " ".join([self._policy.name, *self._policy.trims]),
+        }
+
+
+class DistributedPackedSampler(PackedSampler):
+    """A `PackedSampler` that deals its steps out to the ranks in turn. Give every rank the whole set.
+
+    All ranks take the same number of steps, and every graph goes to exactly one. A rank that would miss the last
+    step gets all-padding packs. All use rank 0's seed, so building one is a collective call.
+
+    Args:
+        rank, world_size: Use these and no process group. They need a ``seed``.
+        options: As for `PackedSampler`, like the other arguments.
+    """
+
+    def __init__(
+        self,
+        graph_set: GraphSet,
+        options: FixedSizeOptions,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        packs_per_step: int | None = None,
+        on_overflow: str | OverSizeStrategy = "error",
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        super().__init__(
+            graph_set, options, shuffle=shuffle, seed=seed, packs_per_step=packs_per_step, on_overflow=on_overflow
+        )
+        self._join_ranks(seed, len(graph_set), rank, world_size)

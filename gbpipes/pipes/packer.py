@@ -1,0 +1,209 @@
+"""Regrouping a stream of small graphs into packs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import datetime
+import functools
+import itertools
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from gbpipes._errors import BadValueError, check_flag, check_int, gb_warning
+from gbpipes.batch.graph_batch import GraphBatch, on_device, stack
+from gbpipes.batch.graph_columns import EDGE, Columns, check_alike, concatenate
+from gbpipes.kernels.cpu.packing import fill_in_order
+from gbpipes.kernels.keys import Ticket
+from gbpipes.pipes.base import Pipe, as_pipe
+from gbpipes.pipes.execution import Flow, Pass, close
+from gbpipes.pipes.graph_sources import graphs_in, sample_of_graphs, sampler_of_graphs
+from gbpipes.shapes.collate import collate
+from gbpipes.shapes.graph_padding import Padding
+from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, check_options
+from gbpipes.shapes.overflow import GraphStats, make_fit, policy_of
+
+_PATIENCE = datetime.timedelta(minutes=5)
+
+
+@dataclasses.dataclass
+class _Reader:
+    """How far a pass has read."""
+
+    cursor: Any
+    """From which the upstream pipe yields the batch that is being read."""
+    used: int
+    """The number of that batch's graphs that are in closed packs, or were skipped."""
+    ticket: Ticket | None = None
+    graphs: Columns | None = None
+    device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
+    stats: GraphStats = dataclasses.field(default_factory=GraphStats)
+    """Since the last step."""
+
+
+class GraphPacker(Pipe):
+    """Regroups graphs into padded packs of one shape, in order: a pack closes when the next graph does not fit.
+
+    Functional form: ``pack``. For a whole `GraphSet`, `PackedSampler` wastes less.
+
+    Args:
+        datapipe: Yields `GraphBatch`es of any size, or `MiniBatch`es sampled with ``disjoint=True``.
+        options: The sizes of a pack, which hold for every type.
+        packs_per_step: Yield this many packs at once, on a new leading axis. All-padding packs fill the last step.
+        on_overflow: For a graph too large for an empty pack: ``"error"``, ``"trim"`` or ``"skip"``.
+        even_steps: After a `DistributedItemSampler`, yield all-padding packs until every rank has run out.
+            Building the stage and taking a step are then collective calls, and a rank that waits for five
+            minutes raises.
+
+    Attributes:
+        sizes: ``options``, with every limit filled in once a pass has begun.
+        stats: `GraphStats`.
+
+    >>> from gbpipes import GraphSet, ItemSampler
+    >>> pipe = ItemSampler(GraphSet.from_arrays(num_nodes=[4, 5, 1, 2]), 3).pack(FixedSizeOptions(7, num_graphs=3))
+    >>> [pack.graph_ids.tolist() for pack in pipe]
+    [[0, -1, -1], [1, 2, -1], [3, -1, -1]]
+    """
+
+    def __init__(
+        self,
+        datapipe: Iterable[Any],
+        options: FixedSizeOptions,
+        *,
+        packs_per_step: int | None = None,
+        on_overflow: str | OverSizeStrategy = "error",
+        even_steps: bool = False,
+    ) -> None:
+        self.datapipe = as_pipe(datapipe)
+        self.sizes, self.stats = copy.deepcopy(check_options("options", options)), GraphStats()
+        self.packs_per_step = None if packs_per_step is None else check_int("packs_per_step", packs_per_step, 1)
+        self.even_steps = check_flag("even_steps", even_steps)
+        self._policy = policy_of(on_overflow)
+        self._given_limits = repr((options.num_nodes, options.num_edges, options.num_graphs))
+        self._padding: Padding | None = None
+        self._group = self._join_ranks()
+
+    def __len__(self) -> int:
+        raise TypeError("The number of packs is not known before they are filled. A PackedSampler has a length.")
+
+    def _join_ranks(self) -> Any:
+        is_dealt = any(getattr(part, "world_size", 1) > 1 for part in self.datapipe._parts())
+        if not self.even_steps:
+            if is_dealt:
+                gb_warning("The ranks may get different numbers of packs. To train, pass even_steps=True to pack.")
+            return None
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError("even_steps needs a process group. Call torch.distributed.init_process_group() first.")
+        if self.datapipe._stays_on_caller:
+            raise BadValueError(
+                "An earlier stage needs all ranks to read a batch together, but each reads as many as its packs "
+                "take. Fetch sharded features after packing."
+            )
+        return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    @property
+    def _stays_on_caller(self) -> bool:
+        return self.even_steps or super()._stays_on_caller
+
+    def _describe(self) -> dict[str, Any]:
+        policy = " ".join([self._policy.name, *self._policy.trims])
+        return {**super()._describe(), "limits": self._given_limits, "on_overflow": policy}
+
+    def _emit(self, run: Pass) -> Flow:
+        if self._padding is None and self.sizes.num_edges is None:
+            self._derive_edge_limits()
+        position, cursor, used = run.cursor or (0, None, 0)
+        flow = self.datapipe._flow(dataclasses.replace(run, cursor=cursor))
+        source: Any = [part for part in self.datapipe._upstream() if part._is_source][-1]
+        epoch = -1 if run.calibrating else source._epochs.upcoming - 1
+        blank = Ticket(source.seed, epoch, 0, None, source.rank, source.world_size, calibrating=run.calibrating)
+        return self._steps(flow, _Reader(cursor, used), blank, position)
+
+    def _derive_edge_limits(self) -> None:
+        sampler = sampler_of_graphs(self.datapipe)
+        if sampler is not None:
+            self._settle(sampler._item_set._columns, sampler._item_set._sizes())
+        elif sample := [columns for columns, _ in sample_of_graphs(self.datapipe)]:
+            headroom = [2 if level == EDGE else 1 for level, _ in sample[0].offsets]  # for graphs not seen
+            self._settle(sample[0], np.concatenate([columns.sizes() for columns in sample]) * headroom)
+
+    def _settle(self, columns: Columns, sizes: Any = None) -> Padding:
+        if self._padding is None:
+            padding = Padding(self.sizes, [*columns.offsets], columns.sizes() if sizes is None else sizes)
+            padding.check_attributes(columns)
+            self._padding, self.sizes = padding, padding.options
+        return self._padding
+
+    def _steps(self, flow: Flow, reader: _Reader, blank: Ticket, start: int) -> Flow:
+        count = self.packs_per_step or 1
+        with contextlib.closing(self._packs(flow, reader)) as packs:
+            try:
+                for position in itertools.count(start):
+                    step = list(itertools.islice(packs, count))
+                    if not (bool(step) if blank.calibrating else self._anyone_has(bool(step))):
+                        break
+                    step += [self._empty_pack(reader) for _ in range(count - len(step))]
+                    ticket = dataclasses.replace(blank, position=position, on_delivery=[])
+                    ticket.cursor = [position + 1, reader.cursor, reader.used]
+                    ticket.draws = {} if reader.ticket is None else dict(reader.ticket.draws)
+                    if not blank.calibrating:
+                        ticket.on_delivery.append(functools.partial(self.stats._add, reader.stats))
+                    reader.stats = GraphStats()
+                    yield ticket, on_device(step[0] if self.packs_per_step is None else stack(step), reader.device)
+            finally:
+                close(flow)
+        if not blank.calibrating:
+            self.stats._add(reader.stats)  # graphs that were skipped after the last pack
+
+    def _packs(self, flow: Flow, reader: _Reader) -> Generator[GraphBatch, None, None]:
+        """Whenever this yields, ``reader`` is at the first graph that is in no pack."""
+        pieces: list[Columns] = []
+        room = None
+        for reader.ticket, batch in flow:
+            columns, reader.device = graphs_in(batch)
+            check_alike(columns if reader.graphs is None else reader.graphs, columns)
+            reader.graphs, sizes, padding = columns, columns.sizes(), self._settle(columns)
+            room = padding.room if room is None else room
+            while reader.used < len(columns):
+                stop = fill_in_order(sizes, reader.used, room)
+                if stop > reader.used:
+                    pieces.append(columns.part(reader.used, stop))
+                    reader.used = stop
+                    continue
+                is_too_large = (sizes[stop] > padding.room).any()
+                if pieces and not (is_too_large and self._policy.name == "skip"):
+                    yield self._pack(pieces, padding, reader.stats)
+                    pieces, room = [], padding.room
+                if is_too_large:
+                    what = f"Graph {columns.graph_ids[stop]}"
+                    fitted = make_fit(columns.part(stop, stop + 1), padding, self._policy, what, reader.stats)
+                    if fitted is not None:
+                        pieces, room = [fitted], room - fitted.sizes()[0]
+                    reader.used += 1
+            reader.cursor, reader.used = reader.ticket.cursor, 0
+        if pieces:
+            yield self._pack(pieces, padding, reader.stats)
+
+    def _pack(self, pieces: list[Columns], padding: Padding, stats: GraphStats) -> GraphBatch:
+        columns = concatenate(pieces)
+        stats._count_batch(columns.rows.values(), padding)
+        return collate(columns, None, padding)
+
+    def _empty_pack(self, reader: _Reader) -> GraphBatch:
+        if reader.graphs is None:  # this rank has read nothing, so it has yet to see the attributes
+            reader.graphs, reader.device = next(sample_of_graphs(self.datapipe), (None, reader.device))
+        if reader.graphs is None:
+            raise BadValueError("This rank has no graphs from which to learn a pack's attributes. Give it some.")
+        return self._pack([reader.graphs.part(0, 0)], self._settle(reader.graphs), reader.stats)
+
+    def _anyone_has(self, has_pack: bool) -> bool:
+        if self._group is None:
+            return has_pack
+        flag = torch.tensor([int(has_pack)], device="cpu")
+        dist.all_reduce(flag, dist.ReduceOp.MAX, self._group)
+        return bool(flag)

@@ -1,0 +1,137 @@
+"""`FixedSizeOptions` as they apply to the types and attributes of particular graphs."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadValueError, UnknownNameError
+from gbpipes._types import of_type, type_name
+from gbpipes.batch.graph_columns import GRAPH, GRAPHS, Axis, Columns, Field, Key, counted, end_axes
+from gbpipes.batch.graph_levels import check_known
+from gbpipes.kernels.cpu.jit import Array
+from gbpipes.shapes.options import FixedSizeOptions, is_given, options_for
+
+LABEL_NAMES = ("y", "label", "labels")
+IGNORED_LABEL = -100
+
+
+class Padding:
+    """The rows of a padded batch along each axis, and what fills them.
+
+    Args:
+        options: Sizes and pad values.
+        axes: Those of the graphs.
+        sizes: (graphs, axes) counts, from which a missing edge limit is derived.
+        is_even: Pad as PopTorch Geometric does: spare rows are split evenly over the padding graphs, padding edges
+            loop on their graph's first node, labels get no value of their own, and objects are copied.
+    """
+
+    def __init__(self, options: FixedSizeOptions, axes: Sequence[Axis], sizes: Array, *, is_even: bool = False) -> None:
+        self._options, self.is_even = copy.deepcopy(options), is_even
+        self.limits = {axis: _limit(options, axis, axes) for axis in axes}
+        counts = dict(zip(axes, sizes.T))
+        for axis, limit in self.limits.items():
+            self.limits[axis] = limit or self._enough_edges(axis, counts)
+        self._fills: dict[tuple[Field, torch.dtype], Array] = {}
+
+    @property
+    def room(self) -> Array:
+        """The most real rows along each axis."""
+        return np.array([*self.limits.values()]) - 1
+
+    @property
+    def options(self) -> FixedSizeOptions:
+        """The options, with every limit filled in."""
+        return options_for(self.limits, self._options)
+
+    def grown_to_fit(self, totals: Sequence[int]) -> Padding:
+        """This padding with all sizes times the least power of 1.25 that leaves room for ``totals``."""
+        grown, factor = copy.copy(self), 1.0
+        while any(total >= limit for total, limit in zip(totals, grown.limits.values())):
+            factor *= 1.25
+            grown.limits = {axis: math.ceil(limit * factor) for axis, limit in self.limits.items()}
+        return grown
+
+    def excess(self, what: str, totals: Iterable[int]) -> str:
+        """The start of an error about graphs that do not fit."""
+        rows = {axis: int(total) for axis, total in zip(self.limits, totals) if (axis, total) != (GRAPHS, 1)}
+        has = ", ".join(counted(total, axis) for axis, total in rows.items())
+        limits = ", ".join(counted(self.limits[axis], axis) for axis in rows)
+        return f"{what} has {has}, but the fixed sizes are {limits}, and padding needs one of each."
+
+    def fill(self, field: Field, dtype: torch.dtype) -> Array:
+        """The bytes of the attribute's pad value."""
+        fill = self._fills.get((field, dtype))
+        if fill is None:
+            value = self._value(field, dtype)
+            try:
+                if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+                    value = int(value)
+                    if not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
+                        raise OverflowError
+                element = torch.full((1,), value, dtype=dtype, device="cpu")
+            except (ValueError, OverflowError, RuntimeError):
+                raise BadValueError(
+                    f"{field.name!r} has dtype {dtype}, which cannot hold the pad value {value}. Give it a value of "
+                    f"its own, as in pad_values={{{field.name!r}: 0}}."
+                ) from None
+            fill = self._fills[field, dtype] = element.view(torch.uint8).numpy()
+        return fill
+
+    def object_for(self, key: Key, real: list[Any]) -> Any:
+        """What padding graphs hold of an attribute that is no tensor."""
+        return self._options.pad_graph_defaults.get(key[1], real[0] if real and self.is_even else None)
+
+    def check_attributes(self, columns: Columns) -> None:
+        """Raise if a pad value is for an attribute that does not exist, or does not suit its dtype."""
+        check_known("pad_values", self._options.pad_values, columns.layout)
+        for field, column in columns.values.items():
+            self.fill(field, column.dtype)
+
+    def _value(self, field: Field, dtype: torch.dtype) -> Any:
+        options = self._options
+        own = options.pad_values.get((field.owner, field.name), options.pad_values.get(field.name))
+        if own is None and field.level == GRAPH:
+            own = options.pad_graph_defaults.get(field.name)  # a number in a PyG graph is a tensor in a batch
+        if own is not None:
+            return own
+        if field.is_index or field.name in ("train_mask", "val_mask", "test_mask", "is_seed"):
+            return 0
+        if field.name.startswith("clean_") and dtype == torch.int64 and not self.is_even:  # targets of denoising
+            return IGNORED_LABEL
+        value = getattr(options, f"{field.level}_pad_value")
+        if field.name in LABEL_NAMES and not (is_given(value) or self.is_even):
+            return math.nan if dtype.is_floating_point else IGNORED_LABEL if dtype.is_signed else 0
+        return value
+
+    def _enough_edges(self, axis: Axis, counts: dict[Axis, Array]) -> int:
+        """An edge limit that these graphs cannot reach within the limits on nodes and graphs."""
+        edges, graphs = counts[axis], self.limits[GRAPHS] - 1
+        largest = int(edges.max(initial=0))
+        most = largest * graphs
+        for end in end_axes(axis[1]):
+            density = float((edges / np.maximum(counts[end], 1)).max(initial=0))
+            most = min(most, max(math.ceil(density * (self.limits[end] - 1)), largest))
+        return most + 1 + (graphs if self.is_even else 0)
+
+
+def _limit(options: FixedSizeOptions, axis: Axis, axes: Sequence[Axis]) -> int:
+    """The limit that the options set along an axis, or 0."""
+    level, name = axis
+    given = getattr(options, f"num_{level}s")
+    if not isinstance(given, dict):
+        return given or 0
+    limits = {type_name(key): limit for key, limit in given.items()}
+    if name not in limits:
+        types = [other for kind, other in axes if kind == level]
+        raise UnknownNameError(
+            f"num_{level}s has no limit for the {level}s{of_type(name) or ' of untyped graphs'}. It has {[*limits]}; "
+            f"give one int{'' if name is None else f', or a dict with each of {types}'}."
+        )
+    return limits[name]
