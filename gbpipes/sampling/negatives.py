@@ -1,13 +1,184 @@
-"""Drawing negative links."""
+"""Drawing negative links.
+
+A negative is first drawn blindly, and again while it is taboo. After a few tries the free nodes are listed and one
+of those is taken. Either way it has the pool's distribution over the free nodes, and the work is bounded.
+"""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
 
-from gbpipes._types import TypeName, ends_of
+from gbpipes._errors import BadValueError, check_fits_memory
+from gbpipes._types import TypeName, ends_of, of_type
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
+from gbpipes.kernels.cpu.jit import Array
+from gbpipes.kernels.cpu.negatives import choose_free, propose
 from gbpipes.sampling.hop import node_ids
+from gbpipes.sampling.taboos import Taboo, find_sorted
+
+SOURCE, DESTINATION = 0, 1
+STREAMS_PER_TYPE = 1 << 12
+_TRIES = 24
+_CELLS_AT_ONCE = 1 << 21  # of the table that says which nodes are free for which anchor
+_EQUAL = np.empty(0)
+
+
+class Pool:
+    """The nodes that can replace one end of a link. A *place* is a position among them.
+
+    Args:
+        size: Their number.
+        nodes: Their int64 IDs, if those are not the places themselves.
+        weights: By place, float64, if they are not all equal.
+        times: By place, ascending. Without them, ``nodes`` ascend.
+    """
+
+    def __init__(
+        self, size: int, nodes: Array | None = None, weights: Array | None = None, times: Array | None = None
+    ) -> None:
+        self.size, self.nodes, self.times = size, nodes, times
+        self.weights = _EQUAL if weights is None else weights
+        self.totals = _EQUAL if weights is None else np.cumsum(weights)
+
+    def limits(self, times: Array | None, count: int) -> Array:
+        """For each of ``count`` negatives, how many places hold a node from before its time."""
+        if times is None or self.times is None:
+            return np.full(count, self.size)
+        return np.searchsorted(self.times, times)
+
+    def nodes_at(self, places: Array) -> Array:
+        """The IDs at ``places``."""
+        return places if self.nodes is None else self.nodes[places]
+
+    def places_of(self, nodes: Array) -> tuple[Array, Array]:
+        """The places of ``nodes``, and whether each has one."""
+        if self.nodes is None or self.times is not None:
+            return nodes if self.nodes is None else self._inverse[nodes], np.ones(len(nodes), np.bool_)
+        return find_sorted(self.nodes, nodes)
+
+    @functools.cached_property
+    def _inverse(self) -> Array:
+        return np.argsort(self.nodes_at(np.arange(self.size)))
+
+
+class Rules(NamedTuple):
+    """How to draw the negatives of one edge type in one batch."""
+
+    key: int
+    stream: int
+    pools: dict[int, Pool]
+    """By end."""
+    taboos: Sequence[Taboo]
+
+
+def corrupt(rules: Rules, mode: str, pairs: Sequence[Array], ratio: int, times: Array | None) -> dict[int, Array]:
+    """For each end that ``mode`` may replace, the N * R negatives' places in its pool.
+
+    A place of -1 keeps the positive's end. A negative that keeps both had no candidate.
+    """
+    slots = np.arange(len(pairs[0]) * ratio)
+    times = None if times is None else times.repeat(ratio)
+    limits = {end: pool.limits(times, len(slots)) for end, pool in rules.pools.items()}
+    if mode == "both":
+        return _replace_both(rules, slots, limits)
+    if mode != "either":
+        (end,) = rules.pools
+        return {end: _replace(rules, end, pairs[1 - end].repeat(ratio), slots, limits[end])}
+    places = {end: np.full(len(slots), -1) for end in rules.pools}
+    side = propose(rules.key, rules.stream + STREAMS_PER_TYPE - 1, slots, np.full(len(slots), 2), _EQUAL)
+    for _ in range(2):  # an end with no candidate leaves it to the other
+        for end in rules.pools:
+            mine = np.flatnonzero(side == end)
+            places[end][mine] = _replace(rules, end, pairs[1 - end][mine // ratio], mine, limits[end][mine])
+        side = np.where(np.maximum(places[SOURCE], places[DESTINATION]) < 0, 1 - side, -1)
+    return places
+
+
+def _replace(rules: Rules, end: int, anchors: Array, slots: Array, limits: Array) -> Array:
+    """For each slot, a place below its limit whose node is free to stand at ``end``, opposite its anchor. Or -1."""
+    pool, stream = rules.pools[end], rules.stream + (_TRIES + 1) * (end == SOURCE)
+    places = propose(rules.key, stream, slots, limits, pool.totals)
+    pending = np.flatnonzero(places >= 0)
+    for attempt in range(1, _TRIES + 1):
+        if not rules.taboos or not len(pending):
+            return places
+        ends = anchors[pending], pool.nodes_at(places[pending])
+        held = (taboo.holds(*(ends if end == DESTINATION else ends[::-1])) for taboo in rules.taboos)
+        pending = pending[functools.reduce(np.logical_or, held)]
+        if len(pending) and attempt < _TRIES:
+            places[pending] = propose(rules.key, stream + attempt, slots[pending], limits[pending], pool.totals)
+    if not len(pending):
+        return places
+
+    pending = pending[np.argsort(anchors[pending], kind="stable")]
+    stuck, rows = np.unique(anchors[pending], return_inverse=True)
+    step = max(_CELLS_AT_ONCE // pool.size, 1)
+    for first in range(0, len(stuck), step):
+        span = slice(*np.searchsorted(rows, [first, first + step]))
+        free, mine = _free_places(rules, end, stuck[first : first + step]), pending[span]
+        places[mine] = choose_free(
+            rules.key, stream + _TRIES, free, rows[span] - first, slots[mine], limits[mine], pool.weights
+        )
+    return places
+
+
+def _free_places(rules: Rules, end: int, anchors: Array) -> Array:
+    pool = rules.pools[end]
+    free = np.ones((len(anchors), pool.size), np.bool_)
+    for taboo in rules.taboos:
+        rows, nodes = taboo.partners(anchors, end)
+        places, present = pool.places_of(nodes)
+        free.reshape(-1)[(rows * pool.size + places)[present]] = False
+    return free
+
+
+def _replace_both(rules: Rules, slots: Array, limits: dict[int, Array]) -> dict[int, Array]:
+    """Draw a source among those with a free destination, and then one of those."""
+    pool, places = rules.pools[SOURCE], {end: np.full(len(slots), -1) for end in rules.pools}
+
+    def complete(mine: Array, sources: Array, own: Rules) -> Array:
+        mine, sources = mine[sources >= 0], sources[sources >= 0]
+        found = _replace(own, DESTINATION, pool.nodes_at(sources), mine, limits[DESTINATION][mine])
+        places[SOURCE][mine], places[DESTINATION][mine] = np.where(found < 0, -1, sources), found
+        return mine[found < 0]
+
+    pending = np.flatnonzero(limits[DESTINATION])
+    for _ in range(4):
+        rules = rules._replace(stream=rules.stream + 2 * (_TRIES + 1))
+        sources = propose(rules.key, rules.stream - 1, pending, limits[SOURCE][pending], pool.totals)
+        pending = complete(pending, sources, rules)
+        if not len(pending):
+            return places
+
+    rules, everyone = rules._replace(stream=rules.stream + 2 * (_TRIES + 1)), np.arange(pool.size)
+    for limit in np.unique(limits[DESTINATION][pending]):
+        mine = pending[limits[DESTINATION][pending] == limit]
+        viable = _replace(rules, DESTINATION, pool.nodes_at(everyone), everyone, np.full(pool.size, limit)) >= 0
+        rows, source_limits = np.zeros_like(mine), limits[SOURCE][mine]
+        sources = choose_free(rules.key, rules.stream - 1, viable[None], rows, mine, source_limits, pool.weights)
+        complete(mine, sources, rules)
+    return places
+
+
+def check_pairs(graph: FusedCSCSamplingGraph, edge_type: TypeName, pairs: Sequence[torch.Tensor], ratio: int) -> None:
+    """Refuse pairs that are not nodes of the graph, and more negatives than memory holds."""
+    for node_type, ids in zip(ends_of(edge_type), pairs):
+        node_ids(graph, node_type, ids)
+    count = pairs[0].shape[0] * ratio
+    check_fits_memory(48 * count, f"{count:,} negatives{of_type(edge_type)}", "Lower negative_ratio.")
+    if ratio >= 2**40:
+        raise BadValueError(f"negative_ratio must be below 2**40, but is {ratio}.")
+
+
+def dtype_for(like: torch.Tensor, count: int) -> torch.dtype:
+    """The dtype of ``like`` if it holds every ID below ``count``, or else int64."""
+    return like.dtype if not like.is_floating_point() and count - 1 <= torch.iinfo(like.dtype).max else torch.int64
 
 
 def uniform_destinations(
@@ -18,23 +189,33 @@ def uniform_destinations(
     key: int,
     stream: int,
 ) -> torch.Tensor:
-    """(N, ratio) nodes of the destination type, in the pairs' dtype if every such node fits it."""
-    for node_type, ids in zip(ends_of(edge_type), pairs):
-        node_ids(graph, node_type, ids)
+    """(N, ratio) nodes of the destination type, on the pairs' device, in their dtype if every such node fits it."""
+    check_pairs(graph, edge_type, pairs, ratio)
     count, like = graph._schema.node_range(ends_of(edge_type)[1]).size, pairs[1]
-    drawn = backend(like).random_integers(key, stream, count, len(like) * ratio, like.device).view(len(like), ratio)
-    return drawn.to(like.dtype) if count - 1 <= torch.iinfo(like.dtype).max else drawn
+    drawn = backend(like).random_integers(key, stream, count, like.shape[0] * ratio, like.device)
+    return drawn.view(like.shape[0], ratio).to(dtype_for(like, count))
 
 
-def stack_negatives(pairs: torch.Tensor, destinations: torch.Tensor) -> torch.Tensor:
-    """(N + N * R, 2): the pairs, and then each one's source with each of its R ``destinations``."""
-    sources = pairs[:, 0].repeat_interleave(destinations.shape[1])
-    return torch.cat([pairs, torch.stack([sources, destinations.flatten()], 1)])
+def stack_negatives(
+    pairs: torch.Tensor, destinations: torch.Tensor | None, sources: torch.Tensor | None = None
+) -> torch.Tensor:
+    """(N + N * R, 2): the pairs, and then the R negatives of each. An end that is not given is the positive's."""
+    given = [(end, ids) for end, ids in enumerate((sources, destinations)) if ids is not None]
+    count, ratio = given[0][1].shape
+    dtype = functools.reduce(torch.promote_types, (ids.dtype for _, ids in given), pairs.dtype)
+    stacked = pairs.new_empty((count * (1 + ratio), 2), dtype=dtype)
+    stacked[:count] = pairs
+    negatives = stacked[count:].view(count, ratio, 2)
+    if len(given) == 1:
+        negatives.copy_(pairs.unsqueeze(1))
+    for end, ids in given:
+        negatives.select(2, end).copy_(ids)
+    return stacked
 
 
 def labels_and_indexes(count: int, ratio: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """For stacked links: float32 ones and zeros, and the positive that each belongs to."""
-    positives = torch.arange(count, device=device)
     labels = torch.zeros(count * (1 + ratio), dtype=torch.float32, device=device)
     labels[:count] = 1
-    return labels, torch.cat([positives, positives.repeat_interleave(ratio)])
+    positives = torch.arange(count, device=device)
+    return labels, torch.cat([positives, positives.unsqueeze(1).expand(count, ratio).reshape(-1)])

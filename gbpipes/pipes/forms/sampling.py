@@ -129,11 +129,11 @@ class SamplingForms(Forms):
 
         return NegativeSampler(self, negative_ratio)
 
-    def sample_uniform_negative(self, graph: FusedCSCSamplingGraph, negative_ratio: int) -> Pipe:
+    def sample_uniform_negative(self, graph: FusedCSCSamplingGraph, negative_ratio: int, **options: Any) -> Pipe:
         """Add a `UniformNegativeSampler`."""
         from gbpipes.pipes.negative import UniformNegativeSampler
 
-        return UniformNegativeSampler(self, graph, negative_ratio)
+        return UniformNegativeSampler(self, graph, negative_ratio, **options)
 
     def exclude_seed_edges(
         self,

@@ -1,0 +1,116 @@
+"""Drawing places in a pool of nodes, and testing pairs against edges."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gbpipes.kernels.cpu.intrinsics import choose, prefetch
+from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
+from gbpipes.kernels.cpu.pairs import has_pair
+from gbpipes.kernels.cpu.random import random_below, random_unit, random_word
+
+
+@helper
+def first_above(values: Array, start: Any, end: Any, limit: Any) -> Any:
+    """Where the sorted ``values[start:end]`` first exceed ``limit``, or ``end``."""
+    while start < end:
+        middle = (start + end) >> 1
+        above = values[u64(middle)] > limit
+        start, end = choose(above, start, middle + 1), choose(above, middle, end)
+    return start
+
+
+@helper
+def _draw_place(state: Any, slot: Any, limit: Any, totals: Array) -> Any:
+    if limit == 0:
+        return -1
+    if len(totals) == 0:
+        return random_below(state, slot, limit)
+    place = first_above(totals, 0, limit, random_unit(state, slot) * totals[limit - 1])
+    return place if place < limit else -1
+
+
+@kernel
+def _propose(key: int, stream: int, slots: Array, limits: Array, totals: Array, out: Array) -> None:
+    state = random_word(key, stream)
+    for i in range(len(slots)):
+        out[i] = _draw_place(state, slots[i], limits[i], totals)
+
+
+def propose(key: int, stream: int, slots: Array, limits: Array, totals: Array) -> Array:
+    """For each slot a place below its limit, or -1 if none can be drawn.
+
+    ``totals`` are the running sums of the places' weights, or empty for equal ones. The slot is the counter of
+    the draw, so equal weights give what `random_integers` has there.
+    """
+    out = np.empty(len(slots), np.int64)
+    _propose(key, stream, slots, limits, totals, out)
+    return out
+
+
+@kernel
+def _choose_free(
+    key: int,
+    stream: int,
+    free: Array,
+    rows: Array,
+    slots: Array,
+    limits: Array,
+    weights: Array,
+    totals: Array,
+    out: Array,
+) -> None:
+    state = random_word(key, stream)
+    for i in range(len(slots)):
+        if i == 0 or rows[i] != rows[i - 1]:
+            row, total = free[rows[i]], 0.0
+            for j in range(len(row)):
+                total += row[j] * (weights[j] if len(weights) else 1.0)
+                totals[j] = total
+        out[i] = _draw_place(state, slots[i], limits[i], totals)
+
+
+def choose_free(key: int, stream: int, free: Array, rows: Array, slots: Array, limits: Array, weights: Array) -> Array:
+    """`propose`, among the places that are true in each slot's row of ``free``. Equal ``rows`` are adjacent."""
+    out = np.empty(len(slots), np.int64)
+    _choose_free(key, stream, free, rows, slots, limits, weights, np.empty(free.shape[1]), out)
+    return out
+
+
+@kernel
+def _look_up_pairs(table: Array, sources: Array, destinations: Array, out: Array) -> None:
+    for i in range(len(out)):
+        out[i] = has_pair(table, sources[i], destinations[i])
+
+
+def are_listed(table: Array, sources: Array, destinations: Array) -> Array:
+    """Which int64 pairs a `pair_set` holds."""
+    out = np.empty(len(sources), np.bool_)
+    _look_up_pairs(table, sources, destinations, out)
+    return out
+
+
+@kernel
+def _find_in_ranges(ranges: Array, indices: Array, wanted: Array, ascending: bool, out: Array) -> None:
+    for i in range(len(out)):
+        start, end = ranges[0, i], ranges[1, i]
+        if ascending:
+            after = first_above(indices, start, end, wanted[i])
+            out[i] = after > start and indices[u64(after - 1)] == wanted[i]
+            continue
+        coming = u64(min(i + 4, len(out) - 1))
+        for position in range(ranges[0, coming], min(ranges[1, coming] + 15, ranges[0, coming] + 128), 16):
+            prefetch(indices, position)
+        column, found = indices[start:end], False
+        for j in range(len(column)):
+            found |= column[j] == wanted[i]
+        out[i] = found
+
+
+def are_in_ranges(ranges: Array, indices: Array, wanted: Array, ascending: bool) -> Array:
+    """Whether each range of ``indices`` holds its ``wanted`` node: by bisection if ``ascending``."""
+    out = np.empty(len(wanted), np.bool_)
+    _find_in_ranges(ranges, indices, wanted.astype(indices.dtype), ascending, out)
+    return out

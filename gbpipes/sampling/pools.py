@@ -1,0 +1,110 @@
+"""Which nodes negatives are drawn from, and how often."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._types import TypeName, as_tensor, ends_of, of_type
+from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.kernels.cpu.jit import Array
+from gbpipes.sampling.hop import attribute_filters
+from gbpipes.sampling.negatives import SOURCE, Pool
+from gbpipes.sampling.reverse import degrees, on_host
+
+
+class Pools:
+    """The pools of one stage, each built when it is first needed. The arguments are `UniformNegativeSampler`'s."""
+
+    def __init__(self, graph: FusedCSCSamplingGraph, weights: Any, power: float, times: str | None) -> None:
+        if isinstance(power, bool) or not isinstance(power, numbers.Real) or not math.isfinite(power):
+            raise BadTypeError(f"power must be a finite number, but is {describe(power)}.")
+        if weights is None and power != 1:
+            raise BadValueError(f"power={power} has no effect without weights. Pass weights='degree' too.")
+        if isinstance(weights, str) and weights != "degree":
+            raise BadValueError(f"weights must be 'degree' or a weight for each node, but is {weights!r}.")
+        self.graph, self.power, self.by_degree = graph, float(power), isinstance(weights, str)
+        given = (
+            {} if weights is None or self.by_degree else weights if isinstance(weights, Mapping) else {None: weights}
+        )
+        self.given = {name: self._scaled(self._checked(name, values)) for name, values in given.items()}
+        self.weighted = weights is not None
+        filters = attribute_filters(graph, None, times)
+        self.times = None if filters is None or filters.node_times is None else filters.node_times.cpu().numpy()
+        self._built: dict[Any, Any] = {}
+
+    def whole(self, edge_type: TypeName, end: int) -> Pool:
+        """Every node that can stand at one end of this edge type."""
+        node_type = ends_of(edge_type)[end]
+        key = "pool", (edge_type, end) if self.by_degree else node_type
+        if key not in self._built:
+            (first, size), weights = self.graph._schema.nodes[node_type], self._weights(edge_type, end)
+            if self.times is None:
+                self._built[key] = Pool(size, None, weights)
+            else:
+                order = np.argsort(self.times[first : first + size], kind="stable")
+                weights = None if weights is None else weights[order]
+                self._built[key] = Pool(size, order, weights, self.times[first + order])
+        return self._built[key]
+
+    def among(self, edge_type: TypeName, end: int, nodes: Array) -> Pool:
+        """`whole`, cut down to the ascending ``nodes``."""
+        weights = self._weights(edge_type, end)
+        return Pool(len(nodes), nodes, None if weights is None else weights[nodes])
+
+    def _weights(self, edge_type: TypeName, end: int) -> Array | None:
+        if self.by_degree:
+            if (edge_type, end) not in self._built:
+                self.graph._schema.edge_type(edge_type)
+                self._built[edge_type, end] = self._scaled(degrees(on_host(self.graph), edge_type, end == SOURCE))
+            return self._built[edge_type, end]
+        node_type = ends_of(edge_type)[end]
+        if self.weighted and node_type not in self.given:
+            raise BadValueError(f"weights needs an entry for {node_type!r} nodes, but has only {list(self.given)}.")
+        return self.given.get(node_type)
+
+    def _checked(self, node_type: TypeName, values: Any) -> Array:
+        size, what = self.graph._schema.node_range(node_type).size, f"weights{of_type(node_type)}"
+        tensor = as_tensor(what, values)
+        if tensor.shape not in ((size,), (size, 1)) or tensor.is_complex():
+            raise BadValueError(f"{what} must have a real number for each of {size} nodes, but is {describe(tensor)}.")
+        weights = tensor.detach().cpu().reshape(-1).double().numpy()
+        bad = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
+        if len(bad):
+            raise BadValueError(
+                f"{what} must be finite and not negative, but node {bad[0]} has {weights[bad[0]]}. "
+                "Use 0 for a node that must not be drawn."
+            )
+        return weights
+
+    def _scaled(self, weights: Array) -> Array:
+        """``weights ** power``, where 0 stays 0, scaled to at most 1 so that no sum overflows."""
+        scaled, positive = np.zeros(len(weights)), weights > 0
+        if positive.any():
+            kept = weights[positive]
+            scaled[positive] = (kept / (kept.max() if self.power >= 0 else kept.min())) ** self.power
+        return scaled
+
+
+def seed_rows(ids: list[Array], rows: list[Array]) -> tuple[Array, Array]:
+    """The distinct ones of a batch's seed nodes of one type, ascending, and their output rows.
+
+    Sorting makes the draws independent of the order in which the batch lists its types.
+    """
+    nodes = np.concatenate(ids)
+    order = np.argsort(nodes)
+    nodes = nodes[order]
+    distinct = np.ones(len(nodes), np.bool_)
+    distinct[1:] = nodes[1:] != nodes[:-1]
+    return nodes[distinct], np.concatenate(rows)[order[distinct]]
+
+
+def host_ids(ids: torch.Tensor) -> Array:
+    """``ids`` as a contiguous int64 array."""
+    return np.ascontiguousarray(ids.cpu().numpy(), np.int64)
