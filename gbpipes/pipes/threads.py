@@ -6,12 +6,16 @@ held and a worker stuck for ever. Here the consumer touches only a queue and bar
 
 from __future__ import annotations
 
+import _thread
 import os
 import queue
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
+
+_Queue = queue.SimpleQueue[Any]
+"""Jobs. Anything else tells the threads to end."""
 
 _this_thread = threading.local()
 
@@ -44,7 +48,7 @@ class Threads:
 
     def __init__(self, count: int) -> None:
         self._count, self._process = count, os.getpid()
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: _Queue = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._idle: list[None] = []
         # This also runs at exit, before a daemon thread could be cut off in the middle of native code.
@@ -65,9 +69,12 @@ class Threads:
             self._idle.pop()
         elif len(self._threads) < self._count:
             awaited_by = (*getattr(_this_thread, "awaited_by", ()), self._jobs)
-            name = f"gbpipes_{len(self._threads)}"
-            thread = threading.Thread(target=_serve, args=(self._jobs, self._idle, awaited_by), name=name, daemon=True)
-            thread.start()
+            owner = weakref.ref(self, self._jobs.put)  # in case Ctrl-C cuts _stop short
+            arguments = self._jobs, self._idle, awaited_by, owner
+            thread = threading.Thread(target=_serve, args=arguments, name=f"gbpipes_{len(self._threads)}", daemon=True)
+            starting = Job(thread.start)  # which takes such locks too, so it runs where no signal is handled
+            _thread.start_new_thread(_run, ([starting], []))
+            starting.result()
             self._threads.append(thread)
         return job
 
@@ -83,21 +90,27 @@ class Threads:
         self._stop()
 
 
-def _serve(jobs: queue.SimpleQueue[Job | None], idle: list[None], awaited_by: tuple[object, ...]) -> None:
+def _serve(jobs: _Queue, idle: list[None], awaited_by: tuple[object, ...], owner: object) -> None:
     _this_thread.awaited_by = awaited_by
-    while (job := jobs.get()) is not None:
-        try:
-            job._value = job._call()
-        except BaseException as error:
-            job._error = error
-        done, job._call = job._done, None
-        del job  # its batch must not outlive the consumer's use of it
-        idle.append(None)
-        done.release()
+    while isinstance((taken := [jobs.get()])[0], Job):
+        _run(taken, idle)
     jobs.put(None)  # for the next thread
 
 
-def _stop(jobs: queue.SimpleQueue[Job | None], threads: list[threading.Thread], process: int) -> None:
+def _run(taken: list[Job], idle: list[None]) -> None:
+    """Run the one job in ``taken``, and let go of it before the consumer can, so that its batch is freed at once."""
+    job = taken.pop()
+    try:
+        job._value = job._call()
+    except BaseException as error:
+        job._error = error
+    done, job._call = job._done, None
+    del job
+    idle.append(None)
+    done.release()
+
+
+def _stop(jobs: _Queue, threads: list[threading.Thread], process: int) -> None:
     if os.getpid() != process:
         return
     jobs.put(None)

@@ -1,0 +1,58 @@
+"""Jobs of several processes. Each checks many things, because starting one is costly: see ranks.py."""
+
+import json
+import multiprocessing
+import os
+import socket
+import statistics
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import gbpipes as gb
+from tests.features import ranks
+from tests.pipes.loading import ROOT
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a fork server")
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_reads_dealing_gradients_and_failures_across_ranks(world_size, tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([ranks.__name__, "torch._dynamo"])
+    arguments = [(rank, world_size, tmp_path) for rank in range(world_size)]
+    processes = [context.Process(target=ranks.check_everything, args=own, daemon=True) for own in arguments]
+    for process in processes:
+        process.start()
+    try:
+        for process in processes:
+            process.join(280)  # less than the timeouts that no check should reach
+        assert [process.exitcode for process in processes] == [0] * world_size
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        gb.ShardedFeature.split(torch.zeros(3))
+    with pytest.raises(ValueError, match="timeout"):
+        gb.ShardedFeature(torch.zeros(3), timeout=0)
+
+
+@pytest.mark.slow
+def test_ranks_under_torchrun_train_on_cora_as_well_as_one_process(data_dir, tmp_path):
+    def accuracy(world_size):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        launch = [f"--nproc-per-node={world_size}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        job = ["--module", ranks.__name__, data_dir / "cora" / "cora.npz", tmp_path / "scores.json"]
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": ranks.LOOPBACK, "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *launch, *job]
+        subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=1800)
+        return statistics.mean(json.loads((tmp_path / "scores.json").read_text()))
+
+    scores = [accuracy(world_size) for world_size in (1, 2, 3)]
+    print("mean test accuracy of 1, 2 and 3 ranks:", scores)
+    assert scores[0] > 0.78 and min(scores[1:]) > scores[0] - 0.015
