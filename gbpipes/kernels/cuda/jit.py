@@ -1,0 +1,66 @@
+"""The one place that says how GPU kernels are compiled and launched.
+
+Loops of unknown length are ``while`` loops, since Triton 3.6's interpreter cannot run ``range`` over a tensor
+with NumPy 2.4.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+
+from gbpipes._errors import BadValueError, describe
+from gbpipes.kernels import streams
+
+Pointer: TypeAlias = Any
+Tile: TypeAlias = Any
+
+BLOCK = 512
+"""Entries for each program of a kernel that treats them one by one."""
+
+helper = triton.jit
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile on first launch. Numbers are 64-bit, and no value of theirs causes another compilation."""
+    numbers = [name for name, annotation in function.__annotations__.items() if annotation == "tl.int64"]
+    return triton.jit(function, do_not_specialize=numbers)
+
+
+def launch(function: Any, device: torch.device, size: int, *args: Any, BLOCK: int = BLOCK, **constants: Any) -> None:
+    """Run a kernel over ``size`` entries, ``BLOCK`` to a program. It gets ``size`` as its first argument."""
+    for value in args:
+        if isinstance(value, torch.Tensor) and not streams.is_readable(value, device):
+            raise BadValueError(
+                f"A kernel on {device} cannot read {describe(value)} on {value.device}. Move the graph with all its "
+                "attributes, by graph.to(device) or graph.pin_memory_(), after adding the last of them."
+            )
+    if size:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            run(function, -(-size // BLOCK), size, *args, BLOCK=BLOCK, **constants)
+
+
+def run(function: Any, programs: int, *args: Any, **constants: Any) -> None:
+    """The launch itself."""
+    function[(programs,)](*args, **constants)
+
+
+def power_of_two(number: int) -> int:
+    """The least one that is at least ``number``."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
+@helper
+def entries(BLOCK: tl.constexpr) -> Tile:
+    """The numbers of this program's entries, as int64."""
+    return tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+
+
+@helper
+def note_fault(fault: Pointer, place: Tile, bad: Tile) -> None:
+    """Lower ``fault`` to the least int64 ``place`` that is ``bad``."""
+    tl.atomic_min(fault + tl.zeros_like(place), place, mask=bad, sem="relaxed")

@@ -1,0 +1,102 @@
+"""Sets of (source, destination) pairs, and removing the edges that they list."""
+
+from __future__ import annotations
+
+import torch
+import triton.language as tl
+
+from gbpipes.kernels.bounds import VACANT, current_bounds
+from gbpipes.kernels.cuda.gather import take_rows
+from gbpipes.kernels.cuda.jit import Pointer, entries, kernel, launch
+from gbpipes.kernels.cuda.relabel import columns_of
+from gbpipes.kernels.rules import bad_offsets
+
+
+@kernel
+def _search_pairs(
+    size: tl.int64,
+    sources: Pointer,
+    destinations: Pointer,
+    listed: tl.int64,
+    listed_sources: Pointer,
+    listed_destinations: Pointer,
+    out: Pointer,
+    BLOCK: tl.constexpr,
+) -> None:
+    i = entries(BLOCK)
+    source = tl.load(sources + i, i < size, 0).to(tl.int64)
+    destination = tl.load(destinations + i, i < size, 0).to(tl.int64)
+    low = tl.zeros_like(i)
+    high = tl.where(i < size, low + listed, low)
+    found = low != 0
+    while tl.max(high - low) > 0:
+        searching, middle = low < high, (low + high) >> 1
+        other_source = tl.load(listed_sources + middle, searching, 0)
+        other = tl.load(listed_destinations + middle, searching, 0)
+        found = found | (searching & (other == destination) & (other_source == source))
+        passed = searching & ((other < destination) | ((other == destination) & (other_source < source)))
+        low = tl.where(passed, middle + 1, low)
+        high = tl.where(passed, high, middle)
+    tl.store(out + i, found, i < size)
+
+
+def has_pairs(
+    sources: torch.Tensor, destinations: torch.Tensor, listed_sources: torch.Tensor, listed_destinations: torch.Tensor
+) -> torch.Tensor:
+    """For each pair, whether it is among the listed int64 ones."""
+    by_source, order = listed_sources.sort()
+    by_destination, order = listed_destinations[order].sort(stable=True)
+    found = torch.empty(len(sources), dtype=torch.uint8, device=sources.device)
+    listed = len(order), by_source[order], by_destination
+    launch(_search_pairs, found.device, len(found), sources.contiguous(), destinations.contiguous(), *listed, found)
+    return found.view(torch.bool)
+
+
+def count_before(chosen: torch.Tensor) -> torch.Tensor:
+    """For each entry and for the end, how many earlier entries are ``chosen``."""
+    return torch.nn.functional.pad(chosen.cumsum(0), (1, 0))
+
+
+def keep_rows(values: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
+    """``values[kept]``. Under fixed bounds the values are IDs, and as many vacant ones follow as were dropped."""
+    if current_bounds.get() is None:
+        return values[kept]
+    places = torch.where(kept, kept.cumsum(0) - 1, len(kept))
+    return values.new_full((len(kept) + 1,), VACANT).scatter_(0, places, values)[:-1]
+
+
+def find_edges(
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    rows: torch.Tensor | None,
+    columns: torch.Tensor,
+    sources: torch.Tensor,
+    destinations: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Find a layer's edges that run from a listed int64 source to its destination, in node IDs.
+
+    Without ``rows``, ``indices`` are node IDs. Returns the offsets that the layer has without those edges,
+    and their ascending positions. Under fixed bounds a mask stands for the positions.
+    """
+    exact = current_bounds.get() is None
+    if exact:
+        bad = ((indptr[:-1] < 0) | (indptr[1:] < indptr[:-1]) | (indptr[1:] > len(indices))).nonzero()
+        if len(bad):
+            raise bad_offsets(int(bad[0]))
+    if len(columns):
+        nodes = indices if rows is None else take_rows(rows, indices)
+        found = has_pairs(nodes, columns[columns_of(indptr, len(indices))], sources, destinations)
+    else:
+        found = torch.zeros_like(indices, dtype=torch.bool)
+    kept = (indptr - count_before(found)[indptr]).to(indptr.dtype)
+    return kept, found.nonzero().view(-1) if exact else found
+
+
+def delete_rows(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """``values`` without the rows at ``positions``, which `find_edges` found in as many edges."""
+    if positions.dtype == torch.bool:
+        return keep_rows(values, ~positions)
+    if not len(positions):
+        return values
+    kept = torch.ones(len(values), dtype=torch.bool, device=values.device)
+    return values[kept.index_fill_(0, positions.to(values.device), False)]

@@ -1,0 +1,43 @@
+"""Choosing edges from each column's range. A column's edges always come out in stored order."""
+
+from __future__ import annotations
+
+import torch
+
+from gbpipes.kernels.bounds import fault_word, first_fault
+from gbpipes.kernels.cuda.choose import Picked, choose
+from gbpipes.kernels.cuda.listed import pick_listed
+from gbpipes.kernels.cuda.pairs import count_before, keep_rows
+from gbpipes.kernels.cuda.relabel import columns_of
+from gbpipes.kernels.rules import Draw, Filters, bad_source
+
+
+def pick_edges(
+    ranges: torch.Tensor,
+    indices: torch.Tensor,
+    draw: Draw,
+    filters: Filters | None,
+    first: int,
+    count: int,
+    dtype: torch.dtype,
+) -> Picked:
+    """Sample each column. Returns offsets and edge positions, both of ``dtype``, and the edges' sources.
+
+    Sources must be among the ``count`` fused IDs from ``first``, and come back counted from there.
+    """
+    draw, filters = draw._replace(replace=draw.replace and draw.fanout > 0), filters or Filters()
+    filtered = filters.before is not None or filters.banned is not None
+    if filtered or (draw.labor and (draw.replace or draw.second_share)):
+        return pick_listed(ranges, indices, draw, filters, (first, count), dtype)
+    return choose(ranges.contiguous(), indices, draw, filters.weights, (first, count), dtype)
+
+
+def edges_within(picked: Picked, ranges: torch.Tensor, first: int, count: int) -> Picked:
+    """The part of a `pick_edges` result, with fused sources, that lies in the narrower ``ranges``."""
+    indptr, positions, sources = picked
+    starts, ends = ranges[:, columns_of(indptr, len(positions))]
+    kept = (positions >= starts) & (positions < ends)
+    fault, stray = fault_word(ranges.device), kept & ((sources < first) | (sources > first + count - 1))
+    if first_fault(fault.masked_fill_(stray.any(), 0)) is not None:
+        raise bad_source(int(positions[stray][0]), int(sources[stray][0]), first, count)
+    return count_before(kept)[indptr].to(indptr.dtype), keep_rows(positions, kept), keep_rows(sources - first, kept)
