@@ -1,4 +1,8 @@
 from gbpipes.datasets.base import Dataset, OnDiskTask, Task
+from gbpipes.datasets.builtin import BuiltinDataset
+from gbpipes.datasets.legacy import LegacyDataset
+from gbpipes.datasets.ondisk import OnDiskDataset
+from gbpipes.datasets.ondisk_preprocess import preprocess_ondisk_dataset
 from gbpipes.datasets.ondisk_schema import (
     OnDiskFeatureData,
     OnDiskFeatureDataDomain,
@@ -20,6 +24,7 @@ from gbpipes.graph.shared_memory import load_from_shared_memory
 
 __all__ = [
     "BasicFeatureStore",
+    "BuiltinDataset",
     "CPUCachedFeature",
     "CPUFeatureCache",
     "Dataset",
@@ -27,6 +32,8 @@ __all__ = [
     "Feature",
     "FeatureKey",
     "FeatureStore",
+    "LegacyDataset",
+    "OnDiskDataset",
     "OnDiskFeatureData",
     "OnDiskFeatureDataDomain",
     "OnDiskFeatureDataFormat",
@@ -44,5 +51,6 @@ __all__ = [
     "cpu_cached_feature",
     "load_from_shared_memory",
     "numpy_save_aligned",
+    "preprocess_ondisk_dataset",
     "wrap_with_cached_feature",
 ]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from gbpipes.batch.itemset import HeteroItemSet, ItemSet
+from gbpipes._types import by_type
+from gbpipes.batch.itemset import HeteroItemSet, ItemSet, ItemSetDict
 from gbpipes.features.base import FeatureStore
 
 
@@ -102,7 +103,12 @@ def all_nodes_of(graph: Any, name: str = "seeds") -> ItemSet | HeteroItemSet:
     def counted(count: int) -> ItemSet:
         return ItemSet(graph.indices.new_tensor(count, device="cpu"), names=name)
 
-    counts = graph.num_nodes
-    if isinstance(counts, dict):
-        return HeteroItemSet({node_type: counted(count) for node_type, count in counts.items()})
-    return counted(counts)
+    return item_set_of({node_type: counted(count) for node_type, count in by_type(graph.num_nodes).items()})
+
+
+def item_set_of(sets: dict[Any, ItemSet]) -> ItemSet | HeteroItemSet:
+    """The one untyped set, or the typed ones joined in the class that their dialect knows."""
+    if None in sets:
+        return sets[None]
+    is_final = any("seeds" in (items.names or ()) for items in sets.values())
+    return HeteroItemSet(sets) if is_final else ItemSetDict(sets)

@@ -14,6 +14,9 @@ _Reader = Callable[[str, Any], Any]
 
 
 class _Word(str, Enum):
+    def __repr__(self) -> str:
+        return repr(self.value)
+
     @classmethod
     def _read(cls, where: str, value: Any) -> Any:
         return cls(check_choice(where, value, tuple(member.value for member in cls)))
@@ -94,25 +97,15 @@ class _Record:
             value = default if value is None else value
             if value is _REQUIRED:
                 raise BadValueError(f"{where} needs the key {name!r}.")
-            setattr(self, name, None if value is None else read(f"{where}.{name}", value))
+            place = where + name if where.endswith(" ") else f"{where}.{name}"
+            setattr(self, name, None if value is None else read(place, value))
         self.extra_fields = {**(values.pop("extra_fields", None) or {}), **values}
-
-    def _to_yaml(self) -> dict[str, Any]:
-        def plain(value: Any) -> Any:
-            if isinstance(value, list):
-                return [plain(item) for item in value]
-            if isinstance(value, _Record):
-                return value._to_yaml()
-            return value.value if isinstance(value, Enum) else value
-
-        values = {name: getattr(self, name) for name in self._fields}
-        return {**{name: plain(value) for name, value in values.items() if value is not None}, **self.extra_fields}
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._to_yaml().items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
 class OnDiskTVTSetData(_Record):

@@ -134,6 +134,11 @@ def _checked_feature(feature: Any) -> Feature:
         raise BadTypeError(
             f"Only a gb.Feature can be cached, but got {describe(feature)}. Wrap a tensor in TorchBasedFeature."
         )
+    if getattr(feature, "_collective", False):
+        raise BadValueError(
+            f"Every rank must take part in each read of {describe(feature)}, so a cache, which would skip some, "
+            "cannot go before it. Cache the features that it is made from."
+        )
     return feature
 
 

@@ -1,0 +1,79 @@
+"""The datasets that DGL publishes in GraphBolt's layout."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import ClassVar
+
+from gbpipes._errors import BadValueError, UnknownNameError, describe
+from gbpipes.datasets.folder import BadFileError, PathLike, _locked, as_path
+from gbpipes.datasets.ondisk import OnDiskDataset
+
+_NAMES = (
+    *("cora", "ogbn-arxiv", "ogbn-products", "ogbn-mag", "ogbl-citation2", "ogbn-papers100M", "ogb-lsc-mag240m"),
+    *("igb-hom", "igb-hom-tiny", "igb-hom-small", "igb-hom-medium", "igb-hom-large"),
+    *("igb-het-tiny", "igb-het-small", "igb-het-medium"),
+)
+
+
+class BuiltinDataset(OnDiskDataset):
+    """One of DGL's published datasets, opened from ``root`` and downloaded if it is not there. Then call `load`.
+
+    The folder is ``root/name-seeds``, or ``root/name`` if only that exists. A download shows its progress and
+    resumes where it was cut off, and the folder appears only once it is whole.
+
+    Args:
+        name: ``cora``, ``ogbn-arxiv``, ``ogbn-products``, ``ogbn-mag``, ``ogbl-citation2``, ``ogbn-papers100M``,
+            ``ogb-lsc-mag240m``, ``igb-hom``, ``igb-hom-{tiny,small,medium,large}`` or ``igb-het-{tiny,small,medium}``.
+        root: The folder that holds datasets.
+        base_url: A mirror of DGL's server, to which ``<name>-seeds.zip`` is added.
+        sha256: The archive's checksum, to check a download against.
+    """
+
+    _base_url: ClassVar[str] = "https://data.dgl.ai/dataset/graphbolt/"
+    _all_datasets: ClassVar[list[str]] = [*_NAMES]
+
+    def __init__(
+        self, name: str, root: PathLike = "datasets", *, base_url: str | None = None, sha256: str | None = None
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise BadValueError(f"name must be a dataset's name, such as 'cora', but is {describe(name)}.")
+        parent = as_path("root", root)
+        final_name = name if "seeds" in name else name + "-seeds"
+        folder = next((parent / each for each in (final_name, name) if (parent / each).exists()), None)
+        if folder is None:
+            if not {name, final_name, name.removesuffix("-seeds")} & set(self._all_datasets):
+                raise UnknownNameError(
+                    f"There is no folder {parent / name}, and {name!r} is none of {', '.join(self._all_datasets)}."
+                )
+            folder = parent / final_name
+            parent.mkdir(parents=True, exist_ok=True)
+            with _locked(parent):
+                if not folder.exists():  # or else another process has fetched it meanwhile
+                    _fetch(f"{(base_url or self._base_url).rstrip('/')}/{final_name}.zip", folder, sha256)
+        super().__init__(folder, force_preprocess=False)
+
+
+def _fetch(url: str, folder: Path, sha256: str | None) -> None:
+    from gbpipes.datasets.download import check_sha256, download, unpack
+
+    archive, draft = folder.with_name(folder.name + ".zip"), folder.with_name(f".{folder.name}.draft")
+    downloading = not archive.exists()
+    if downloading:
+        download(url, archive)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    try:
+        if sha256 is not None:
+            check_sha256(archive, sha256)
+        unpack(archive, draft)
+        if not (draft / folder.name).is_dir():
+            raise BadFileError(f"{archive} holds no folder {folder.name!r}.")
+        (draft / folder.name).rename(folder)
+    except BadFileError as error:
+        raise BadFileError(f"{error} Delete it, and it is downloaded again.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    if downloading:
+        archive.unlink()
