@@ -1,3 +1,5 @@
+from gbpipes.shapes.dense import dense_adjacency
+from gbpipes.shapes.flat import FlatBatch
 from gbpipes.training.losses import (
     masked_binary_cross_entropy_with_logits,
     masked_cross_entropy,
@@ -8,7 +10,9 @@ from gbpipes.training.losses import (
 from gbpipes.training.reductions import MaskedBatchNorm, masked_mean, masked_pool
 
 __all__ = [
+    "FlatBatch",
     "MaskedBatchNorm",
+    "dense_adjacency",
     "masked_binary_cross_entropy_with_logits",
     "masked_cross_entropy",
     "masked_l1_loss",

@@ -83,6 +83,8 @@ def pad(batch: MiniBatch, used: Axes, sizes: FixedSizes, pad_values: Mapping[Any
     paths = sorted(padder.real, key=str)
     padder.changes["_padded_fields",] = tuple(paths)
     padder.changes["_real_rows",] = torch.tensor([padder.real[path] for path in paths], device=padder.device)
+    if pad_values:
+        padder.changes["_pad_values",] = tuple(pad_values.items())
     return replaced(batch, padder.changes)
 
 

@@ -6,6 +6,8 @@ threads beside each of the loader's.
 
 from __future__ import annotations
 
+import bisect
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,6 +48,13 @@ def prefix_mask(real: int, slots: int, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(mask)
 
 
+def count_real(mask: torch.Tensor) -> int:
+    """The length of a mask's prefix of real entries, which on the CPU a search finds at once."""
+    if not mask.is_cpu:
+        return int(mask.sum())
+    return bisect.bisect_left(mask.numpy(), True, key=operator.not_)
+
+
 def pad_csc(
     indptr: torch.Tensor, indices: torch.Tensor, edge_slots: int, column_slots: int, real_rows: int, row_slots: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -53,7 +62,7 @@ def pad_csc(
     edges, columns = indices.shape[0], indptr.shape[0] - 1
     spare_edges, spare_columns = edge_slots - edges, column_slots - columns
     ends = edges + np.arange(1, spare_columns + 1) * spare_edges // spare_columns
-    sources = np.resize(np.arange(real_rows, min(row_slots, real_rows + spare_edges)), spare_edges)
+    sources = real_rows + np.arange(spare_edges) % (row_slots - real_rows)
     if max(edge_slots, row_slots) >= 2**31:
         indptr, indices = indptr.long(), indices.long()
     return pad_rows(indptr, column_slots + 1, ends), pad_rows(indices, edge_slots, sources)

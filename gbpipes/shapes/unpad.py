@@ -23,7 +23,8 @@ def unpad(batch: MiniBatch) -> MiniBatch:
     for (path, key), count in zip(held["_padded_fields"], held["_real_rows"].tolist()):
         real.setdefault(path, {}).update({} if count == ABSENT else {key: count})
 
-    changes: dict[Path, Any] = {(name,): REMOVE for name in ("_real_rows", "_padded_fields", "input_nodes_mask")}
+    added = "_real_rows", "_padded_fields", "_pad_values", "input_nodes_mask"
+    changes: dict[Path, Any] = {(name,): REMOVE for name in added}
     for path, counts in real.items():
         values = by_type(value_at(batch, path))
         if values:

@@ -1,0 +1,136 @@
+"""The flat and dense forms, against counting edges one by one."""
+
+import collections
+
+import pytest
+import torch
+
+import gbpipes as gb
+from gbpipes.shapes import union
+from gbpipes.shapes.flat import to_flat
+from tests.shapes.pipelines import KINDS, ends, pipeline, signature, typed
+from tests.support import assert_same
+
+
+def name_of(key):
+    return key and ":".join(key)
+
+
+def listed(layer, key):
+    """(source, column, ID) for each edge of an unpadded layer."""
+    csc = typed(layer.sampled_csc)[key]
+    ids = typed(layer.original_edge_ids).get(key)
+    ids = [None] * len(csc.indices) if ids is None else ids.tolist()
+    return list(zip(csc.indices.tolist(), gb.expand_indptr(csc.indptr).tolist(), ids))
+
+
+def check_union(batch, flat):
+    for key, edges in typed(flat.edge_index).items():
+        expected = collections.Counter()
+        for layer in batch.sampled_subgraphs:
+            expected |= collections.Counter(listed(layer, name_of(key)))
+        ids = [None] * edges.shape[1] if flat.edge_ids is None else typed(flat.edge_ids)[key].tolist()
+        assert collections.Counter(zip(*edges.tolist(), ids)) == expected
+        assert edges.dtype == torch.int64 and edges[1].diff().ge(0).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"replace": True}, {"deduplicate": False}, {"fanouts": (-1, -1, -1)}])
+@pytest.mark.parametrize("typing", ["untyped", "typed"])
+@pytest.mark.parametrize("with_ids", [True, False])
+def test_an_edge_appears_as_often_as_in_the_layer_that_has_it_most(typing, options, with_ids, monkeypatch):
+    _, build = pipeline(typing, **options)
+    for batch in build():
+        for layer in () if with_ids else batch.sampled_subgraphs:
+            layer.original_edge_ids = None
+        flat = batch.to_flat()
+        check_union(batch, flat)
+        with monkeypatch.context() as patch:  # the path of GPUs and of the compiler
+            patch.setattr(union, "_is_compiling", lambda: True)
+            assert_same(batch.to_flat(), flat)
+
+
+@pytest.mark.parametrize(("typing", "task", "dialect"), KINDS)
+def test_the_padded_form_is_the_unpadded_one_and_then_padding_alone(typing, task, dialect, monkeypatch):
+    world, build = pipeline(typing, task, dialect)
+    shapes = []
+    for batch, padded in zip(world.fetched(build()), world.fetched(build().pad_to_fixed_size(pad_values={"w": -1}))):
+        plain, flat = batch.to_flat(), padded.to_flat()
+        shapes.append(signature(flat))
+        real_nodes = {key: int(mask.sum()) for key, mask in typed(flat.nodes_mask).items()}
+        for key, edges in typed(flat.edge_index).items():
+            mask, count = typed(flat.edges_mask)[key], typed(plain.edge_index)[key].shape[1]
+            assert torch.equal(mask, torch.arange(len(mask)) < count)
+            assert torch.equal(edges[:, :count], typed(plain.edge_index)[key])
+            for row, end in zip(edges[:, count:], ends(key)):
+                assert real_nodes[end] <= row.min() and row.max() < len(typed(flat.x)[end])
+            weights = world.w[name_of(key)][typed(flat.edge_ids)[key]]
+            assert torch.equal(typed(flat.edge_attr)[key], torch.where(mask[:, None], weights, -1))
+            assert torch.equal(typed(plain.edge_attr)[key], weights[:count])
+        for key, rows in typed(flat.compacted_seeds).items():
+            mask, seeds = typed(flat.seeds_mask)[key], typed(padded.seeds)[key]
+            for i, end in enumerate([key] if task == "nodes" else ends(key)):
+                column, ids = rows.view(len(rows), -1)[:, i], seeds.view(len(seeds), -1)[:, i]
+                assert torch.equal(typed(flat.node_ids)[end][column][mask].long(), ids[mask].long())
+                assert (column[~mask] >= real_nodes[end]).all()
+        with monkeypatch.context() as patch:
+            patch.setattr(union, "_is_compiling", lambda: True)
+            assert_same(padded.to_flat(), flat)
+    assert all(shape == shapes[0] for shape in shapes)
+
+
+def test_merging_by_pair_sorts_by_source():
+    _, build = pipeline()
+    for padded in build().pad_to_fixed_size():
+        batch = padded.unpad()
+        expected = sorted({edge[:2] for layer in batch.sampled_subgraphs for edge in listed(layer, None)})
+        flat = to_flat(padded, by_pair=True)
+        for edges in to_flat(batch, by_pair=True).edge_index, flat.edge_index[:, flat.edges_mask]:
+            assert list(zip(*edges.tolist())) == expected
+
+
+def test_isolated_seeds_have_no_edges():
+    graph = gb.from_edges(([0], [1]), 5)
+    pipe = gb.ItemSampler(gb.ItemSet(torch.tensor([3, 4]), names="seeds"), 2).sample_neighbor(graph, [2, 2])
+    assert next(iter(pipe)).to_flat().edge_index.shape == (2, 0)
+    for sizes in "auto", gb.FixedSizes([3, 3, 3], [0, 0]):
+        flat = next(iter(pipe.pad_to_fixed_size(sizes))).to_flat()
+        assert not flat.edges_mask.any() and (flat.edge_index >= 2).all()
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="sample_neighbor"):
+        gb.MiniBatch(seeds=torch.arange(3)).to_flat()
+    batch = next(iter(pipeline()[1]()))
+    with pytest.raises(ValueError, match="exactly one node feature"):
+        _ = batch.to_flat().x
+    with pytest.raises(TypeError, match="to_flat"):
+        gb.dense_adjacency(batch)
+    with pytest.raises(ValueError, match="vector over"):
+        gb.dense_adjacency(batch.to_flat(), torch.ones(1))
+    batch.sampled_subgraphs[0].sampled_csc.indices[0] = 10**6
+    with pytest.raises(ValueError, match="out of range"):
+        batch.to_flat()
+
+
+@pytest.mark.parametrize("typing", ["untyped", "typed"])
+def test_dense_matrices_hold_the_real_edges_alone(typing):
+    world, build = pipeline(typing)
+    for padded in world.fetched(build()).pad_to_fixed_size(pad_values={"w": float("nan")}):
+        batch = padded.unpad()
+        for i, layer in enumerate(padded.sampled_subgraphs):
+            weights = {key: padded.edge_features[i]["w" if key is None else (key, "w")][:, 0] for key in world.w}
+            counts, sums = gb.dense_adjacency(layer), gb.dense_adjacency(layer, world.spelled(weights), torch.float64)
+            for key in world.w:
+                source, destination = ends(key)
+                shape = len(typed(layer.columns_mask)[destination]), len(typed(layer.rows_mask)[source])
+                expected_counts, expected_sums = torch.zeros(shape), torch.zeros(shape, dtype=torch.float64)
+                for row, column, edge in listed(batch.sampled_subgraphs[i], key):
+                    expected_counts[column, row] += 1
+                    expected_sums[column, row] += world.w[key][edge, 0]
+                torch.testing.assert_close((typed(counts)[key], typed(sums)[key]), (expected_counts, expected_sums))
+        plain = batch.to_flat()
+        for key, matrix in typed(gb.dense_adjacency(padded.to_flat())).items():
+            expected = torch.zeros_like(matrix)
+            for row, column in typed(plain.edge_index)[key].T.tolist():
+                expected[column, row] += 1
+            assert torch.equal(matrix, expected)
