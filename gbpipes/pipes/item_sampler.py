@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
@@ -19,7 +20,7 @@ from gbpipes.kernels.cpu.random import permutation
 from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
 from gbpipes.pipes.base import Pipe, Stage
 from gbpipes.pipes.execution import Flow, Pass
-from gbpipes.pipes.minibatcher import collate, minibatcher_default
+from gbpipes.pipes.minibatcher import PlainColumns, collate, minibatcher_default
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
 
 Index = slice | torch.Tensor
@@ -112,9 +113,17 @@ class ItemSampler(Source):
     def _index_through(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
         length = len(self)
         order = self._order(epoch, len(self._item_set))
+        places = None if order is None else order.numpy()
+        plain = None if self._is_users else PlainColumns.of(self._item_set)
         for position in range(start + (worker - start) % workers, length, workers):
             ticket = Ticket(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
-            yield self._finish(self._take(_within(order, self._span(position))), ticket)
+            span = self._span(position)
+            if plain is None or span.start == span.stop:
+                yield self._finish(self._take(_within(order, span)), ticket)
+            else:
+                batch, ticket.items = plain.read(np.arange(span.start, span.stop) if places is None else places[span])
+                ticket.batch_size = self._batch_size
+                yield ticket, batch
 
     def _span(self, position: int) -> slice:
         """The places, in the epoch's order, of the items of this rank's batch at ``position``."""
@@ -126,9 +135,10 @@ class ItemSampler(Source):
     def _order(self, epoch: int, count: int) -> torch.Tensor | None:
         if not self._shuffle or not count:
             return None
-        window = self._window or count
-        runs = [self._shuffled(epoch, at, min(window, count - at)) + at for at in range(0, count, window)]
-        return runs[0] if len(runs) == 1 else torch.cat(runs)
+        window = self._window
+        if window is None:
+            return self._shuffled(epoch, 0, count)
+        return torch.cat([self._shuffled(epoch, at, min(window, count - at)) + at for at in range(0, count, window)])
 
     def _shuffled(self, epoch: int, first: int, count: int) -> torch.Tensor:
         return permutation(derive_key(self.seed, epoch, "shuffle", first), count)

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch.utils.data import default_collate
 
 from gbpipes._errors import gb_warning, import_extra
-from gbpipes._types import restore
+from gbpipes._types import TypeName, restore
+from gbpipes.batch.itemset import HeteroItemSet, ItemSet, _Counted
 from gbpipes.batch.links import pair_ends
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 
 _UNDERSTOOD = FIELDS | {"timestamp"}
+_NUMPY_IDS: dict[torch.dtype, Any] = {torch.int32: np.int32, torch.int64: np.int64}
+_WIDEST_ROW = 64  # bytes; wider rows gain from the kernel's prefetching
 
 
 def minibatcher_default(batch: Any, names: Sequence[str | None] | None) -> Any:
@@ -55,3 +59,55 @@ def collate(items: Any) -> Any:
     if any(base.__module__.startswith("dgl.") and "Graph" in base.__name__ for base in type(first).__mro__):
         return import_extra("dgl", "dgl").batch(items)
     return items
+
+
+class PlainColumns:
+    """The usual item set, of narrow CPU tensors, read through NumPy, whose calls cost far less than torch's.
+
+    Its batches equal those of `minibatcher_default`.
+    """
+
+    def __init__(self, sets: dict[TypeName, ItemSet]) -> None:
+        self._parts = []
+        first = 0
+        for key, items in sets.items():
+            columns = [c.numpy() if isinstance(c, torch.Tensor) else _NUMPY_IDS[c.dtype] for c in items._columns]
+            self._parts.append((key, first, first + len(items), list(zip(items.names, columns))))
+            first += len(items)
+
+    @classmethod
+    def of(cls, item_set: Any) -> PlainColumns | None:
+        """A reader of ``item_set``, if it is that simple."""
+        sets = item_set._itemsets if isinstance(item_set, HeteroItemSet) else {None: item_set}
+        if not all(type(items) is ItemSet and all(map(_is_plain, items._columns)) for items in sets.values()):
+            return None
+        return cls(sets) if item_set.names and _UNDERSTOOD - {"node_pairs"} >= set(item_set.names) else None
+
+    def read(self, index: npt.NDArray[Any]) -> tuple[MiniBatch, dict[TypeName, int]]:
+        """The batch of the items at ``index``, and their number by type."""
+        fields: dict[str, Any] = {}
+        counts = {}
+        for key, first, end, columns in self._parts:
+            own = index if len(self._parts) == 1 else index[(index >= first) & (index < end)] - first
+            if not len(own):
+                continue
+            counts[key] = len(own)
+            for name, column in columns:
+                rows = torch.from_numpy(column.take(own, 0) if isinstance(column, np.ndarray) else own.astype(column))
+                if key is None:
+                    fields[name] = rows
+                else:
+                    fields.setdefault(name, {})[key] = rows
+        return MiniBatch._of(**fields), counts
+
+
+def _is_plain(column: Any) -> bool:
+    if isinstance(column, _Counted):
+        return column.dtype in _NUMPY_IDS
+    if type(column) is not torch.Tensor:
+        return False
+    try:
+        array = column.numpy()
+    except (TypeError, RuntimeError):  # another device, a gradient, or a dtype that NumPy lacks
+        return False
+    return array.flags.c_contiguous and array[:1].nbytes <= _WIDEST_ROW

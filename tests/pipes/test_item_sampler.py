@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import gbpipes as gb
+from gbpipes.pipes.minibatcher import PlainColumns
 from tests.pipes.loading import items, seeds_of
-from tests.support import plain
+from tests.support import assert_same, plain
 
 
 class Unsized:
@@ -177,3 +178,30 @@ def test_a_used_up_generator_is_an_error_and_not_an_empty_epoch():
 def test_bad_arguments_are_refused(arguments, error, words):
     with pytest.raises(error, match=words):
         gb.ItemSampler(*arguments)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("typed", [False, True])
+def test_the_quick_reader_agrees_with_the_minibatcher(typed, shuffle):
+    def item_set(count):
+        rows = torch.arange(2 * count).view(count, 2)
+        return gb.ItemSet((torch.tensor(count).int(), rows.half(), rows[:, 0] > 4), ("seeds", "labels", "indexes"))
+
+    chosen = gb.HeteroItemSet({"a": item_set(7), "b": item_set(0), "c": item_set(4)}) if typed else item_set(11)
+    assert PlainColumns.of(chosen) is not None
+    quick, general = (
+        gb.ItemSampler(chosen, 3, minibatcher, shuffle=shuffle, seed=0)
+        for minibatcher in (None, lambda batch, names: gb.minibatcher_default(batch, names))
+    )
+    assert_same(list(quick), list(general))
+
+
+def test_columns_that_numpy_cannot_read_come_through():
+    columns = torch.arange(4).bfloat16(), torch.ones(4, requires_grad=True), torch.arange(8).view(2, 4).T
+    for column in columns:
+        assert_same([batch.labels for batch in gb.ItemSampler(gb.ItemSet(column, "labels"), 2)], column.split(2))
+
+
+def test_an_unnamed_column_is_left_out():
+    with pytest.warns(UserWarning, match="Column 1"):
+        assert plain(list(gb.ItemSampler(gb.ItemSet((2, 2), ("seeds", None)), 2))) == [{"seeds": [0, 1]}]
