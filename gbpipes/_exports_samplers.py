@@ -1,1 +1,3 @@
-__all__: list[str] = []
+from gbpipes.pipes.walks import RandomWalkNeighborSampler, RandomWalkSampler
+
+__all__ = ["RandomWalkNeighborSampler", "RandomWalkSampler"]

@@ -19,8 +19,12 @@ from gbpipes.kernels.rules import Draw, Filters
 from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides
 from gbpipes.sampling.exclusion import banned_edges, check_reverse_types, seed_edges
 from gbpipes.sampling.hop import attribute_filters, parse_fanouts
-from gbpipes.sampling.layers import Layout, sample_layers
-from gbpipes.sampling.seeds import find_seeds
+from gbpipes.sampling.induced import induced_layers
+from gbpipes.sampling.layers import Layers, Layout, sample_layers
+from gbpipes.sampling.reverse import reversed_graph, reversed_pairs
+from gbpipes.sampling.seeds import Seeds, find_seeds
+
+_ALL_EDGES = Draw(-1, False, 0, 0)
 
 
 class NeighborSampler(SubgraphSampler):
@@ -47,6 +51,10 @@ class NeighborSampler(SubgraphSampler):
         exclude_seed_edges: Sample as if the seed links were not in the graph, so that their ends keep their
             full fanout.
         include_reverse_edges, reverse_etypes_mapping: With ``exclude_seed_edges``, as in the function of that name.
+        direction: ``"out"`` samples each node's out-edges, from a reversed copy of the graph. Layers still run
+            from neighbours to seeds, so ``a:r:b`` is called ``b:rev_r:a`` in them. Edge IDs are the graph's own.
+        induced: Keep the sampled nodes, and give the layers every eligible edge among them. Each layer then has
+            all nodes as rows, and all but the last as columns too. A fanout of 0 adds a layer but no nodes.
     """
 
     _labor = False
@@ -76,6 +84,8 @@ class NeighborSampler(SubgraphSampler):
         exclude_seed_edges: bool = False,
         include_reverse_edges: bool = False,
         reverse_etypes_mapping: Mapping[str, str] | None = None,
+        direction: str = "in",
+        induced: bool = False,
     ) -> None:
         if cooperative:
             raise NotImplementedError("Cooperative sampling across GPUs is not supported. Leave cooperative off.")
@@ -92,12 +102,24 @@ class NeighborSampler(SubgraphSampler):
         self.reverse_etypes_mapping = reverse_etypes_mapping
         if (include_reverse_edges or reverse_etypes_mapping) and not exclude_seed_edges:
             raise BadValueError("Reverse edges are excluded only with exclude_seed_edges=True. Pass that too.")
+        if not isinstance(reverse_etypes_mapping, (Mapping, type(None))):
+            raise BadTypeError(f"reverse_etypes_mapping must be a dict, but is {describe(reverse_etypes_mapping)}.")
         check_reverse_types(reverse_etypes_mapping, graph._schema.edges)
         self._choose_method(overlap_fetch if callable(overlap_fetch) else sampler)
         self._filters()  # refuses a bad attribute now
+        self.induced = check_flag("induced", induced)
+        if induced and not (deduplicate and self.fanouts):
+            raise BadValueError(
+                "induced=True needs at least one layer, and nodes that are merged: deduplicate=True, "
+                "or in a temporal sampler disjoint=True."
+            )
+        self.direction = check_choice("direction", direction, ("in", "out"))
+        if direction == "out":
+            self.graph = reversed_graph(graph, [prob_name, self.edge_timestamp_attr_name])
+        self._ids_are_positions = not graph._has_edge_ids and (len(graph._schema.edges) > 1 or graph._edge_order_lost)
         self._warned: set[TypeName] = set()
         self._customised = overrides(self, "sample_subgraphs") or overrides(self, "sampling_stages")
-        staged = (graph, fanouts, replace, prob_name, deduplicate, self.sampler)
+        staged = (self.graph, fanouts, replace, prob_name, deduplicate, self.sampler)
         super().__init__(datapipe, *(staged if overrides(self, "sampling_stages") else ()))
 
     def _choose_method(self, sampler: Any) -> None:
@@ -108,6 +130,11 @@ class NeighborSampler(SubgraphSampler):
             )
         if sampler is not None:
             self._labor = sampler == self.graph.sample_layer_neighbors
+
+    @property
+    def _bounded_by_fanouts(self) -> bool:
+        """Whether the fanouts and the graph's degrees bound the size of a batch."""
+        return not (self._customised or self.induced)
 
     @property
     def sampler(self) -> Any:
@@ -132,16 +159,31 @@ class NeighborSampler(SubgraphSampler):
         seeds = find_seeds(batch, graph, self.disjoint)
         filters = self._filters()
         if self.excludes_seed_edges:
-            banned = banned_edges(graph, seed_edges(batch, self.include_reverse_edges, self.reverse_etypes_mapping))
+            links = seed_edges(batch, self.include_reverse_edges, self.reverse_etypes_mapping)
+            banned = banned_edges(graph, reversed_pairs(links) if self.direction == "out" else links)
             filters = (filters or Filters())._replace(banned=banned)
         if graph._schema.typed:
             self._note_dead_ends(seeds.nodes, ticket)
-        draw, layout = self._draw(ticket), self._layout(batch)
-        layers = sample_layers(graph, seeds, self.fanouts, draw, layout, filters, self.window, self.layer_dependency)
+        layers = self._layers(seeds, self._draw(ticket), self._layout(batch), filters)
         batch = batch._with(**seeds.fields, sampled_subgraphs=layers.subgraphs, input_nodes=restore(layers.rows))
         if self.disjoint and layers.owners is not None:
             vars(batch)["owners"] = restore(layers.owners)
         return batch
+
+    def _layers(self, seeds: Seeds, draw: Draw, layout: Layout, filters: Filters | None) -> Layers:
+        graph, window = self.graph, self.window
+        layers = sample_layers(graph, seeds, self.fanouts, draw, layout, filters, window, self.layer_dependency)
+        if self.induced:
+            everyone = seeds._replace(nodes=layers.rows, owners=layers.owners)
+            (hop,) = sample_layers(graph, everyone, [(-1,)], _ALL_EDGES, layout, filters, window).subgraphs
+            columns = by_type(layers.subgraphs[-1].original_column_node_ids)
+            layers = layers._replace(subgraphs=induced_layers(hop, columns, len(self.fanouts)))
+        if self.direction == "out":
+            for layer in layers.subgraphs:
+                layer._out_edges = True
+                if self._ids_are_positions:
+                    layer._ids_are_positions = True
+        return layers
 
     def _layout(self, batch: MiniBatch) -> Layout:
         timed = self.node_timestamp_attr_name is not None or self.edge_timestamp_attr_name is not None
@@ -175,7 +217,7 @@ class NeighborSampler(SubgraphSampler):
         if name not in self._warned and self.fanouts:
             self._warned.add(name)
             gb_warning(
-                f"The node type {name!r} has no in-edges, so its seeds get no neighbours. "
+                f"The node type {name!r} has no {self.direction}-edges, so its seeds get no neighbours. "
                 "Add reverse edge types, as from_edges(..., undirected=True) does."
             )
 
@@ -277,7 +319,7 @@ class InSubgraphSampler(NeighborSampler):
         super().__init__(datapipe, graph, [-1])
 
     def _draw(self, ticket: Ticket) -> Draw:
-        return Draw(-1, False, 0, 0)
+        return _ALL_EDGES
 
     def _layout(self, batch: MiniBatch) -> Layout:
         return super()._layout(batch)._replace(positions_as_ids=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,11 @@ class Reversed(NamedTuple):
 def reversed_name(edge_type: TypeName) -> TypeName:
     """``b:rev_r:a`` for ``a:r:b``."""
     return None if edge_type is None else reverse_type(edge_type)
+
+
+def reversed_pairs(pairs: Mapping[TypeName, tuple[Any, Any]]) -> dict[TypeName, tuple[Any, Any]]:
+    """``(sources, destinations)`` by type, as they are spelled in the reversed graph."""
+    return {reversed_name(name): (ends[1], ends[0]) for name, ends in pairs.items()}
 
 
 def on_host(graph: FusedCSCSamplingGraph) -> FusedCSCSamplingGraph:

@@ -97,6 +97,20 @@ class SamplingForms(Forms):
 
         return InSubgraphSampler(self, graph)
 
+    def sample_random_walk(self, graph: FusedCSCSamplingGraph, length: int, num_walks: int = 1, **options: Any) -> Pipe:
+        """Add a `RandomWalkSampler`."""
+        from gbpipes.pipes.walks import RandomWalkSampler
+
+        return RandomWalkSampler(self, graph, length, num_walks, **options)
+
+    def sample_random_walk_neighbor(
+        self, graph: FusedCSCSamplingGraph, fanouts: Any, num_walks: int = 10, num_traversals: int = 2, **options: Any
+    ) -> Pipe:
+        """Add a `RandomWalkNeighborSampler`."""
+        from gbpipes.pipes.walks import RandomWalkNeighborSampler
+
+        return RandomWalkNeighborSampler(self, graph, fanouts, num_walks, num_traversals, **options)
+
     def sample_subgraph(self, *args: Any, **kwargs: Any) -> Pipe:
         """Add a `SubgraphSampler`."""
         from gbpipes.pipes.subgraph_sampler import SubgraphSampler
