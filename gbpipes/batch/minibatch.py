@@ -44,7 +44,7 @@ class MiniBatch(Record):
             are then derived from these and from their ``compacted_`` forms.
     """
 
-    _static = ("_padded_fields",)
+    _static = ("_padded_fields", "_pad_values")
 
     labels: Any = None
     seeds: Any = None
@@ -117,7 +117,7 @@ class MiniBatch(Record):
             seeds = ("seed_nodes",) if self.labels is None else ()
         else:
             return None
-        return [*seeds, *(name for name in _SHARED if name != "input_nodes"), *_MASKS, *extra]
+        return [*seeds, *(name for name in _SHARED if name != "input_nodes"), *_MASKS, "_real_rows", *extra]
 
     def unpad(self) -> MiniBatch:
         """The batch exactly as it was before `FixedSizePadder`, with the features fetched since."""
@@ -145,13 +145,19 @@ class MiniBatch(Record):
         return to_blocks(self, reuse)
 
     def to_pyg_data(self) -> Any:
-        """The union of the layers as a PyG ``Data``, or ``HeteroData`` if typed."""
+        """The union of the layers as a PyG ``Data``, or ``HeteroData`` if typed.
+
+        ``edge_index`` has each pair of ``input_nodes`` once, sorted by source and then destination; `to_flat` keeps
+        parallel edges apart. A type's only feature becomes ``x`` or ``edge_attr``, and several keep their names.
+        There are also ``n_id``, ``e_id``, ``y`` and ``batch_size``; for links ``edge_label_index`` and ``edge_label``;
+        and after padding ``nodes_mask``, ``edges_mask`` and ``seeds_mask``.
+        """
         from gbpipes.interop.pyg import to_pyg_data
 
         return to_pyg_data(self)
 
     def to_flat(self) -> Any:
-        """The union of the layers as one graph, for models of the form ``model(x, edge_index)``."""
+        """The union of the layers as one `FlatBatch`, for models of the form ``model(x, edge_index)``."""
         from gbpipes.shapes.flat import to_flat
 
         return to_flat(self)

@@ -48,7 +48,10 @@ def sample_once(
     frontier = with_every_type(graph, frontier, graph.indices.dtype)
     picked = sample_hop(graph, frontier, parse_fanouts(graph, fanouts), draw, eligible)
     edges = {name: CSCFormatBase._of(indptr=chosen.indptr, indices=chosen.sources) for name, chosen in picked.items()}
-    return SampledSubgraphImpl._of(sampled_csc=restore(edges), original_edge_ids=restore(edge_ids_at(graph, picked)))
+    layer = SampledSubgraphImpl._of(sampled_csc=restore(edges), original_edge_ids=restore(edge_ids_at(graph, picked)))
+    if not graph._has_edge_ids and (len(graph._schema.edges) > 1 or graph._edge_order_lost):
+        layer._ids_are_positions = True
+    return layer
 
 
 def plain_draw(replace: bool) -> Draw:
