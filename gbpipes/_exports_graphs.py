@@ -7,7 +7,6 @@ from gbpipes.pipes.packed_generator import PackedBatchGenerator
 from gbpipes.pipes.packed_sampler import DistributedPackedSampler, PackedSampler
 from gbpipes.pipes.packer import GraphPacker
 from gbpipes.shapes.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy
-from gbpipes.shapes.overflow import GraphStats
 
 __all__ = [
     "DistributedPackedSampler",
@@ -18,7 +17,6 @@ __all__ = [
     "GraphBatch",
     "GraphPacker",
     "GraphSet",
-    "GraphStats",
     "OverSizeStrategy",
     "PackedBatchGenerator",
     "PackedSampler",

@@ -31,7 +31,7 @@ def save_columns(columns: Columns, folder: PathLike) -> None:
                 text = json.dumps(objects)
             except (TypeError, ValueError) as error:
                 raise BadTypeError(
-                    f"{name!r} is neither a tensor nor JSON data, so it cannot be saved ({error}). Convert or exclude it."
+                    f"{name!r} cannot be saved: it is neither a tensor nor JSON data ({error}). Convert or exclude it."
                 ) from None
             writer.add(f"objects/{number}/{name}", np.frombuffer(text.encode(), np.uint8))
 

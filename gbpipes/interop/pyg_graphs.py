@@ -116,8 +116,12 @@ def _kind(data: Any, store: Any, key: Key, value: Any, nodes: dict[TypeName, int
     )
 
 
-def to_pyg_batch(batch: GraphBatch, base: type | None = None, omit: Collection[str] = ()) -> Any:
-    """See `GraphBatch.to_pyg`. The result is also a ``base``, and lacks the attributes in ``omit``."""
+def to_pyg_batch(
+    batch: GraphBatch, base: type | None = None, omit: Collection[str] = (), follow: Collection[str] = ()
+) -> Any:
+    """See `GraphBatch.to_pyg`. The result is also a ``base``, lacks the attributes in ``omit``, and has
+    PyG's ``follow_batch`` vectors for those in ``follow``.
+    """
     if batch.graph_ids.ndim > 1:
         raise BadValueError("A PyG Batch is one graph, but this is a stack of packs. Convert each of batch.unstack().")
     is_typed = isinstance(batch.ptr, dict)
@@ -137,6 +141,9 @@ def to_pyg_batch(batch: GraphBatch, base: type | None = None, omit: Collection[s
             if ptr is not None:
                 (slices if key is None else slices.setdefault(key, {}))[name] = ptr
                 (shifts if key is None else shifts.setdefault(key, {}))[name] = shift
+                if name in follow and isinstance(value, torch.Tensor):
+                    put(owner, f"{name}_batch", torch.repeat_interleave(ptr.diff()))
+                    put(owner, f"{name}_ptr", ptr.clone())
 
     counted_by: set[TypeName] = set()
     for field, tensor in batch._tensors():

@@ -7,17 +7,20 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, describe
 from gbpipes.batch.graph_batch import GraphBatch, columns_of
-from gbpipes.batch.graph_columns import Columns
+from gbpipes.batch.graph_columns import EDGE, Columns
 from gbpipes.batch.graph_set import GraphSet
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.pipes.base import Pipe
 from gbpipes.pipes.execution import Pass
 from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.pipes.source import CALIBRATION_BATCHES
+from gbpipes.shapes.graph_padding import Padding, padding_for
+from gbpipes.shapes.options import FixedSizeOptions
 
 
 def sampler_of_graphs(pipe: Pipe) -> ItemSampler | None:
@@ -25,7 +28,8 @@ def sampler_of_graphs(pipe: Pipe) -> ItemSampler | None:
     source, stages = pipe._plan()
     if not isinstance(source, ItemSampler) or not isinstance(source._item_set, GraphSet):
         return None
-    return None if any(part._is_users or hasattr(part, "sizes") for part in (source, *stages)) else source
+    may_resize = any(part._is_users or hasattr(part, "on_overflow") for part in (source, *stages))
+    return None if may_resize else source
 
 
 def graphs_in(batch: Any) -> tuple[Columns, torch.device]:
@@ -45,3 +49,16 @@ def sample_of_graphs(pipe: Pipe) -> Iterator[tuple[Columns, torch.device]]:
     with contextlib.closing(pipe._flow(Pass(calibrating=True))) as flow:
         for _, batch in itertools.islice(flow, 2 * CALIBRATION_BATCHES):
             yield graphs_in(batch)
+
+
+def padding_for_stream(pipe: Pipe, options: FixedSizeOptions) -> Padding | None:
+    """``options`` with an edge limit that suits the graphs of ``pipe``, or ``None`` if it has none."""
+    sampler = sampler_of_graphs(pipe)
+    if sampler is not None:
+        return padding_for(options, sampler._item_set._columns, sampler._item_set._sizes())
+    first, sizes = None, []
+    for columns, _ in sample_of_graphs(pipe):
+        first = columns if first is None else first
+        headroom = [2 if level == EDGE else 1 for level, _ in columns.offsets]  # for graphs not seen
+        sizes.append(columns.sizes() * headroom)
+    return None if first is None else padding_for(options, first, np.concatenate(sizes))

@@ -18,9 +18,10 @@ from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
 from gbpipes.pipes.execution import Flow, Pass
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source
 from gbpipes.shapes.collate import collate, select
-from gbpipes.shapes.graph_padding import Padding
+from gbpipes.shapes.graph_padding import padding_for
 from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, check_options
-from gbpipes.shapes.overflow import GraphStats, make_fit, policy_of, too_large
+from gbpipes.shapes.overflow import Tally, count_batch, make_fit, policy_of, too_large
+from gbpipes.shapes.stats import PaddingStats
 
 
 class _Plan(NamedTuple):
@@ -49,7 +50,7 @@ class PackedSampler(Source):
 
     Attributes:
         sizes: ``options``, with every limit filled in.
-        stats: `GraphStats`.
+        stats: A `PaddingStats`.
 
     >>> graphs = GraphSet.from_arrays(num_nodes=[4, 5, 2, 1])
     >>> [pack.graph_ids.tolist() for pack in PackedSampler(graphs, FixedSizeOptions(7, num_graphs=3))]
@@ -73,9 +74,8 @@ class PackedSampler(Source):
         self.packs_per_step = None if packs_per_step is None else check_int("packs_per_step", packs_per_step, 1)
         self._policy = policy_of(on_overflow)
         self._counts = graph_set._sizes()
-        self._padding = Padding(check_options("options", options), graph_set._axes, self._counts)
-        self._padding.check_attributes(graph_set._columns)
-        self.sizes, self.stats = self._padding.options, GraphStats()
+        self._padding = padding_for(check_options("options", options), graph_set._columns, self._counts)
+        self.sizes, self.stats = self._padding.options, PaddingStats()
 
         self._is_too_large = (self._counts > self._padding.room).any(1)
         too_many = np.flatnonzero(self._is_too_large)
@@ -85,7 +85,7 @@ class PackedSampler(Source):
         self._skipped = len(too_many) if self._policy.name == "skip" else 0
         if not self._skipped:
             for graph in too_many:
-                self._counts[graph] = [*self._fitted(graph, GraphStats()).rows.values()]
+                self._counts[graph] = [*self._fitted(graph, Tally()).rows.values()]
         self._latest: tuple[Any, _Plan] | None = None
         super().__init__(seed_or_fresh(seed))
 
@@ -112,42 +112,43 @@ class PackedSampler(Source):
         if run.calibrating:
             plan = self._plan_of(-1)
             steps = range(min(CALIBRATION_BATCHES, self._steps(plan)))
-            return ((Ticket(self.seed, -1, i, calibrating=True), self._step(plan, i, GraphStats())) for i in steps)
+            return ((Ticket(self.seed, -1, i, calibrating=True), self._step(plan, i, Tally())) for i in steps)
         return self._epoch(self._take_epoch(run), run.cursor or 0, *run.shard or (0, 1))
 
     def _epoch(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
         plan = self._plan_of(epoch)
         length = self._steps(plan)
         if start == worker == self.rank == 0:
-            self.stats._add(GraphStats(overflows=self._skipped, skipped_graphs=self._skipped))
+            self.stats._add(overflows=self._skipped, skipped_graphs=self._skipped)
         for position in range(start + (worker - start) % workers, length, workers):
             ticket = Ticket(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
-            stats = GraphStats()
-            ticket.on_delivery.append(functools.partial(self.stats._add, stats))
-            yield ticket, self._step(plan, position * self.world_size + self.rank, stats)
+            tally = Tally()
+            step = self._step(plan, position * self.world_size + self.rank, tally)
+            ticket.on_delivery.append(functools.partial(self.stats._add, **tally))
+            yield ticket, step
 
-    def _step(self, plan: _Plan, number: int, stats: GraphStats) -> GraphBatch:
+    def _step(self, plan: _Plan, number: int, tally: Tally) -> GraphBatch:
         if self.packs_per_step is None:
-            return self._pack(plan, number, stats)
-        return stack([self._pack(plan, number * self.packs_per_step + k, stats) for k in range(self.packs_per_step)])
+            return self._pack(plan, number, tally)
+        return stack([self._pack(plan, number * self.packs_per_step + k, tally) for k in range(self.packs_per_step)])
 
-    def _pack(self, plan: _Plan, number: int, stats: GraphStats) -> GraphBatch:
+    def _pack(self, plan: _Plan, number: int, tally: Tally) -> GraphBatch:
         graphs = plan.graphs[:0]
         if number < len(plan.order):
             pack = plan.order[number]
             graphs = plan.graphs[plan.bounds[pack] : plan.bounds[pack + 1]]
-        stats._count_batch(self._counts.take(graphs, 0).sum(0).tolist(), self._padding)
+        count_batch(self._counts.take(graphs, 0).sum(0).tolist(), self._padding, tally)
         if self._policy.trims and self._is_too_large[graphs].any():
-            return collate(concatenate([self._fitted(graph, stats) for graph in graphs]), None, self._padding)
+            return collate(concatenate([self._fitted(graph, tally) for graph in graphs]), None, self._padding)
         return self.graph_set._take(graphs, self._padding)
 
-    def _fitted(self, graph: int, stats: GraphStats) -> Any:
+    def _fitted(self, graph: int, tally: Tally) -> Any:
         """The columns of one graph, trimmed if it is too large."""
         position = np.array([graph])
         columns = select(self.graph_set._columns, self.graph_set._stored(position), position)
         if not self._is_too_large[graph]:
             return columns
-        return make_fit(columns, self._padding, self._policy, f"Graph {graph}", stats)
+        return make_fit(columns, self._padding, self._policy, f"Graph {graph}", tally)
 
     def _describe(self) -> dict[str, Any]:
         return {
@@ -155,7 +156,7 @@ class PackedSampler(Source):
             "packs_per_step": self.packs_per_step,
             "limits": [*self._padding.limits.values()],
             "rows": self._counts.sum(0).tolist(),
-            "on_overflow": " ".join([self._policy.name, *self._policy.trims]),
+            "on_overflow": str(self._policy),
         }
 
 

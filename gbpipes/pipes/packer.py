@@ -11,22 +11,22 @@ import itertools
 from collections.abc import Generator, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from gbpipes._errors import BadValueError, check_flag, check_int, gb_warning
 from gbpipes.batch.graph_batch import GraphBatch, on_device, stack
-from gbpipes.batch.graph_columns import EDGE, Columns, check_alike, concatenate
+from gbpipes.batch.graph_columns import Columns, check_alike, concatenate
 from gbpipes.kernels.cpu.packing import fill_in_order
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes.base import Pipe, as_pipe
 from gbpipes.pipes.execution import Flow, Pass, close
-from gbpipes.pipes.graph_sources import graphs_in, sample_of_graphs, sampler_of_graphs
+from gbpipes.pipes.graph_sources import graphs_in, padding_for_stream, sample_of_graphs
 from gbpipes.shapes.collate import collate
-from gbpipes.shapes.graph_padding import Padding
+from gbpipes.shapes.graph_padding import Padding, padding_for
 from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, check_options
-from gbpipes.shapes.overflow import GraphStats, make_fit, policy_of
+from gbpipes.shapes.overflow import Tally, count_batch, make_fit, policy_of
+from gbpipes.shapes.stats import PaddingStats
 
 _PATIENCE = datetime.timedelta(minutes=5)
 
@@ -42,7 +42,7 @@ class _Reader:
     ticket: Ticket | None = None
     graphs: Columns | None = None
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
-    stats: GraphStats = dataclasses.field(default_factory=GraphStats)
+    tally: Tally = dataclasses.field(default_factory=Tally)
     """Since the last step."""
 
 
@@ -62,7 +62,7 @@ class GraphPacker(Pipe):
 
     Attributes:
         sizes: ``options``, with every limit filled in once a pass has begun.
-        stats: `GraphStats`.
+        stats: A `PaddingStats`.
 
     >>> from gbpipes import GraphSet, ItemSampler
     >>> pipe = ItemSampler(GraphSet.from_arrays(num_nodes=[4, 5, 1, 2]), 3).pack(FixedSizeOptions(7, num_graphs=3))
@@ -80,7 +80,7 @@ class GraphPacker(Pipe):
         even_steps: bool = False,
     ) -> None:
         self.datapipe = as_pipe(datapipe)
-        self.sizes, self.stats = copy.deepcopy(check_options("options", options)), GraphStats()
+        self.sizes, self.stats = copy.deepcopy(check_options("options", options)), PaddingStats()
         self.packs_per_step = None if packs_per_step is None else check_int("packs_per_step", packs_per_step, 1)
         self.even_steps = check_flag("even_steps", even_steps)
         self._policy = policy_of(on_overflow)
@@ -111,12 +111,11 @@ class GraphPacker(Pipe):
         return self.even_steps or super()._stays_on_caller
 
     def _describe(self) -> dict[str, Any]:
-        policy = " ".join([self._policy.name, *self._policy.trims])
-        return {**super()._describe(), "limits": self._given_limits, "on_overflow": policy}
+        return {**super()._describe(), "limits": self._given_limits, "on_overflow": str(self._policy)}
 
     def _emit(self, run: Pass) -> Flow:
         if self._padding is None and self.sizes.num_edges is None:
-            self._derive_edge_limits()
+            self._use(padding_for_stream(self.datapipe, self.sizes))
         position, cursor, used = run.cursor or (0, None, 0)
         flow = self.datapipe._flow(dataclasses.replace(run, cursor=cursor))
         source: Any = [part for part in self.datapipe._upstream() if part._is_source][-1]
@@ -124,20 +123,15 @@ class GraphPacker(Pipe):
         blank = Ticket(source.seed, epoch, 0, None, source.rank, source.world_size, calibrating=run.calibrating)
         return self._steps(flow, _Reader(cursor, used), blank, position)
 
-    def _derive_edge_limits(self) -> None:
-        sampler = sampler_of_graphs(self.datapipe)
-        if sampler is not None:
-            self._settle(sampler._item_set._columns, sampler._item_set._sizes())
-        elif sample := [columns for columns, _ in sample_of_graphs(self.datapipe)]:
-            headroom = [2 if level == EDGE else 1 for level, _ in sample[0].offsets]  # for graphs not seen
-            self._settle(sample[0], np.concatenate([columns.sizes() for columns in sample]) * headroom)
-
-    def _settle(self, columns: Columns, sizes: Any = None) -> Padding:
-        if self._padding is None:
-            padding = Padding(self.sizes, [*columns.offsets], columns.sizes() if sizes is None else sizes)
-            padding.check_attributes(columns)
+    def _use(self, padding: Padding | None) -> None:
+        if padding is not None:
             self._padding, self.sizes = padding, padding.options
-        return self._padding
+
+    def _settle(self, columns: Columns) -> Padding:
+        padding = self._padding or padding_for(self.sizes, columns)
+        if self._padding is None:
+            self._use(padding)
+        return padding
 
     def _steps(self, flow: Flow, reader: _Reader, blank: Ticket, start: int) -> Flow:
         count = self.packs_per_step or 1
@@ -152,13 +146,13 @@ class GraphPacker(Pipe):
                     ticket.cursor = [position + 1, reader.cursor, reader.used]
                     ticket.draws = {} if reader.ticket is None else dict(reader.ticket.draws)
                     if not blank.calibrating:
-                        ticket.on_delivery.append(functools.partial(self.stats._add, reader.stats))
-                    reader.stats = GraphStats()
+                        ticket.on_delivery.append(functools.partial(self.stats._add, **reader.tally))
+                    reader.tally = Tally()
                     yield ticket, on_device(step[0] if self.packs_per_step is None else stack(step), reader.device)
             finally:
                 close(flow)
         if not blank.calibrating:
-            self.stats._add(reader.stats)  # graphs that were skipped after the last pack
+            self.stats._add(**reader.tally)  # graphs that were skipped after the last pack
 
     def _packs(self, flow: Flow, reader: _Reader) -> Generator[GraphBatch, None, None]:
         """Whenever this yields, ``reader`` is at the first graph that is in no pack."""
@@ -177,21 +171,21 @@ class GraphPacker(Pipe):
                     continue
                 is_too_large = (sizes[stop] > padding.room).any()
                 if pieces and not (is_too_large and self._policy.name == "skip"):
-                    yield self._pack(pieces, padding, reader.stats)
+                    yield self._pack(pieces, padding, reader.tally)
                     pieces, room = [], padding.room
                 if is_too_large:
                     what = f"Graph {columns.graph_ids[stop]}"
-                    fitted = make_fit(columns.part(stop, stop + 1), padding, self._policy, what, reader.stats)
+                    fitted = make_fit(columns.part(stop, stop + 1), padding, self._policy, what, reader.tally)
                     if fitted is not None:
                         pieces, room = [fitted], room - fitted.sizes()[0]
                     reader.used += 1
             reader.cursor, reader.used = reader.ticket.cursor, 0
         if pieces:
-            yield self._pack(pieces, padding, reader.stats)
+            yield self._pack(pieces, padding, reader.tally)
 
-    def _pack(self, pieces: list[Columns], padding: Padding, stats: GraphStats) -> GraphBatch:
+    def _pack(self, pieces: list[Columns], padding: Padding, tally: Tally) -> GraphBatch:
         columns = concatenate(pieces)
-        stats._count_batch(columns.rows.values(), padding)
+        count_batch(columns.rows.values(), padding, tally)
         return collate(columns, None, padding)
 
     def _empty_pack(self, reader: _Reader) -> GraphBatch:
@@ -199,7 +193,7 @@ class GraphPacker(Pipe):
             reader.graphs, reader.device = next(sample_of_graphs(self.datapipe), (None, reader.device))
         if reader.graphs is None:
             raise BadValueError("This rank has no graphs from which to learn a pack's attributes. Give it some.")
-        return self._pack([reader.graphs.part(0, 0)], self._settle(reader.graphs), reader.stats)
+        return self._pack([reader.graphs.part(0, 0)], self._settle(reader.graphs), reader.tally)
 
     def _anyone_has(self, has_pack: bool) -> bool:
         if self._group is None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gbpipes._errors import BadTypeError, BadValueError, SizeOverflowError, check_choice, describe, gb_warning
 from gbpipes._types import of_type
+from gbpipes.batch.graph_batch import GraphBatch, columns_of
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes import neighbor
@@ -16,41 +17,19 @@ from gbpipes.pipes.base import Pipe, Stage
 from gbpipes.pipes.copy_to import CopyTo
 from gbpipes.pipes.execution import DROP, Pass
 from gbpipes.pipes.fetcher import FeatureFetcher
+from gbpipes.pipes.graph_padder import GraphPadder, options_for_sample, options_for_set
+from gbpipes.pipes.graph_sources import sampler_of_graphs
 from gbpipes.pipes.subgraph_sampler import SubgraphSampler
 from gbpipes.shapes.calibrate import Survey
 from gbpipes.shapes.fields import measure
+from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy
+from gbpipes.shapes.overflow import Tally, policy_of
 from gbpipes.shapes.pad import check_sizes_fit_memory, grow_to_fit, id_bytes, overflows, pad
 from gbpipes.shapes.sizes import Axes, FixedSizes
+from gbpipes.shapes.stats import PaddingStats
 from gbpipes.shapes.trim import emptied, trim
 
 POLICIES = ("grow", "error", "trim", "skip")
-
-
-@dataclasses.dataclass
-class PaddingStats:
-    """Counts over the batches whose turn has come, in all passes. Nodes are those of the outermost layer."""
-
-    batches: int = 0
-    """Delivered."""
-    overflows: int = 0
-    real_nodes: int = 0
-    node_slots: int = 0
-    real_edges: int = 0
-    edge_slots: int = 0
-    trimmed_nodes: int = 0
-    trimmed_edges: int = 0
-    skipped_batches: int = 0
-    skipped_seeds: int = 0
-
-    @property
-    def waste(self) -> float:
-        """The share of node and edge slots that held padding."""
-        slots = self.node_slots + self.edge_slots
-        return 1 - (self.real_nodes + self.real_edges) / slots if slots else 0.0
-
-    def _add(self, **counts: int) -> None:
-        for name, count in counts.items():
-            setattr(self, name, getattr(self, name) + count)
 
 
 class FixedSizePadder(Stage):
@@ -58,13 +37,13 @@ class FixedSizePadder(Stage):
 
     Real entries come first, and padding edges join only padding nodes, so real rows of a model's output do not
     change. Padded IDs repeat a real one. Labels pad with -100 if they are signed integers and NaN if floats, and
-    all else with 0. It may come before or after `FeatureFetcher`.
+    all else with 0. It may come before or after `FeatureFetcher`. It pads `GraphBatch`es too, with padding graphs.
 
     Args:
         datapipe: The upstream pipe.
         sizes: ``"auto"`` runs the stages before on a sample of batches, once, and takes mean + 6 standard
             deviations. That depends only on the data and the seed. ``"worst_case"`` cannot overflow, but wastes
-            far more. Or a `FixedSizes`.
+            far more. Or a `FixedSizes`, or for small graphs `FixedSizeOptions`.
         on_overflow: For a batch that is too large. ``"grow"`` pads that one batch to larger sizes; ``"error"``
             raises; ``"trim"`` drops its outermost edges and never a seed; ``"skip"`` leaves it out, or across
             ranks yields all padding in its place.
@@ -80,11 +59,12 @@ class FixedSizePadder(Stage):
         datapipe: Iterable[Any],
         sizes: Any = "auto",
         *,
-        on_overflow: str = "grow",
+        on_overflow: str | OverSizeStrategy = "grow",
         pad_values: Mapping[Any, float] | None = None,
     ) -> None:
         super().__init__(datapipe)
-        self.on_overflow = check_choice("on_overflow", on_overflow, POLICIES)
+        self._policy = policy_of(on_overflow, POLICIES)
+        self.on_overflow = self._policy.name
         if pad_values is not None and not (
             isinstance(pad_values, Mapping) and all(isinstance(value, (int, float)) for value in pad_values.values())
         ):
@@ -92,23 +72,50 @@ class FixedSizePadder(Stage):
         self.pad_values = dict(pad_values or {})
         self.stats = PaddingStats()
         self._sizes: Any = None
+        self._graphs: GraphPadder | None = None
         self._method = check_choice("sizes", sizes, ("auto", "worst_case")) if isinstance(sizes, str) else "given"
         if self._method == "given":
             self.sizes = sizes
-        self._sampler = self._bounded_sampler() if self._method == "worst_case" else None
+        needs_fanouts = self._method == "worst_case" and sampler_of_graphs(self.datapipe) is None
+        self._sampler = self._bounded_sampler() if needs_fanouts else None
 
     @property
     def sizes(self) -> Any:
         """The sizes in use, calibrated now if need be. ``None`` if there is no batch to calibrate on."""
         self._prepare(Pass())
-        return self._sizes
+        return self._sizes if self._graphs is None else self._graphs.options
 
     @sizes.setter
     def sizes(self, sizes: Any) -> None:
+        if isinstance(sizes, FixedSizeOptions):
+            self._sizes, self._graphs = sizes, GraphPadder(sizes, self._policy, self.pad_values)
+            return
         if not isinstance(sizes, FixedSizes):
-            raise BadTypeError(f"sizes must be 'auto', 'worst_case' or a FixedSizes, but is {describe(sizes)}.")
+            raise BadTypeError(
+                f"sizes must be 'auto', 'worst_case' or a FixedSizes, or for small graphs FixedSizeOptions, but is "
+                f"{describe(sizes)}."
+            )
+        if len(self._policy.trims) == 1:
+            raise BadValueError("A sampled batch loses nodes and edges together. Pass on_overflow='trim'.")
         check_sizes_fit_memory(id_bytes(sizes.axes()))
-        self._sizes = sizes
+        self._sizes, self._graphs = sizes, None
+
+    def _save(self) -> dict[str, Any]:
+        sizes = self.sizes
+        if isinstance(sizes, FixedSizeOptions):  # pad values need not be JSON data
+            sizes = FixedSizeOptions(sizes.num_nodes, sizes.num_edges, sizes.num_graphs)
+        return {"sizes": None if sizes is None else sizes.to_dict()}
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        data = saved.get("sizes")
+        if isinstance(data, Mapping) and "num_graphs" in data:
+            limits = FixedSizeOptions.from_dict(data)
+            options = limits if self._graphs is None else copy.copy(self._graphs.options)
+            for name in ("num_nodes", "num_edges", "num_graphs"):
+                setattr(options, name, getattr(limits, name))
+            self.sizes = options
+        elif data is not None:
+            self.sizes = FixedSizes.from_dict(data)
 
     def __len__(self) -> int:
         alone = all(getattr(part, "world_size", 1) == 1 for part in self._upstream() if part._is_source)
@@ -119,12 +126,21 @@ class FixedSizePadder(Stage):
     def _bounded_sampler(self) -> neighbor.NeighborSampler:
         sampler = next((part for part in self._upstream() if isinstance(part, SubgraphSampler)), None)
         if not isinstance(sampler, neighbor.NeighborSampler) or sampler._customised:
-            raise BadValueError("sizes='worst_case' needs a built-in neighbour sampler before it. Use sizes='auto'.")
+            raise BadValueError(
+                "sizes='worst_case' needs a built-in neighbour sampler before it, or an ItemSampler over a GraphSet. "
+                "Use sizes='auto'."
+            )
         return sampler
 
     def _prepare(self, run: Pass) -> None:
-        if self._sizes is not None:
-            return
+        if self._sizes is None and (sampler := sampler_of_graphs(self.datapipe)) is not None:
+            self.sizes = options_for_set(sampler, self._method == "worst_case")
+        elif self._sizes is None:
+            self._calibrate(run)
+        if self._graphs is not None:
+            self._graphs.prepare(self.datapipe)
+
+    def _calibrate(self, run: Pass) -> None:
         upstream: Pipe = self.datapipe
         while type(upstream) in (FeatureFetcher, CopyTo):  # these change no count
             upstream = upstream.datapipe
@@ -134,10 +150,17 @@ class FixedSizePadder(Stage):
                 f"To choose fixed sizes, your own code in {', '.join(users)} runs on a few dozen extra batches now. "
                 "If it has side effects, pass saved sizes instead."
             )
-        survey = Survey()
+        survey, graphs = Survey(), []
         for ticket, batch in upstream._flow(Pass(run.workers, run.adaptive, calibrating=True)):
-            survey.add(check_minibatch(batch, "pad_to_fixed_size"), ticket.items, ticket.batch_size)
-        if survey.samples and self._sampler is not None:
+            if isinstance(batch, GraphBatch):
+                columns, items = columns_of(batch), sum((ticket.items or {}).values())
+                full = len(columns) * ticket.batch_size // items if items and ticket.batch_size else len(columns)
+                graphs.append(([*columns.offsets], columns.sizes(), full))
+            else:
+                survey.add(check_minibatch(batch, "pad_to_fixed_size"), ticket.items, ticket.batch_size)
+        if graphs:
+            self.sizes = options_for_sample(graphs)
+        elif survey.samples and self._sampler is not None:
             sampler = self._sampler
             merges = sampler.deduplicate and not sampler.disjoint
             self.sizes = survey.worst_case_sizes(sampler.graph, sampler.fanouts, sampler.replace, merges)
@@ -145,6 +168,14 @@ class FixedSizePadder(Stage):
             self.sizes = survey.likely_sizes()
 
     def _apply(self, batch: Any, ticket: Ticket) -> Any:
+        if self._graphs is not None:
+            tally = Tally()
+            batch = self._graphs.pad(batch, ticket, tally)
+            if not ticket.calibrating:
+                ticket.on_delivery.append(functools.partial(self.stats._add, **tally))
+            return batch
+        if isinstance(batch, GraphBatch):
+            raise BadTypeError("A FixedSizes is for sampled batches. For small graphs pass 'auto' or FixedSizeOptions.")
         check_minibatch(batch, "pad_to_fixed_size")
         if self._sizes is None:
             raise BadValueError("Calibration saw no batch, so there are no fixed sizes. Pass a FixedSizes.")

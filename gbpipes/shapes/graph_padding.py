@@ -50,6 +50,13 @@ class Padding:
         """The options, with every limit filled in."""
         return options_for(self.limits, self._options)
 
+    def check_axes(self, columns: Columns) -> None:
+        """Raise unless these graphs have the types that this padding was made for."""
+        if [*columns.offsets] != [*self.limits]:
+            raise BadValueError(
+                f"All batches must have the same types, but there are {[*self.limits]} and {[*columns.offsets]}."
+            )
+
     def grown_to_fit(self, totals: Sequence[int]) -> Padding:
         """This padding with all sizes times the least power of 1.25 that leaves room for ``totals``."""
         grown, factor = copy.copy(self), 1.0
@@ -88,12 +95,6 @@ class Padding:
         """What padding graphs hold of an attribute that is no tensor."""
         return self._options.pad_graph_defaults.get(key[1], real[0] if real and self.is_even else None)
 
-    def check_attributes(self, columns: Columns) -> None:
-        """Raise if a pad value is for an attribute that does not exist, or does not suit its dtype."""
-        check_known("pad_values", self._options.pad_values, columns.layout)
-        for field, column in columns.values.items():
-            self.fill(field, column.dtype)
-
     def _value(self, field: Field, dtype: torch.dtype) -> Any:
         options = self._options
         own = options.pad_values.get((field.owner, field.name), options.pad_values.get(field.name))
@@ -119,6 +120,15 @@ class Padding:
             density = float((edges / np.maximum(counts[end], 1)).max(initial=0))
             most = min(most, max(math.ceil(density * (self.limits[end] - 1)), largest))
         return most + 1 + (graphs if self.is_even else 0)
+
+
+def padding_for(options: FixedSizeOptions, columns: Columns, sizes: Array | None = None) -> Padding:
+    """The padding of graphs like these, which have ``sizes`` if not their own. Pad values are checked now."""
+    padding = Padding(options, [*columns.offsets], columns.sizes() if sizes is None else sizes)
+    check_known("pad_values", options.pad_values, columns.layout)
+    for field, column in columns.values.items():
+        padding.fill(field, column.dtype)
+    return padding
 
 
 def _limit(options: FixedSizeOptions, axis: Axis, axes: Sequence[Axis]) -> int:

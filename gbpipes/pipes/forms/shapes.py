@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 
 class ShapeForms(Forms):
     def pad_to_fixed_size(
-        self, sizes: Any = "auto", *, on_overflow: str = "grow", pad_values: Mapping[Any, float] | None = None
+        self,
+        sizes: Any = "auto",
+        *,
+        on_overflow: str | OverSizeStrategy = "grow",
+        pad_values: Mapping[Any, float] | None = None,
     ) -> FixedSizePadder:
         """Add a `FixedSizePadder`."""
         from gbpipes.pipes.padder import FixedSizePadder

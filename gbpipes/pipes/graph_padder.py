@@ -1,0 +1,93 @@
+"""What `FixedSizePadder` does with batches of small graphs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gbpipes._errors import BadTypeError, describe
+from gbpipes.batch.graph_batch import GraphBatch, columns_of, on_device
+from gbpipes.batch.graph_columns import GRAPHS, Axis
+from gbpipes.kernels.cpu.jit import Array
+from gbpipes.kernels.keys import Ticket
+from gbpipes.pipes.base import Pipe
+from gbpipes.pipes.execution import DROP
+from gbpipes.pipes.graph_sources import padding_for_stream
+from gbpipes.pipes.item_sampler import ItemSampler
+from gbpipes.shapes.calibrate import safe_size
+from gbpipes.shapes.collate import collate
+from gbpipes.shapes.graph_padding import Padding, padding_for
+from gbpipes.shapes.options import FixedSizeOptions, options_for
+from gbpipes.shapes.overflow import Policy, Tally, count_batch, make_fit
+from gbpipes.shapes.sizing import likely_case, worst_case
+
+
+class GraphPadder:
+    """Pads `GraphBatch`es to ``options``, whose limits are all filled in once it has seen graphs."""
+
+    def __init__(self, options: FixedSizeOptions, policy: Policy, pad_values: Mapping[Any, float]) -> None:
+        self.options, self._policy = copy.deepcopy(options), policy
+        self.options.pad_values.update(FixedSizeOptions(1, pad_values=pad_values).pad_values)
+        self._padding: Padding | None = None
+
+    def prepare(self, upstream: Pipe) -> None:
+        """Settle a missing edge limit."""
+        if self._padding is None and self.options.num_edges is None:
+            self._padding = padding_for_stream(upstream, self.options)
+            self.options = self.options if self._padding is None else self._padding.options
+
+    def pad(self, batch: Any, ticket: Ticket, tally: Tally) -> Any:
+        """The padded batch, or ``DROP``."""
+        if not isinstance(batch, GraphBatch):
+            raise BadTypeError(
+                f"FixedSizeOptions are for GraphBatches, but pad_to_fixed_size got {describe(batch)}. For sampled "
+                "batches pass sizes='auto' or a FixedSizes."
+            )
+        columns = columns_of(batch)
+        padding = self._padding = self._padding or padding_for(self.options, columns)
+        padding.check_axes(columns)
+        if any(rows >= padding.limits[axis] for axis, rows in columns.rows.items()):
+            if self._policy.name == "grow":
+                tally["overflows"] += 1
+                padding = padding.grown_to_fit([*columns.rows.values()])
+            else:
+                what = f"Batch {ticket.position} of epoch {ticket.epoch}"
+                fitted = make_fit(columns, padding, self._policy, what, tally)
+                tally["skipped_batches"] += fitted is None
+                if fitted is None and ticket.world_size == 1:
+                    return DROP
+                columns = columns.part(0, 0) if fitted is None else fitted
+        count_batch(columns.rows.values(), padding, tally)
+        return on_device(collate(columns, None, padding), batch.graph_ids.device)
+
+
+def options_for_set(sampler: ItemSampler, cannot_overflow: bool) -> FixedSizeOptions:
+    """Sizes for the batches of a sampler over a `GraphSet`, from the sizes of all its graphs."""
+    sizes, count = sampler._item_set._sizes(), sampler._batch_size
+    most = worst_case(sizes, count)
+    if len(sizes) > count and not cannot_overflow:
+        totals = np.concatenate([0 * sizes[:1], sizes.cumsum(0)])
+        in_order = (totals[count:] - totals[:-count]).max(0)
+        shuffled = np.maximum(likely_case(sizes, count), 0 if sampler._window is None else in_order)
+        most = np.minimum(most, shuffled if sampler._shuffle else in_order)
+    return _with_padding(sampler._item_set._axes, most, count)
+
+
+def options_for_sample(batches: Sequence[tuple[Sequence[Axis], Array, int]]) -> FixedSizeOptions:
+    """Sizes from some batches: each one's axes, its graphs' sizes, and the graphs that it would have if full."""
+    count = max(full for *_, full in batches)
+    graphs = np.concatenate([sizes for _, sizes, _ in batches])
+    fullest = max(len(sizes) for _, sizes, _ in batches)
+    totals = np.array([sizes.sum(0) for _, sizes, _ in batches if len(sizes) == fullest])
+    most = np.array([safe_size(column) for column in totals.T.tolist()])
+    if len(graphs):
+        most = np.maximum(most, likely_case(graphs, count))
+    return _with_padding(batches[0][0], most, count)
+
+
+def _with_padding(axes: Sequence[Axis], most: Array, graphs: int) -> FixedSizeOptions:
+    """Add a padding row, and round up to a multiple of 8, which GPUs' matrix units prefer."""
+    return options_for({**dict(zip(axes, most // 8 * 8 + 8)), GRAPHS: graphs + 1})

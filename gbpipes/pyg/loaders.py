@@ -1,0 +1,296 @@
+"""Torch loaders of PyG graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
+
+from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
+from gbpipes.batch.graph_columns import Axis
+from gbpipes.batch.graph_levels import UnbatchableError, check_known, gather, survey
+from gbpipes.batch.graph_set import GraphSet
+from gbpipes.interop.pyg_graphs import pyg_data, raw_graphs
+from gbpipes.kernels.cpu.jit import Array
+from gbpipes.pyg.collaters import Chosen, Collater, FixedSizeCollater, combine
+from gbpipes.pyg.stream_packing import TypedStreamPackingSampler
+from gbpipes.shapes.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy, check_options
+from gbpipes.shapes.overflow import Tally, policy_of
+from gbpipes.shapes.sizing import roomiest
+from gbpipes.shapes.stats import PaddingStats
+
+
+class _Graphs:
+    """Stands for the dataset, but hands a collater many graphs at once, from columns if they never change."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._set = dataset if isinstance(dataset, GraphSet) else None
+        self._base: type | None = None
+
+    def _read(self, exclude: Sequence[str], levels: dict[Any, str] | None) -> tuple[Sequence[Axis], Array]:
+        """Look at every graph, keep them if they are constant, and return their sizes. ``levels`` learns theirs."""
+        if self._set is not None:
+            return self._set._axes, self._set._sizes()
+        raw: Any = raw_graphs(map(self._dataset.__getitem__, range(len(self))), exclude)
+        raw = list(raw) if self._is_constant else raw
+        found = survey(raw, levels or {}, any_level=levels is None)
+        if levels is not None:
+            check_known("levels", levels, found.fields)
+            levels.update(found.levels)
+        if self._is_constant:
+            self._set, self._base = GraphSet(gather(raw, found)), type(self._dataset[0])
+        return [*found.counts], np.stack([*found.counts.values()], 1)
+
+    @property
+    def _is_constant(self) -> bool:
+        """Whether the graphs are in memory, and the same whenever they are read."""
+        dataset, in_memory = self._dataset, pyg_data().InMemoryDataset
+        while type(dataset) is torch.utils.data.Subset:
+            dataset = dataset.dataset
+        if isinstance(dataset, in_memory):
+            is_plain = type(dataset).get is in_memory.get and type(dataset).__getitem__ is in_memory.__getitem__
+            return is_plain and dataset.transform is None
+        return type(dataset) in (list, tuple)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._dataset[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __getitems__(self, indices: Any) -> Any:
+        if isinstance(indices, _Step):
+            return _Step(map(self.__getitems__, indices))
+        if self._set is None:
+            return [self._dataset[index] for index in indices]
+        return Chosen(self._set._columns, self._set._stored(self._set._positions(indices)), self._base)
+
+
+class _Step(list[Any]):
+    """The mini-batches of one step."""
+
+
+class _Steps:
+    """Groups a batch sampler's lists of indices."""
+
+    def __init__(self, batches: Iterable[Any], count: int, drop_last: bool) -> None:
+        self._batches, self._count, self._drop_last = batches, count, drop_last
+
+    def __iter__(self) -> Iterator[_Step]:
+        batches = iter(self._batches)
+        while step := _Step(itertools.islice(batches, self._count)):
+            if len(step) == self._count or not self._drop_last:
+                yield step
+
+    def __len__(self) -> int:
+        steps, rest = divmod(len(self._batches), self._count)  # type: ignore[arg-type]
+        return steps + bool(rest and not self._drop_last)
+
+
+class _StepCollater:
+    def __init__(self, collater: Collater) -> None:
+        self._collater = collater
+
+    def __call__(self, step: Any) -> Any:
+        return combine([*map(self._collater, step if isinstance(step, _Step) else [step])])
+
+
+class DataLoader(torch.utils.data.DataLoader):
+    """Torch's loader with a `Collater`: the batches of PyG's ``DataLoader``, many times faster.
+
+    A list of graphs, or an ``InMemoryDataset`` without a transform, is copied into columns now, so later changes
+    to it are not seen. Any other dataset is read for each batch.
+
+    Args:
+        dataset: Of PyG graphs, or a `GraphSet`.
+        batch_size, shuffle: As in torch.
+        follow_batch, exclude_keys: As for `Collater`.
+        device_iterations: Yield this many mini-batches in each step, as `CombinedBatchingCollater` joins them. They
+            need equal edge counts, so ``drop_last`` then defaults to ``True``, and drops an incomplete step.
+        kwargs: For torch's loader, except ``collate_fn``.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        follow_batch: Iterable[str] | None = None,
+        exclude_keys: Iterable[str] | None = None,
+        *,
+        device_iterations: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        _refuse_collate_fn(kwargs)
+        self.device_iterations = check_int("device_iterations", device_iterations, 1)
+        collater = Collater(follow_batch, exclude_keys)
+        self.follow_batch, self.exclude_keys = collater.follow_batch, collater.exclude_keys
+        graphs = dataset if isinstance(dataset, IterableDataset) else _Graphs(dataset)
+        if isinstance(graphs, _Graphs) and graphs._is_constant and len(graphs):
+            with contextlib.suppress(UnbatchableError):  # the collater then leaves each batch to PyG
+                graphs._read(collater.exclude_keys, None)
+        if self.device_iterations > 1:
+            drop_last = kwargs.pop("drop_last", True)
+            batches = kwargs.pop("batch_sampler", None)
+            if batches is None:
+                batches = BatchSampler(_order(_indexable(dataset), shuffle, kwargs), batch_size, drop_last)
+            kwargs["batch_sampler"] = _Steps(batches, self.device_iterations, drop_last)
+        else:
+            kwargs.update(batch_size=batch_size, shuffle=shuffle)
+        super().__init__(graphs, collate_fn=_StepCollater(collater), **kwargs)
+
+
+class _Counted:
+    """A batch and its tally, which travel together so that worker processes count too."""
+
+    def __init__(self, batch: Any, tally: Tally) -> None:
+        self.batch, self.tally = batch, tally
+
+    def pin_memory(self) -> _Counted:
+        return _Counted(self.batch.pin_memory(), self.tally)
+
+
+class _FixedStepCollater:
+    def __init__(self, collater: FixedSizeCollater, count: int, skips: bool) -> None:
+        self._collater, self._count, self._skips = collater, count, skips
+
+    def __call__(self, step: _Step) -> _Counted:
+        collater, total = self._collater, Tally()
+        chosen = [part if isinstance(part, Chosen) else collater._in_columns(part, collater._levels) for part in step]
+        nothing = chosen[0]._replace(ids=chosen[0].ids[:0])
+        batches = []
+        for part in chosen + [nothing] * (self._count - len(chosen)):
+            if self._skips and not collater._fits(part):
+                total.update(overflows=1, skipped_batches=1, skipped_graphs=len(part.ids))
+                part = nothing
+            batch, tally = collater._padded(part)
+            batches.append(batch)
+            total.update(tally)
+        return _Counted(combine(batches), total)
+
+
+class FixedSizeDataLoader(torch.utils.data.DataLoader):
+    """Torch's loader with a `FixedSizeCollater`: every batch has one shape, the last included.
+
+    Every graph is looked at now, to settle sizes and levels. Datasets are copied or read as in `DataLoader`.
+
+    Args:
+        dataset: Of PyG graphs, or a `GraphSet`.
+        batch_size: Graph slots, **one of which is for padding**. It must equal ``fixed_size_options.num_graphs``.
+        shuffle: Use a new order, and so new packs, in each epoch.
+        fixed_size_options: By default, ``FixedSizeOptions.from_dataset(dataset, batch_size)``.
+        fixed_size_strategy: How batches are filled. With ``StreamPack`` the limits hold for every type, and a
+            shuffled loader has no ``len``.
+        over_size_strategy: ``Skip`` leaves out a graph that fits no pack. With ``PadToMax`` it yields an all-padding
+            batch in place of one that is too large.
+        add_pad_masks: Add ``nodes_mask``, ``edges_mask`` and ``graphs_mask``.
+        follow_batch, exclude_keys, levels: As for `FixedSizeCollater`.
+        device_iterations: Yield this many mini-batches in each step, as `CombinedBatchingCollater` joins them.
+            All-padding batches complete the last step, unless ``drop_last``.
+        kwargs: For torch's loader, except ``collate_fn``. A ``batch_sampler`` overrides ``shuffle``.
+
+    Attributes:
+        padded_batch_size: ``batch_size``.
+        fixed_size_options: The sizes in use, with every limit filled in.
+        stats: A `PaddingStats`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 2,
+        shuffle: bool = False,
+        fixed_size_options: FixedSizeOptions | None = None,
+        fixed_size_strategy: FixedSizeStrategy = FixedSizeStrategy.PadToMax,
+        over_size_strategy: OverSizeStrategy = OverSizeStrategy.Error,
+        add_pad_masks: bool = True,
+        follow_batch: Iterable[str] | None = None,
+        exclude_keys: Iterable[str] | None = None,
+        *,
+        device_iterations: int = 1,
+        levels: Mapping[Any, str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        _refuse_collate_fn(kwargs)
+        self.padded_batch_size = check_int("batch_size, which counts a padding graph,", batch_size, 2)
+        self.device_iterations = check_int("device_iterations", device_iterations, 1)
+        batches, drop_last = kwargs.pop("batch_sampler", None), check_flag("drop_last", kwargs.pop("drop_last", False))
+        if not isinstance(fixed_size_strategy, FixedSizeStrategy):
+            raise NotImplementedError(f"fixed_size_strategy must be a FixedSizeStrategy, not {fixed_size_strategy!r}.")
+        if not isinstance(over_size_strategy, OverSizeStrategy):
+            raise NotImplementedError(f"over_size_strategy must be an OverSizeStrategy, not {over_size_strategy!r}.")
+        packs, policy = fixed_size_strategy is FixedSizeStrategy.StreamPack, policy_of(over_size_strategy)
+        if packs and batches is not None:
+            raise BadValueError("StreamPack chooses the batches itself, so it takes no batch_sampler. Use PadToMax.")
+        options = FixedSizeOptions(1, 1, batch_size) if fixed_size_options is None else fixed_size_options
+        if check_options("fixed_size_options", options).num_graphs != batch_size:
+            raise BadValueError(
+                f"batch_size must equal fixed_size_options.num_graphs, which is {options.num_graphs}, but is "
+                f"{batch_size}. Both count a padding graph."
+            )
+        trims = ("node" in policy.trims, "edge" in policy.trims)
+        collater = FixedSizeCollater(options, add_pad_masks, *trims, follow_batch, exclude_keys, levels=levels)
+        graphs = _Graphs(_indexable(dataset))
+        axes, sizes = graphs._read(collater.exclude_keys, collater._levels)
+        if fixed_size_options is None:
+            # A row for each slot, or the reserve would refuse a batch of graphs that have no edges.
+            collater.fixed_size_options = roomiest(axes, np.maximum(sizes, 1), batch_size)
+        padding = collater._settle(axes, sizes)
+        self.fixed_size_options, self.stats = padding.options, PaddingStats()
+        self.follow_batch, self.exclude_keys = collater.follow_batch, collater.exclude_keys
+
+        skips = policy.name == "skip"
+        if packs:
+            order = _order(dataset, shuffle, kwargs)
+            batches = TypedStreamPackingSampler(sizes, padding.limits, order, skips, bool(policy.trims))
+            batches.stats = self.stats
+        elif batches is None:
+            batches = BatchSampler(_order(dataset, shuffle, kwargs), batch_size - 1, drop_last)
+        super().__init__(
+            graphs,
+            batch_sampler=_Steps(batches, self.device_iterations, drop_last),
+            collate_fn=_FixedStepCollater(collater, self.device_iterations, skips),
+            **kwargs,
+        )
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return map(self._delivered, super().__iter__())
+
+    def _delivered(self, counted: _Counted) -> Any:
+        self.stats._add(**counted.tally)
+        return counted.batch
+
+
+def _refuse_collate_fn(kwargs: dict[str, Any]) -> None:
+    if kwargs.pop("collate_fn", None) is not None:
+        raise BadValueError("This loader collates for itself, so it takes no collate_fn. Use torch's DataLoader.")
+
+
+def _indexable(dataset: Any) -> Any:
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise BadTypeError(
+            f"The dataset must have a length and be indexable, but is {describe(dataset)}. For a stream, give torch's "
+            "DataLoader one of the collaters."
+        )
+    return dataset
+
+
+def _order(dataset: Any, shuffle: bool, kwargs: dict[str, Any]) -> Iterable[int]:
+    """The sampler that torch's loader would use, which is taken out of ``kwargs``."""
+    sampler = kwargs.pop("sampler", None)
+    if sampler is not None and shuffle:
+        raise BadValueError("A sampler sets the order, so shuffle must be False.")
+    if sampler is not None:
+        return sampler
+    return RandomSampler(dataset, generator=kwargs.get("generator")) if shuffle else SequentialSampler(dataset)
