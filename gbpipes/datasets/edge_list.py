@@ -35,6 +35,7 @@ def read_edges(
     target: str | int | None = None,
     weight: str | int | bool | None = None,
     time: str | int | bool | None = None,
+    time_unit: str | None = None,
     attributes: Sequence[str | int] | None = None,
     undirected: bool = False,
     relabel: bool | Mapping[str, bool] | None = None,
@@ -57,6 +58,7 @@ def read_edges(
         target: The column of destinations.
         weight: The column for the float32 edge attribute ``"weight"``. By default one of that name; False for none.
         time: Likewise for ``"timestamp"``. Numbers stay as they are, and dates become seconds since 1970 in UTC.
+        time_unit: ``"s"``, ``"ms"`` or ``"us"``, to round times in seconds to whole numbers of that unit.
         attributes: Further columns of numbers, to keep as edge attributes under their own names.
         undirected: Add each edge's reverse, as `from_edges` does.
         relabel: True numbers the nodes from 0 in the order of their names, and False insists on integers as they
@@ -82,7 +84,7 @@ def read_edges(
     columns = {"source": source, "target": target, "weight": weight, "time": time, "attributes": attributes}
     scan = Scan(
         path,
-        {**columns, **text_options},
+        {**columns, "time_unit": time_unit, **text_options},
         notes,
         undirected=undirected,
         relabel=relabel,

@@ -46,6 +46,7 @@ class Stored(NamedTuple):
     version: int
     meta: dict[str, Any]
     arrays: dict[str, torch.Tensor]
+    files: dict[str, Path]
 
 
 class ArrayWriter:
@@ -172,8 +173,9 @@ def read_folder(path: PathLike, newest: Mapping[str, int], *, mmap: bool = True,
             if verify and manifest["crc32"] != _digest({k: v for k, v in manifest.items() if k != "crc32"}):
                 raise _damaged(folder / MANIFEST, "its checksum shows that it was altered")
             generation = folder / Path(manifest["folder"]).name
-            arrays = {name: _read(generation, entry, mmap, verify) for name, entry in manifest["arrays"].items()}
-            return Stored(kind, version, manifest["meta"], arrays)
+            files = {name: generation / Path(entry["file"]).name for name, entry in manifest["arrays"].items()}
+            arrays = {name: _read(files[name], entry, mmap, verify) for name, entry in manifest["arrays"].items()}
+            return Stored(kind, version, manifest["meta"], arrays, files)
         except FileNotFoundError as error:
             if _current(folder).get("folder") == manifest["folder"]:  # or else a writer has just replaced it
                 raise _damaged(error.filename, "it is missing") from None
@@ -210,8 +212,8 @@ def _current(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _read(generation: Path, entry: dict[str, Any], mmap: bool, verify: bool) -> torch.Tensor:
-    path, shape, dtype = generation / Path(entry["file"]).name, tuple(entry["shape"]), getattr(torch, entry["dtype"])
+def _read(path: Path, entry: dict[str, Any], mmap: bool, verify: bool) -> torch.Tensor:
+    shape, dtype = tuple(entry["shape"]), getattr(torch, entry["dtype"])
     size = math.prod(shape) * dtype.itemsize
     with open(path, "rb") as file:
         actual = os.fstat(file.fileno()).st_size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from gbpipes.datasets.folder import BadFileError, FolderWriter, PathLike, Stored, read_folder, write_folder
@@ -50,7 +51,13 @@ def add_graph(writer: FolderWriter, graph: FusedCSCSamplingGraph) -> None:
     for part in _ATTRIBUTES:
         for name, values in (parts[part] or {}).items():
             writer.add(f"{part}/{name}", values)
+    describe_graph(writer, parts)
+
+
+def describe_graph(writer: FolderWriter, parts: Mapping[str, Any]) -> None:
+    """Record the parts of a graph that are not arrays. Of the attributes, only the names are needed."""
     writer.meta["graph"] = {
+        "edge_order_lost": parts["edge_order_lost"],
         **{part: parts[part] for part in _TYPE_MAPS},
         **{part: None if parts[part] is None else list(parts[part]) for part in _ATTRIBUTES},
     }
@@ -62,6 +69,7 @@ def graph_of(stored: Stored, folder: PathLike) -> FusedCSCSamplingGraph:
         meta = stored.meta["graph"]
         parts: dict[str, Any] = {part: stored.arrays.get(part) for part in _ARRAYS}
         parts.update({part: meta[part] for part in _TYPE_MAPS})
+        parts["edge_order_lost"] = bool(meta["edge_order_lost"])
         for part in _ATTRIBUTES:
             if meta[part] is not None:
                 parts[part] = {name: stored.arrays[f"{part}/{name}"] for name in meta[part]}

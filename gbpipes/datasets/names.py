@@ -11,6 +11,7 @@ import torch
 
 from gbpipes._errors import BadTypeError, UnknownNameError, describe
 from gbpipes._types import as_id_vector
+from gbpipes.datasets.folder import BadFileError
 from gbpipes.datasets.notes import listed
 from gbpipes.kernels import cpu
 
@@ -21,11 +22,21 @@ class NodeNames(Sequence[Any]):
     An int gives one name, and a slice, list or tensor gives a list of them. `ids` goes the other way.
     """
 
-    def __init__(self, names: Any) -> None:
-        self._arrow = names
+    def __init__(self, names: Any, checked: bool = True) -> None:
+        self._names, self._checked = names, checked
+
+    @property
+    def _arrow(self) -> Any:
+        if not self._checked:  # Arrow trusts the offsets, which came from a file
+            try:
+                self._names.validate(full=True)
+            except (ValueError, IndexError) as error:
+                raise BadFileError(f"The stored names of nodes are damaged ({error}). Convert again.") from None
+            self._checked = True
+        return self._names
 
     def __len__(self) -> int:
-        return len(self._arrow)
+        return len(self._names)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):

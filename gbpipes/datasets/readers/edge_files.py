@@ -65,11 +65,11 @@ class EdgeFile:
                 found[role] = named[0]
             if role in found:
                 self._attributes[name] = found[role]
-        self._time = found.get("time")
+        self._time, self._time_unit = found.get("time"), options.get("time_unit")
         self._ends = self._find_ends(found, {*found.values(), *others})
 
     def _open(self, options: Mapping[str, Any]) -> Table:
-        text, kind = take_text_options(options, COLUMN_OPTIONS), format_of(self.path)
+        text, kind = take_text_options(options, (*COLUMN_OPTIONS, "time_unit")), format_of(self.path)
         if kind == "json":
             raise BadFileError(f"{self.path} is JSON, but edges must be a table. Save them as CSV or Parquet.")
         if kind == "parquet":
@@ -163,7 +163,7 @@ class EdgeFile:
         """The edges. A symmetric matrix gives both directions, unless ``undirected`` will add the reverses."""
         table, count = self._table, 0
         readers: dict[str, Callable[[Cells], Array]] = {
-            name: TimeReader(table.number_reader(), table.options.day_first)
+            name: TimeReader(table.number_reader(), table.options.day_first, self._time_unit)
             if name == TIMESTAMP and column == self._time
             else _attribute_reader(table, name)
             for name, column in self._attributes.items()

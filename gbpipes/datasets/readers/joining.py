@@ -90,7 +90,7 @@ class Join:
                 policies[1],
                 f"{path} has {counted(len(self.unknown), 'row')} about nodes that the graph lacks "
                 f"({listed(self.unknown[:6].to_pylist())}).",
-                "Such rows are left out. To keep them as nodes without edges, give the file to read_edges as nodes=.",
+                "Such rows are left out. To keep them as nodes without edges, read the edges with nodes= this file.",
             )
 
     def _report(self, policy: str, finding: str, outcome: str) -> None:

@@ -18,7 +18,7 @@ from gbpipes.datasets.folder import BadFileError, as_path
 from gbpipes.datasets.notes import Notes, counted, listed
 from gbpipes.datasets.progress import Progress
 from gbpipes.datasets.readers import arrays, headings
-from gbpipes.datasets.readers.cells import Cells, are_numbers, as_float32, integers, matches
+from gbpipes.datasets.readers.cells import Cells, are_numbers, as_float32, as_text, matches
 from gbpipes.datasets.readers.edge_files import WEIGHT, EdgeFile
 from gbpipes.datasets.readers.options import TextOptions, as_list, take_text_options
 from gbpipes.datasets.readers.streams import text_blocks
@@ -111,12 +111,13 @@ def _key_column(table: Table, options: Mapping[str, Any], lists_nodes: bool = Fa
     first = table.first_cells()
     if not first:
         return free[0]
-    if leading and leading[0] != free[0] and not _is_numeric(first[leading[0]]):  # names, after pandas' index
-        if len(pc.unique(first[leading[0]].values)) == len(first[leading[0]]):
-            return None if headings.is_one_of(table.name(leading[0]), headings.LABEL) else leading[0]
+    after_index = [c for c in leading if c != free[0] and not headings.is_one_of(table.name(c), headings.LABEL)]
+    for column in after_index:
+        if not _is_numeric(first[column]) and len(pc.unique(first[column].values)) == len(first[column]):
+            return column
     cells = first[free[0]]
-    is_fraction = _is_list(cells) or (are_numbers(cells).all() and not integers(cells, zero_padded=True)[1].all())
-    return None if is_fraction and not (cells.is_text and matches(cells.values, r"^\d+$").all()) else free[0]
+    is_feature = _is_list(cells) or pa.types.is_floating(cells.values.type)
+    return None if is_feature or (are_numbers(cells).all() and matches(as_text(cells), "[.,]").any()) else free[0]
 
 
 def _is_list(cells: Cells) -> bool:

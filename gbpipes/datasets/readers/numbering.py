@@ -113,9 +113,10 @@ class Numbering:
         self._pending.append((values, sink))
         self._num_pending += len(values)
         if self._num_pending >= max(self.count, _FEWEST_PENDING):
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Send the codes that are waiting, which brings ``count`` up to date."""
         if not self._pending:
             return
         known = [] if self.names is None else [self.names]
@@ -129,7 +130,7 @@ class Numbering:
 
     def finish(self) -> None:
         """Send the last codes, and put the names in order."""
-        self._flush()
+        self.flush()
         if self.renumbers and self.names is None:
             self.names = pa.array([], pa.int64())
         if self.names is not None:

@@ -16,7 +16,7 @@ from gbpipes.datasets.folder import as_path
 from gbpipes.datasets.notes import Notes
 from gbpipes.datasets.progress import Progress
 from gbpipes.datasets.readers.cells import plain_integers
-from gbpipes.datasets.readers.edge_files import WEIGHT, EdgeFile, End
+from gbpipes.datasets.readers.edge_files import TIMESTAMP, WEIGHT, EdgeFile, End
 from gbpipes.datasets.readers.node_files import node_keys
 from gbpipes.datasets.readers.numbering import FoundNames, Numbering
 from gbpipes.datasets.readers.options import as_list
@@ -74,6 +74,12 @@ class Scan:
             with contextlib.suppress(FoundNames):
                 self.relations = self._read(progress)
         self.counts = {name: self._count(name, stated.get(name)) for name in types}
+        self.num_added = {name: self._numberings[name].count - count for name, count in self._counts_in_edges.items()}
+        """How many nodes only ``nodes`` brought in."""
+        if self.attribute_dtypes.get(TIMESTAMP) == np.float64:
+            notes.doubt(
+                "Some times have fractions, so all are float64. Temporal sampling needs time_unit='ms' or 'us'."
+            )
         self.names = {name: numbering.names for name, numbering in self._numberings.items()}
 
     def by_node_type(self, option: str, value: Any, known: list[TypeName] | None) -> dict[TypeName, Any]:
@@ -102,7 +108,10 @@ class Scan:
                 for file in files:
                     self._read_file(name, file, relations[name], progress)
         self._listed = {name: next(spools) for name in self._nodes}
+        self._counts_in_edges = {}
         for name, source in self._nodes.items():
+            self._numberings[name].flush()
+            self._counts_in_edges[name] = self._numberings[name].count
             for cells in node_keys(source, self._notes):
                 if len(cells):
                     self._numberings[name].add([End(cells, plain_integers(cells))], [self._listed[name].append])

@@ -220,9 +220,9 @@ def _find_start(
             return above[-1] + 1, rows[above[-1]], False
     if header is not None:
         return (start + 1, rows[start], False) if header else (start, None, False)
-    if start and layout.width > 2 and len(rows[start - 1].cells) == layout.width - 1 and valued:
-        if _heads(rows[start - 1], valued, []) and counts_rows([row.cells[0] for row in rows[start:]]):
-            return start, rows[start - 1], False  # R gives no name to its column of row names
+    one_short = start > 0 and 1 < len(rows[start - 1].cells) == layout.width - 1 and _heads(rows[start - 1], valued, [])
+    if one_short and counts_rows([row.cells[0] for row in rows[start:]]):
+        return start, rows[start - 1], False  # R gives no name to its column of row names
 
     first, rest = rows[start], [row for row in rows[start + 1 :] if row.cells != rows[start].cells]
     if _numbers_its_columns(first.cells):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import operator
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +22,7 @@ from gbpipes.datasets.readers.cells import Cells, NumberReader
 from gbpipes.datasets.readers.options import TextOptions
 from gbpipes.datasets.readers.sniffing import first_lines, sniff
 from gbpipes.datasets.readers.streams import Advance, Block, text_blocks, unpacked
+from gbpipes.pipes.ranks import usable_cores
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -224,8 +224,7 @@ def _decoded(values: Any) -> Any:
 
 def _side_by_side(function: Callable[[_T], _R], items: Iterator[_T]) -> Iterator[_R]:
     """``map`` on a few threads, which Arrow lets run at once. Results and errors come in the items' order."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(cores, _MOST_THREADS)
+    workers = min(usable_cores(), _MOST_THREADS)
     pending: collections.deque[Future[_R]] = collections.deque()
     with ThreadPoolExecutor(workers, thread_name_prefix="gbpipes-parse") as threads:
         try:

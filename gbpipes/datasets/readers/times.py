@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gbpipes._errors import check_choice
 from gbpipes.datasets.readers.cells import Cells, NumberReader, as_text, integers, matches
 from gbpipes.kernels.cpu.jit import Array
 
@@ -24,14 +25,22 @@ _TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 class TimeReader:
     """Numbers stay as they are, and dates become seconds since 1970, in UTC unless they name their offset.
 
-    The result is int64, or float64 if some have a fraction.
+    The result is int64, or float64 if some have a fraction. With a ``unit``, seconds are rounded to int64 of those.
     """
 
-    def __init__(self, numbers: NumberReader, day_first: bool | None) -> None:
+    def __init__(self, numbers: NumberReader, day_first: bool | None, unit: str | None) -> None:
         self._numbers, self._day_first = numbers, day_first
+        self._unit = None if unit is None else check_choice("time_unit", unit, ("s", "ms", "us"))
         self._dates: bool | None = None
 
     def __call__(self, cells: Cells) -> Array:
+        times = self._read(cells)
+        if self._unit is None:
+            return times
+        cells.refuse(np.abs(times) >= 2**62 // _TICKS[self._unit], f"is too many seconds to count in {self._unit}.")
+        return np.round(times * _TICKS[self._unit]).astype(np.int64)
+
+    def _read(self, cells: Cells) -> Array:
         values = cells.values
         cells.refuse(cells.empty(), "is no time. Fill it in, or pass time=False.")
         if pa.types.is_date(values.type):

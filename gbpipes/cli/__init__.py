@@ -1,0 +1,79 @@
+"""The ``gbpipes`` command."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import gbpipes
+from gbpipes._errors import BadTypeError, GBWarning
+from gbpipes.cli import convert, demo, info, profile
+from gbpipes.cli.arguments import in_flags
+
+_COMMANDS = {"demo": demo, "convert": convert, "info": info, "profile": profile}
+_MISTAKES = (OSError, ValueError, MemoryError, ImportError, BadTypeError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The result is 0 for success, 1 for bad input, 2 for bad usage and 130 if interrupted."""
+    parser = _parser()
+    try:
+        args = parser.parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    if args.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    for stream in (sys.stdout, sys.stderr):  # a name in a report must not end the run
+        with contextlib.suppress(AttributeError):
+            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    command: Any = _COMMANDS[args.command]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", GBWarning)
+            warnings.showwarning = lambda message, *_: print(f"warning: {in_flags(str(message))}", file=sys.stderr)  # type: ignore[assignment, misc]
+            report = command.run(args)
+        print(json.dumps(report, indent=2) if args.json else command.describe(report), flush=True)
+    except KeyboardInterrupt:
+        print(f"\ngbpipes {args.command}: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # such as from `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except _MISTAKES as error:
+        if args.traceback:
+            raise
+        print(f"gbpipes {args.command}: error: {_explained(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gbpipes", description=gbpipes.__doc__)
+    parser.add_argument("--version", action="version", version=f"gbpipes {gbpipes.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        summary = command.SUMMARY
+        own = commands.add_parser(
+            name,
+            help=summary,
+            description=summary[0].upper() + summary[1:] + ".",
+            epilog=command.EXAMPLES,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_arguments(own)
+        own.add_argument("--json", action="store_true", help="print the report as JSON")
+        own.add_argument("--traceback", action="store_true", help="show where an error arose")
+    return parser
+
+
+def _explained(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    return in_flags(str(error)) or "out of memory"

@@ -1,0 +1,241 @@
+"""A graph with its features, labels and names, in memory or mapped from a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadTypeError, describe
+from gbpipes._types import TypeName, by_type, restore
+from gbpipes.batch.itemset import HeteroItemSet, ItemSet
+from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of
+from gbpipes.datasets.folder import BadFileError, FolderWriter, PathLike, Stored, read_folder, write_folder
+from gbpipes.datasets.graph_folder import VERSIONS, add_graph, graph_of
+from gbpipes.datasets.names import NodeNames
+from gbpipes.features.base import Feature, FeatureStore
+from gbpipes.features.disk import DiskBasedFeature
+from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
+from gbpipes.features.sparse import SparseFeature
+from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
+from gbpipes.kernels import cpu
+
+FEATURES, LABELS = "feat", "label"
+"""The names under which a dataset's node features and labels are found in its store."""
+
+SPLITS = ("train_set", "validation_set", "test_set")
+_ON_DISK_FROM = 1 << 28  # bytes of a feature that the system may well not have cached
+_SPARSE_PARTS = ("indptr", "indices", "values")
+_BLOCK_ROWS = 1 << 14
+
+
+class ArrayDataset(Dataset):
+    """A `Dataset` made from its parts, which `save` writes and `load_dataset` opens.
+
+    Args:
+        graph: The graph.
+        feature: A `FeatureStore`, or a dict for a `BasicFeatureStore`.
+        tasks: `Task` objects, whose item sets hold tensors.
+        name: The ``dataset_name``.
+        node_names: As `read_edges` gives them.
+    """
+
+    def __init__(
+        self,
+        graph: FusedCSCSamplingGraph,
+        feature: FeatureStore | Mapping[Any, Any] | None = None,
+        tasks: Sequence[Any] = (),
+        *,
+        name: str | None = None,
+        node_names: Any = None,
+    ) -> None:
+        self._graph, self._tasks, self._name = check_graph(graph), list(tasks), name
+        self._feature = feature if isinstance(feature, FeatureStore) else BasicFeatureStore(feature or {})
+        self.node_names = node_names
+        self.notes: list[str] = []
+        """What was guessed or left out when the dataset's files were read."""
+
+    @property
+    def graph(self) -> FusedCSCSamplingGraph:
+        """The graph to sample from."""
+        return self._graph
+
+    @property
+    def feature(self) -> FeatureStore:
+        """The features."""
+        return self._feature
+
+    @property
+    def tasks(self) -> list[Any]:
+        """The `Task` objects."""
+        return self._tasks
+
+    @property
+    def dataset_name(self) -> str | None:
+        """The dataset's name."""
+        return self._name
+
+    @property
+    def all_nodes_set(self) -> ItemSet | HeteroItemSet:
+        """Every node, as items for inference."""
+        return all_nodes_of(self._graph)
+
+    def save(self, folder: PathLike) -> None:
+        """Write everything to ``folder`` as plain arrays, atomically."""
+        with write_folder(folder, "dataset", VERSIONS["dataset"]) as writer:
+            add_graph(writer, self._graph)
+            parts = DatasetWriter(writer, self._name)
+            for node_type, names in by_type(self.node_names).items():
+                parts.add_names(node_type, None if names is None else names._arrow)
+            for key in self._feature.keys():  # noqa: SIM118
+                parts.add_feature(key, self._feature[key])
+            for task in self._tasks:
+                parts.add_task(task)
+            writer.meta["notes"] = self.notes
+
+    def __repr__(self) -> str:
+        features = [tuple(key) for key in self._feature.keys()]  # noqa: SIM118
+        return f"{type(self).__name__}({self._name!r}, graph={self._graph}, features={features}, tasks={self._tasks})"
+
+
+def node_task(
+    labels: Mapping[TypeName, torch.Tensor], splits: Mapping[TypeName, Sequence[Any]], **metadata: Any
+) -> OnDiskTask:
+    """The task of predicting these labels. ``splits`` has each type's training, validation and test IDs."""
+    sets = []
+    for part in range(len(SPLITS)):
+        items = {
+            name: ItemSet((ids[part], cpu.take_rows(labels[name], ids[part], "Node")), names=("seeds", "labels"))
+            for name, ids in splits.items()
+        }
+        sets.append(items[None] if None in items else HeteroItemSet(items))
+    return OnDiskTask(metadata, *sets)
+
+
+class DatasetWriter:
+    """Adds what is not the graph to a folder that is being written."""
+
+    def __init__(self, writer: FolderWriter, name: str | None) -> None:
+        self._writer = writer
+        writer.meta.update(name=name, node_names=[], features=[], tasks=[], notes=[])
+
+    def add_names(self, node_type: TypeName, names: Any) -> None:
+        """Store an Arrow array of int64 or large strings, if there is one."""
+        if names is None:
+            return
+        from gbpipes.datasets.readers.cells import offsets_of
+
+        entries = self._writer.meta["node_names"]
+        prefix, is_text = f"node_names/{len(entries)}", str(names.type) != "int64"
+        entries.append({"type": node_type, "text": is_text})
+        if is_text:
+            offsets = offsets_of(names).astype(np.int64)
+            self._writer.add(f"{prefix}/offsets", offsets - offsets[0])
+            self._writer.add(f"{prefix}/utf8", np.frombuffer(names.buffers()[2], np.uint8)[offsets[0] : offsets[-1]])
+        else:
+            self._writer.add(prefix, names.to_numpy())
+
+    def add_feature(self, key: Any, feature: Feature) -> None:
+        """Store any feature that can say how many rows it has."""
+        if isinstance(feature, SparseFeature):
+            prefix = self._list_feature(key, feature.metadata(), sparse_width=feature._width)
+            for part in _SPARSE_PARTS:
+                self._writer.add(f"{prefix}/{part}", getattr(feature, f"_{part}"))
+        else:
+            count = feature.count()
+            ranges = (torch.arange(i, min(i + _BLOCK_ROWS, count)) for i in range(0, max(count, 1), _BLOCK_ROWS))
+            self.add_blocks(key, map(feature.read, ranges), feature.metadata())
+
+    def add_blocks(self, key: Any, blocks: Iterable[torch.Tensor], metadata: dict[str, Any]) -> None:
+        """Store a dense feature from one or more blocks of its rows."""
+        rest = iter(blocks)
+        first = next(rest)
+        with self._writer.stream(self._list_feature(key, metadata), first.dtype, tuple(first.shape[1:])) as array:
+            array.append(first)
+            for block in rest:
+                array.append(block)
+
+    def _list_feature(self, key: Any, metadata: dict[str, Any], **more: Any) -> str:
+        entries = self._writer.meta["features"]
+        entries.append({"key": list(key), "metadata": metadata, **more})
+        return f"features/{len(entries) - 1}"
+
+    def add_task(self, task: Any) -> None:
+        """Store a task's notes and item sets."""
+        entries = self._writer.meta["tasks"]
+        entry: dict[str, Any] = {"metadata": task.metadata}
+        for split in SPLITS:
+            items = getattr(task, split)
+            sets = items._itemsets if isinstance(items, HeteroItemSet) else by_type(items)
+            entry[split] = [{"type": name, "names": s.names, "columns": len(s._columns)} for name, s in sets.items()]
+            for i, own in enumerate(sets.values()):
+                columns = own[:] if len(own._columns) > 1 else [own[:]]
+                for j, column in enumerate(columns):
+                    if not isinstance(column, torch.Tensor):
+                        raise BadTypeError(f"Only tensors can be saved, but a {split} holds {describe(column)}.")
+                    self._writer.add(f"tasks/{len(entries)}/{split}/{i}/{j}", column)
+        entries.append(entry)
+
+
+def load_dataset(folder: PathLike, *, mmap: bool = True, verify: bool = False) -> ArrayDataset:
+    """Open a folder written by ``gbpipes convert``, `convert_files`, `ArrayDataset.save` or ``graph.save``.
+
+    Arguments and errors are those of `load_graph`. A mapped feature of 256 MiB or more is a `DiskBasedFeature`.
+    """
+    stored = read_folder(folder, VERSIONS, mmap=mmap, verify=verify)
+    graph = graph_of(stored, folder)
+    names: dict[TypeName, NodeNames | None] = dict.fromkeys(graph._schema.nodes)
+    if stored.kind == "graph":
+        return ArrayDataset(graph, name=Path(folder).resolve().name, node_names=restore(names))
+    try:
+        for i, entry in enumerate(stored.meta["node_names"]):
+            names[entry["type"]] = _names(stored, f"node_names/{i}", entry["text"])
+        features = {
+            tuple(e["key"]): _feature(stored, f"features/{i}", e, mmap) for i, e in enumerate(stored.meta["features"])
+        }
+        tasks = [_task(stored, f"tasks/{i}", entry) for i, entry in enumerate(stored.meta["tasks"])]
+        dataset = ArrayDataset(graph, features, tasks, name=stored.meta["name"], node_names=restore(names))
+        dataset.notes = stored.meta["notes"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadFileError(f"The dataset in {folder} is damaged ({error!r}). Copy or convert it again.") from error
+    return dataset
+
+
+def _names(stored: Stored, prefix: str, is_text: bool) -> NodeNames:
+    import pyarrow as pa
+
+    if not is_text:
+        return NodeNames(pa.array(stored.arrays[prefix].numpy()))
+    offsets, utf8 = (stored.arrays[f"{prefix}/{part}"].numpy() for part in ("offsets", "utf8"))
+    names = pa.Array.from_buffers(
+        pa.large_string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(utf8)]
+    )
+    return NodeNames(names, checked=False)
+
+
+def _feature(stored: Stored, prefix: str, entry: dict[str, Any], mmap: bool) -> Feature:
+    if "sparse_width" in entry:
+        indptr, indices, values = (stored.arrays[f"{prefix}/{part}"] for part in _SPARSE_PARTS)
+        if len(indices) != len(values) or not len(indptr):
+            raise ValueError(f"the arrays of {prefix} do not agree")
+        return SparseFeature._trusting(indptr, indices, values, entry["sparse_width"], entry["metadata"])
+    table = stored.arrays[prefix]
+    if mmap and table.nbytes >= _ON_DISK_FROM and hasattr(np, str(table.dtype).removeprefix("torch.")):
+        return DiskBasedFeature(stored.files[prefix], entry["metadata"])
+    return TorchBasedFeature(table, entry["metadata"])
+
+
+def _task(stored: Stored, prefix: str, entry: dict[str, Any]) -> OnDiskTask:
+    splits = []
+    for split in SPLITS:
+        sets = {
+            part["type"]: ItemSet(
+                tuple(stored.arrays[f"{prefix}/{split}/{i}/{j}"] for j in range(part["columns"])), part["names"]
+            )
+            for i, part in enumerate(entry[split])
+        }
+        splits.append(sets.get(None) if None in sets or not sets else HeteroItemSet(sets))
+    return OnDiskTask(entry["metadata"], *splits)

@@ -1,0 +1,196 @@
+"""The Open Graph Benchmark's datasets for node tasks, from its objects or its raw files."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._types import TypeName, as_id_vector, as_tensor, by_type, ends_of, restore, type_name
+from gbpipes.graph.edges import from_edges, reverse_type
+
+if TYPE_CHECKING:
+    from gbpipes.datasets.array_dataset import ArrayDataset
+
+_SPLITS = ("train", "valid", "test")
+_STORED_ONE_WAY = ("products", "proteins")  # OGB's loader adds their reverse edges
+
+
+@dataclasses.dataclass
+class _Contents:
+    """A dataset's arrays, by type."""
+
+    name: str | None
+    counts: dict[TypeName, int] = dataclasses.field(default_factory=dict)
+    edges: dict[TypeName, Any] = dataclasses.field(default_factory=dict)
+    features: dict[tuple[str, TypeName, str], Any] = dataclasses.field(default_factory=dict)
+    labels: dict[TypeName, Any] = dataclasses.field(default_factory=dict)
+    splits: dict[TypeName, list[Any]] = dataclasses.field(default_factory=dict)
+
+    def add(self, key: str, value: Any, of: TypeName = None) -> None:
+        """Keep an array, or a dict of them by type, that OGB calls such as ``node_year`` or ``edge_feat_dict``."""
+        domain, _, name = key.replace("-", "_").removesuffix("_dict").partition("_")
+        if domain in ("node", "edge") and name not in ("", "index"):
+            for kind, values in (value if isinstance(value, dict) else {of: value}).items():
+                if values is not None:
+                    self.features[domain, type_name(kind), name] = values
+
+
+def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None = None) -> ArrayDataset:
+    """Convert one of OGB's node property datasets, with its official split. The result is held in memory.
+
+    Features are named ``"feat"``, labels ``"label"``, and other arrays as in OGB, such as ``"year"``. One class a
+    node becomes an int64 vector, with -1 for none.
+
+    Args:
+        dataset: A ``NodePropPredDataset``, its PyG or DGL form, or the folder that holds ``raw`` and ``split``.
+            A folder needs no ``ogb`` package.
+        undirected: Add each edge's reverse. By default only where OGB's loader would, and has not yet.
+        split: The split's name, if there are several.
+    """
+    from gbpipes.datasets.array_dataset import LABELS, ArrayDataset, node_task
+
+    is_folder = isinstance(dataset, (str, os.PathLike))
+    found = _read_folder(Path(dataset).expanduser(), split) if is_folder else _read_object(dataset, split)
+    if undirected is None:
+        undirected = is_folder and str(found.name).endswith(_STORED_ONE_WAY)
+    graph = from_edges(restore(found.edges), restore(found.counts), undirected=undirected)
+    features = dict(found.features)
+    for (domain, kind, name), values in found.features.items():
+        if domain == "edge" and undirected and kind is not None and len(set(ends_of(kind))) == 2:
+            features[domain, reverse_type(kind), name] = values
+    labels = {kind: _labels(values) for kind, values in found.labels.items()}
+    features.update({("node", kind, LABELS): values for kind, values in labels.items()})
+    splits = {kind: [as_id_vector("A split", ids) for ids in parts] for kind, parts in found.splits.items()}
+    about: dict[str, Any] = {"name": "node_prediction"}
+    if all(values.ndim == 1 and not values.is_floating_point() for values in labels.values()):
+        about = {"name": "node_classification", "num_classes": 1 + max(int(values.max()) for values in labels.values())}
+    return ArrayDataset(graph, features, [node_task(labels, splits, **about)], name=found.name)
+
+
+def is_ogb_folder(path: Path) -> bool:
+    """Whether ``path`` looks like one of OGB's datasets."""
+    return (path / "raw").is_dir() and (path / "split").is_dir()
+
+
+def _labels(values: Any) -> torch.Tensor:
+    labels = as_tensor("The labels", values)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim == 1 and labels.is_floating_point() and bool(((labels == labels.floor()) | labels.isnan()).all()):
+        labels = labels.nan_to_num(-1).long()
+    return labels.contiguous()
+
+
+def _read_object(dataset: Any, split: str | None) -> _Contents:
+    if not hasattr(dataset, "get_idx_split") or len(dataset) != 1:
+        raise BadTypeError(
+            f"from_ogb takes one of OGB's datasets for node tasks or its folder, not {describe(dataset)}."
+        )
+    found, item = _Contents(getattr(dataset, "name", None)), dataset[0]
+    graph, labels = item if isinstance(item, tuple) else (item, None)
+    if hasattr(graph, "canonical_etypes"):
+        graph = _dict_of_dgl(graph, typed=isinstance(labels, dict))
+    elif not isinstance(graph, dict):  # PyG's Data
+        renamed = {
+            "x": "node_feat",
+            "x_dict": "node_feat_dict",
+            "edge_attr": "edge_feat",
+            "edge_attr_dict": "edge_feat_dict",
+        }
+        graph = {"num_nodes": None if "num_nodes_dict" in graph else graph.num_nodes, **graph.to_dict()}
+        graph = {renamed.get(key, key): value for key, value in graph.items()}
+        labels = graph.get("y_dict", graph.get("y"))
+    counts = by_type(graph.get("num_nodes_dict", graph.get("num_nodes")))
+    found.counts = {kind: int(count) for kind, count in counts.items()}
+    found.edges = {type_name(k): v for k, v in by_type(graph.get("edge_index_dict", graph.get("edge_index"))).items()}
+    for key, value in graph.items():
+        found.add(key, value)
+    found.labels = by_type(labels)
+    indexes = dataset.get_idx_split() if split is None else dataset.get_idx_split(split)
+    found.splits = {kind: [by_type(indexes[part])[kind] for part in _SPLITS] for kind in by_type(indexes["train"])}
+    return found
+
+
+def _dict_of_dgl(graph: Any, typed: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {"num_nodes_dict": {}, "edge_index_dict": {}}
+    for domain, kinds, views in (("node", graph.ntypes, graph.nodes), ("edge", graph.canonical_etypes, graph.edges)):
+        for kind in kinds:
+            key = kind if typed else None
+            if domain == "node":
+                found["num_nodes_dict"][key] = graph.num_nodes(kind)
+            else:
+                found["edge_index_dict"][key] = graph.edges(etype=kind)
+            for name, values in views[kind].data.items():
+                found.setdefault(f"{domain}_{name}", {})[key] = values
+    return found
+
+
+def _read_folder(folder: Path, split: str | None) -> _Contents:
+    from gbpipes.datasets.readers.arrays import load_numpy
+
+    if not is_ogb_folder(folder):
+        raise FileNotFoundError(f"{folder} is not one of OGB's datasets, which have the folders raw and split.")
+    raw, found = folder / "raw", _Contents(folder.resolve().name)
+    if (raw / "data.npz").exists():
+        arrays: Any = load_numpy(raw / "data.npz")
+        found.counts, found.edges = {None: int(arrays["num_nodes_list"][0])}, {None: arrays["edge_index"]}
+        for key, value in arrays.items():
+            found.add(key, value)
+        found.labels = {None: load_numpy(raw / "node-label.npz")["node_label"]}
+    elif (raw / "relations").is_dir():
+        names, counts = _read_csv(raw / "num-node-dict", header=True)
+        found.counts = dict(zip(names, counts[0].tolist()))
+        for relation in sorted((raw / "relations").glob("*___*___*")):
+            _read_csv_files(found, relation, relation.name.replace("___", ":"))
+        for node_type in (*raw.glob("node-feat/*"), *raw.glob("node-label/*")):
+            _read_csv_files(found, node_type, node_type.name)
+    else:
+        found.counts = {None: int(_read_csv(raw / "num-node-list")[1][0, 0])}
+        _read_csv_files(found, raw, None)
+    if not found.edges or not found.labels:
+        raise FileNotFoundError(f"{raw} lacks edge.csv.gz or node-label.csv.gz. Only node tasks can be read.")
+
+    choices = sorted(path.name for path in (folder / "split").iterdir() if path.is_dir())
+    if split not in choices and not (split is None and len(choices) == 1):
+        raise BadValueError(f"split must be one of {choices} in {folder}, but is {split!r}.")
+    for kind in found.labels:
+        place = folder / "split" / (split or choices[0]) / (kind or "")
+        found.splits[kind] = [_read_csv(place / part)[1][:, 0] for part in _SPLITS]
+    return found
+
+
+def _read_csv_files(found: _Contents, folder: Path, kind: TypeName) -> None:
+    for stem in sorted({path.name.split(".")[0] for path in folder.glob("*.csv*")}):
+        if stem == "edge":
+            found.edges[kind] = _read_csv(folder / stem)[1].T
+        elif stem == "node-label":
+            found.labels[kind] = _read_csv(folder / stem)[1]
+        elif stem.startswith(("node", "edge")):
+            found.add(stem, _read_csv(folder / stem)[1], kind)
+
+
+def _read_csv(stem: Path, header: bool = False) -> tuple[list[str], Any]:
+    """The names and the numbers in one of OGB's tables, as int64 or else float32."""
+    import pyarrow as pa
+    import pyarrow.csv
+
+    from gbpipes.datasets.folder import BadFileError
+
+    path = stem.with_suffix(".csv") if stem.with_suffix(".csv").exists() else stem.with_suffix(".csv.gz")
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file {path}. Unpack the dataset again.")
+    try:
+        table = pyarrow.csv.read_csv(path, pyarrow.csv.ReadOptions(autogenerate_column_names=not header))
+        whole = all(pa.types.is_integer(column.type) and not column.null_count for column in table.columns)
+        values = np.empty(table.shape, np.int64 if whole else np.float32)
+        for i, column in enumerate(table.columns):
+            values[:, i] = column.to_numpy()
+    except (ValueError, OSError) as error:
+        raise BadFileError(f"{path} is not a whole table of numbers ({error}). Unpack the dataset again.") from None
+    return table.column_names, values
