@@ -18,6 +18,13 @@ def items(count=10, batch_size=2, *, shuffle=True, seed=0, **options):
     return gb.ItemSampler(gb.ItemSet(count, names="seeds"), batch_size, shuffle=shuffle, seed=seed, **options)
 
 
+def small_graphs():
+    return gb.GraphSet.from_arrays(num_nodes=[1 + 7 * i % 5 for i in range(24)])
+
+
+PACK = gb.FixedSizeOptions(12, num_graphs=6)
+
+
 def draw(batch):
     """A user's stage whose result shows the batch's key."""
     batch.drawn = torch.randint(2**40, (2,), generator=gb.batch_generator())

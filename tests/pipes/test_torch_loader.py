@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from torch.utils.data.datapipes.iter import IterableWrapper, Mapper
 
 import gbpipes as gb
-from tests.pipes.loading import Passing, draw, items, our_threads, seeds_of
-from tests.support import plain
+from tests.pipes.loading import PACK, Passing, draw, items, our_threads, seeds_of, small_graphs
+from tests.support import plain, random_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital' is deprecated")
 
@@ -42,6 +42,10 @@ def as_batch(number):
     return gb.MiniBatch(seeds=torch.tensor([number]))
 
 
+def pack_as_batch(pack):
+    return gb.MiniBatch(seeds=pack.graph_ids)
+
+
 def finish(pipe):
     """Plain lists travel between processes faster than tensors."""
     return pipe.transform(draw).map(plain)
@@ -52,7 +56,7 @@ def source(kind=gb.ItemSampler, **options):
 
 
 def all_kinds():
-    """One pipe after another, so that one set of workers tries them all. Each has 7 batches."""
+    """One pipe after another, so that one set of workers tries them all."""
     kinds = [
         source(),
         source(Subclass),
@@ -63,6 +67,8 @@ def all_kinds():
         ),
         gb.DataLoader(source().buffer().transform(), 2),
         Passing(source()),
+        gb.PackedSampler(small_graphs(), PACK, shuffle=True, seed=0).map(pack_as_batch),
+        gb.ItemSampler(small_graphs(), 5, shuffle=True, seed=0).pack(PACK).map(pack_as_batch),
         gb.pipe(Mapper(source(), draw)),
         source().sharding_filter(),
         source().zip(IterableWrapper(range(7))).map(weigh),
@@ -101,8 +107,7 @@ def test_workers_yield_each_batch_once_and_each_pass_is_a_new_epoch(context, per
     loader = DataLoader(
         all_kinds(), None, num_workers=workers, multiprocessing_context=context, persistent_workers=persistent
     )
-    if context == "spawn" and not persistent:
-        list(loader.dataset), list(expected)
+    assert by_kind(loader.dataset) == by_kind(expected)  # which also compiles the kernels before any fork
     for _ in range(3 if context == "fork" or persistent else 1):
         assert by_kind(loader) == by_kind(expected)
 
@@ -159,7 +164,7 @@ def test_a_pipe_that_a_worker_uses_on_the_side_is_not_sharded():
 
 def check_resuming(build, places):
     """Save at ``places`` in the second epoch, where ``None`` is after the loop, and go on to the end of the third."""
-    reference = finish(source())
+    reference = seeded(0)
     epochs = [list(reference) for _ in range(3)]
     loader, states = build(0), {}
     assert list(loader) == epochs[0]
@@ -175,7 +180,7 @@ def check_resuming(build, places):
 
 
 def seeded(seed):
-    return finish(items(13, seed=seed))
+    return finish(items(13, seed=seed).sample_neighbor(random_graph(), [2]).pad_to_fixed_size())
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
