@@ -8,6 +8,9 @@ import torch
 
 from gbpipes._errors import BadGraphError, BadIdError
 
+STREAMS_PER_HOP = 1 << 24
+"""Plain sampling draws from the stream ``hop * STREAMS_PER_HOP + edge type``."""
+
 
 class Draw(NamedTuple):
     """How to choose among the eligible edges of each column."""

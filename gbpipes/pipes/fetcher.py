@@ -14,8 +14,9 @@ from gbpipes.batch.subgraph import SampledSubgraph
 from gbpipes.features.base import FeatureStore
 from gbpipes.features.memory import BasicFeatureStore
 from gbpipes.kernels.keys import Ticket
-from gbpipes.pipes.base import is_builtin
+from gbpipes.pipes.base import Pipe, Stage, is_builtin
 from gbpipes.pipes.execution import Runs
+from gbpipes.pipes.neighbor import NeighborSampler
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.shapes.rows import pad_rows, pad_value
 
@@ -67,6 +68,15 @@ class FeatureFetcher(MiniBatchTransformer):
         }
         own = [key for key in self._wanted if key not in self._collective]
         self._all_ours = not own or (isinstance(store, FeatureStore) and all(map(store._thread_safe, own)))
+
+    def _plan(self) -> tuple[Pipe, list[Stage]]:
+        """The old dialect's layers have no edge IDs unless the graph does. Ask a copy of the sampler for them."""
+        source, stages = super()._plan()
+        for i, stage in enumerate(stages):
+            if self._keys["edge"] and isinstance(stage, NeighborSampler) and not stage.graph._has_edge_ids:
+                stages[i] = object.__new__(type(stage))
+                vars(stages[i]).update(vars(stage), _needs_edge_ids=True)
+        return source, stages
 
     @property
     def _is_users(self) -> bool:

@@ -12,12 +12,11 @@ from gbpipes._types import ORIGINAL_EDGE_ID, Tensors, TypeName, as_id_vector, as
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.ranges import all_in_time, is_sorted_by_time, time_ranges
-from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.kernels.rules import STREAMS_PER_HOP, Draw, Filters
 
 Fanouts = tuple[int, ...]
 """One budget for all of a node's edges, or one for each edge type in the order of their IDs."""
 
-STREAMS_PER_HOP = 1 << 24
 _WEIGHT_DTYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -126,10 +125,14 @@ def _is_sorted(graph: FusedCSCSamplingGraph, times: torch.Tensor, across_types: 
 
 def edge_ids_at(graph: FusedCSCSamplingGraph, picked: Mapping[TypeName, Picked]) -> Tensors:
     """The edges' ``ORIGINAL_EDGE_ID``, or their positions if the graph has none."""
-    if not graph._has_edge_ids:
-        return {name: edges.positions for name, edges in picked.items()}
+    positions = {name: edges.positions for name, edges in picked.items()}
+    return edge_ids_of(graph, positions) if graph._has_edge_ids else positions
+
+
+def edge_ids_of(graph: FusedCSCSamplingGraph, positions: Tensors) -> Tensors:
+    """The ``ORIGINAL_EDGE_ID`` at each of these positions."""
     ids = graph.edge_attribute(ORIGINAL_EDGE_ID)
-    return {name: backend(edges.positions).take_rows(ids, edges.positions) for name, edges in picked.items()}
+    return {name: backend(places).take_rows(ids, places) for name, places in positions.items()}
 
 
 def node_ids(graph: FusedCSCSamplingGraph, node_type: TypeName, ids: Any) -> torch.Tensor:

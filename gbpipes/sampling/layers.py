@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,9 +11,10 @@ from gbpipes._types import Tensors, TypeName, restore
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
+from gbpipes.kernels.cpu.hops import Hop, sample_hops
 from gbpipes.kernels.rules import Draw, Filters
 from gbpipes.sampling.compaction import add_owned_rows, add_rows
-from gbpipes.sampling.hop import Eligibility, Fanouts, Picked, edge_ids_at, sample_hop, with_every_type
+from gbpipes.sampling.hop import Eligibility, Fanouts, Picked, edge_ids_of, sample_hop, with_every_type
 from gbpipes.sampling.seeds import Seeds
 
 
@@ -55,6 +56,12 @@ def sample_layers(
     ``same_stream`` every hop draws the same variates.
     """
     columns = with_every_type(graph, seeds.nodes, graph._parts.indices.dtype)
+    plain = filters is None and layout.deduplicate and not (layout.owned or draw.labor or draw.replace or same_stream)
+    if plain and None in columns and columns[None].is_cpu:
+        each = [layer[0] for layer in reversed(fanouts)]
+        hops = sample_hops(*graph._parts[:2], columns[None], each, draw.key, layout.last_copy)
+        if hops is not None:
+            return _from_hops(graph, columns[None], hops, layout)
     owners = with_every_type(graph, seeds.owners or {}, torch.int64) if layout.owned else None
     timed = filters is not None and (filters.edge_times is not None or filters.node_times is not None)
     eligible = None if filters is None else Eligibility(filters)
@@ -106,11 +113,28 @@ def _compact(
         for edge_type, found in zip(edge_types, places):
             indices[edge_type.name] = found
     edges = {name: CSCFormatBase._of(indptr=chosen.indptr, indices=indices[name]) for name, chosen in picked.items()}
-    layer = SampledSubgraphImpl._of(
-        sampled_csc=restore(edges), original_column_node_ids=restore(columns), original_row_node_ids=restore(rows)
-    )
-    if layout.positions_as_ids or graph._has_edge_ids:
-        layer.original_edge_ids = restore(edge_ids_at(graph, picked))
-        if not graph._has_edge_ids and (len(schema.edges) > 1 or graph._edge_order_lost):
-            layer._ids_are_positions = True
+    positions = {name: chosen.positions for name, chosen in picked.items()}
+    layer = _layer(graph, restore(edges), restore(columns), restore(rows), positions, layout)
     return layer, rows, None if owners is None else row_owners
+
+
+def _from_hops(graph: FusedCSCSamplingGraph, columns: torch.Tensor, hops: list[Hop], layout: Layout) -> Layers:
+    subgraphs: list[SampledSubgraphImpl] = []
+    for indptr, positions, rows, indices in hops:
+        edges = CSCFormatBase._of(indptr=indptr, indices=indices)
+        subgraphs.insert(0, _layer(graph, edges, columns, rows, {None: positions}, layout))
+        columns = rows
+    return Layers(subgraphs, {None: columns}, None)
+
+
+def _layer(
+    graph: FusedCSCSamplingGraph, edges: Any, columns: Any, rows: Any, positions: Tensors, layout: Layout
+) -> SampledSubgraphImpl:
+    layer = SampledSubgraphImpl._of(sampled_csc=edges, original_column_node_ids=columns, original_row_node_ids=rows)
+    if graph._has_edge_ids:
+        layer.original_edge_ids = restore(edge_ids_of(graph, positions))
+    elif layout.positions_as_ids:
+        layer.original_edge_ids = restore(positions)
+        if len(positions) > 1 or graph._edge_order_lost:
+            layer._ids_are_positions = True
+    return layer

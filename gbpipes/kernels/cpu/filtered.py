@@ -100,6 +100,15 @@ def _filter_weights(ends: Array, edges: Array, stored: Array, decoded: Array, we
     kept = start = 0
     for i in range(len(ends) - 1):
         _prefetch_column(stored, ends, edges, i + 2)
+        n = ends[i + 1] - start
+        if n and kept == start and not len(decoded) and edges[start + n - 1] - edges[start] == n - 1:
+            column, listed, positive = stored[edges[start] : edges[start] + n], weights[start : start + n], True
+            for j in range(n):  # this vectorises, and most columns have no edge to drop
+                listed[j] = column[j]
+                positive &= (listed[j] > 0) & (listed[j] < math.inf)
+            if positive:
+                kept = start = ends[i + 1]
+                continue
         for e in range(start, ends[i + 1]):
             edge = edges[u64(kept)] = edges[u64(e)]
             weight = decoded[u64(stored[u64(edge)])] if len(decoded) else np.float64(stored[u64(edge)])
@@ -342,9 +351,8 @@ def pick_filtered(
     longest: int,
     indptr: Array,
     positions: Array,
-    sources: Array,
-) -> int:
-    """Fill outputs that have room for the case that every edge is eligible. Returns the number of edges."""
+) -> None:
+    """Fill outputs that have room for the case that every edge is eligible."""
     picker = _Picker(indices, draw, filters, longest)
     all_ends, all_offsets = np.empty((2, min(ranges.shape[1], 4096) + 1), np.int64)
     first = 0
@@ -355,9 +363,6 @@ def pick_filtered(
         _count_eligible(ends, draw.fanout, draw.replace, offsets)
         _emit(ends, picker.edges, offsets, picker.choose(ends, offsets, first), draw.replace, indptr[first:], positions)
         first += count
-    total = int(indptr[-1])
-    _read_sources(positions[:total], indices, sources)
-    return total
 
 
 def _weight_arrays(weights: torch.Tensor | None) -> tuple[Array, Array]:

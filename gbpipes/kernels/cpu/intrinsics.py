@@ -13,22 +13,29 @@ _BYTE_POINTER = ir.IntType(8).as_pointer()
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
-def _emit_prefetch(builder: Any, pointer: Any) -> None:
+def _emit_prefetch(builder: Any, pointer: Any, locality: int = 3) -> None:
     signature = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, _I32, _I32, _I32])
     function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTE_POINTER], signature)
-    builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])  # read, keep in every cache, data
+    builder.call(function, [pointer, _I32(0), _I32(locality), _I32(1)])  # for reading, and of data
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start loading ``array[index]``. Any index is safe, since a prefetch never faults."""
+def _array_prefetch(locality: int) -> Any:
+    @intrinsic
+    def start_loading(_: Any, array: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            data = context.make_array(array)(context, builder, args[0]).data
+            pointer = builder.gep(data, [context.cast(builder, args[1], index, types.int64)])
+            _emit_prefetch(builder, builder.bitcast(pointer, _BYTE_POINTER), locality)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        data = context.make_array(array)(context, builder, args[0]).data
-        pointer = builder.gep(data, [context.cast(builder, args[1], index, types.int64)])
-        _emit_prefetch(builder, builder.bitcast(pointer, _BYTE_POINTER))
+        return types.void(array, index), generate
 
-    return types.void(array, index), generate
+    return start_loading
+
+
+prefetch = _array_prefetch(3)
+"""Start loading ``array[index]``. Any index is safe, since a prefetch never faults."""
+prefetch_once = _array_prefetch(0)
+"""`prefetch`, for data that will not be read again and so should not push other data out of the caches."""
 
 
 @intrinsic

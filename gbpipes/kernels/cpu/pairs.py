@@ -43,8 +43,8 @@ def _insert_pairs(sources: Array, destinations: Array, table: Array) -> None:
 
 
 def pair_set(sources: Array, destinations: Array) -> Array:
-    """A hash table of int64 pairs, at most a quarter full."""
-    table = buffers.empty_array(2 << (8 * len(sources)).bit_length(), np.int64).reshape(-1, 2)
+    """A hash table of int64 pairs, at most half full."""
+    table = buffers.empty_array(2 << (4 * len(sources)).bit_length(), np.int64).reshape(-1, 2)
     _insert_pairs(sources, destinations, table)
     return table
 

@@ -8,17 +8,19 @@ import torch
 from gbpipes._errors import check_fits_memory
 from gbpipes.kernels.cpu.buffers import empty_array
 from gbpipes.kernels.cpu.filtered import pick_filtered
-from gbpipes.kernels.cpu.intrinsics import prefetch
+from gbpipes.kernels.cpu.intrinsics import prefetch_once
 from gbpipes.kernels.cpu.jit import Array, kernel, u64
-from gbpipes.kernels.cpu.random import random_rank, random_word
+from gbpipes.kernels.cpu.random import random_below, random_rank, random_word
 from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, smallest_uniform, uniform_choice
 from gbpipes.kernels.rules import Draw, Filters, bad_source
 
-_LAG = 48  # edges between asking for a source and reading it
+_AHEAD = 64  # edges between asking for a source and reading it
+LANES = 128
+FEW = 32  # the largest fanout for which the quadratic work of `pick_few` is the quicker
 
 
 @kernel
-def _count(ranges: Array, fanout: int, replace: bool, indptr: Array) -> tuple[int, int]:
+def count_picks(ranges: Array, fanout: int, replace: bool, indptr: Array) -> tuple[int, int]:
     """Fill ``indptr`` as if every edge were eligible. Returns its end and the longest range."""
     total = longest = indptr[0] = 0
     for i in range(ranges.shape[1]):
@@ -30,36 +32,69 @@ def _count(ranges: Array, fanout: int, replace: bool, indptr: Array) -> tuple[in
 
 
 @kernel
-def _pick_uniform(
-    ranges: Array,
-    indices: Array,
-    replace: bool,
-    key: int,
-    stream: int,
-    scratch: Array,
-    indptr: Array,
-    positions: Array,
-    sources: Array,
+def pick_few(ranges: Array, k: int, key: int, stream: int, rows: Array, indptr: Array, positions: Array) -> None:
+    """Floyd's algorithm on many columns at once, one in each vector lane. It chooses as `uniform_choice` does.
+
+    Row j holds each column's j-th smallest choice so far. A draw is carried up through the rows, sorting itself
+    in, and if it meets its equal it turns into the step's largest number. No branch depends on a draw.
+    """
+    state, tops = random_word(key, stream), rows[k]
+    for first in range(0, ranges.shape[1], LANES):
+        lanes = min(LANES, ranges.shape[1] - first)
+        for lane in range(lanes):
+            spare = max(ranges[1, first + lane] - ranges[0, first + lane] - k, 0)  # with none, all are chosen
+            column = random_word(state, first + lane)
+            tops[lane] = spare
+            for step in range(k):
+                rows[step, lane] = random_below(column, step, spare + step + 1)
+        for step in range(1, k):
+            carried = rows[step]
+            for j in range(step):
+                row = rows[j]
+                for lane in range(LANES):
+                    held, drawn = row[lane], carried[lane]
+                    row[lane] = min(held, drawn)
+                    carried[lane] = np.int32(tops[lane] + step) if held == drawn else max(held, drawn)
+        for lane in range(lanes):
+            start, at = ranges[0, first + lane], indptr[first + lane]
+            # Writing all k keeps the loop predictable. The next columns overwrite what is too many.
+            for j in range(min(k, len(positions) - at)):
+                positions[u64(at + j)] = start + rows[j, lane]
+
+
+@kernel
+def _pick_many(
+    ranges: Array, replace: bool, key: int, stream: int, scratch: Array, indptr: Array, positions: Array
 ) -> None:
-    """Reading the sources trails the drawing, so that the arithmetic hides the cache misses."""
     most = (len(scratch) - BITMAP_WORDS - 1) // 4
     bitmap, chosen = scratch[:BITMAP_WORDS].view(np.uint64), scratch[BITMAP_WORDS : BITMAP_WORDS + most]
     table = scratch[BITMAP_WORDS + most :]
     state = random_word(key, stream)
     for i in range(ranges.shape[1]):
         start, degree = ranges[0, i], ranges[1, i] - ranges[0, i]
-        at, count = indptr[i], indptr[i + 1] - indptr[i]
-        drawn = count > 0 and (replace or count < degree)
-        if drawn:
-            uniform_choice(random_word(state, i), degree, count, replace, bitmap, table, chosen)
-        for j in range(count):
-            position = start + (chosen[j] if drawn else j)
-            positions[u64(at + j)] = position
-            prefetch(indices, position)
-            behind = u64(max(at + j - _LAG, 0))
-            sources[behind] = indices[u64(positions[behind])]
-    for e in range(max(len(positions) - _LAG, 0), len(positions)):
-        sources[e] = indices[u64(positions[e])]
+        column = positions[indptr[i] : indptr[i + 1]]
+        if len(column) and (replace or len(column) < degree):
+            uniform_choice(random_word(state, i), degree, len(column), replace, bitmap, table, chosen)
+            for j in range(len(column)):
+                column[j] = start + chosen[j]
+        else:
+            for j in range(len(column)):
+                column[j] = start + j
+
+
+@kernel
+def read_sources(positions: Array, indices: Array, first: int, count: int, sources: Array) -> int:
+    """Fill ``sources``, counted from ``first``. Returns the place of one that is not in ``range(count)``, or -1."""
+    last = len(positions) - 1
+    for e in range(min(_AHEAD, last)):
+        prefetch_once(indices, positions[e])
+    for e in range(len(positions)):
+        prefetch_once(indices, positions[u64(min(e + _AHEAD, last))])
+        source = indices[u64(positions[e])] - first
+        if u64(source) >= u64(count):
+            return e
+        sources[e] = source
+    return -1
 
 
 @kernel
@@ -79,7 +114,7 @@ def _pick_labor(
     for i in range(ranges.shape[1]):
         coming = u64(min(i + 3, last))
         for position in range(ranges[0, coming], min(ranges[1, coming] + 15, ranges[0, coming] + 512), 16):
-            prefetch(indices, position)
+            prefetch_once(indices, position)
         start, degree = ranges[0, i], ranges[1, i] - ranges[0, i]
         at, count = indptr[i], indptr[i + 1] - indptr[i]
         drawn = 0 < count < degree
@@ -131,23 +166,32 @@ def pick_edges(
     if replace:
         check_fits_memory(8 * fanout * (spans.shape[1] + 4), f"A hop with fanout {fanout}", "Lower the fanout.")
     indptr = empty_array(spans.shape[1] + 1, np.int32 if dtype == torch.int32 else np.int64)
-    total, longest = _count(spans, fanout, replace, indptr)
+    total, longest = count_picks(spans, fanout, replace, indptr)
     if total >= 2**31 and dtype == torch.int32:
         return pick_edges(ranges, indices, draw, filters, first, count, torch.int64)
     positions, sources = empty_array(total, indptr.dtype), empty_array(total, graph_sources.dtype)
     most = fanout if replace else max(min(fanout, longest), 0)
 
-    if filters is not None or (draw.labor and (replace or draw.second_share)):
-        draw = draw._replace(replace=replace)
-        total = pick_filtered(spans, graph_sources, draw, filters or Filters(), longest, indptr, positions, sources)
-        positions, sources = positions[:total], sources[:total]
-    elif draw.labor and fanout >= 0:
+    filtered = filters is not None or (draw.labor and (replace or draw.second_share))
+    if draw.labor and fanout >= 0 and not filtered:
         scratch = empty_array(longest + SLACK, np.uint32), empty_array(longest, np.uint32)
         _pick_labor(spans, graph_sources, most, draw.key, draw.stream, *scratch, indptr, positions, sources)
+        _localise(sources, positions, first, count)
+        return torch.from_numpy(indptr), torch.from_numpy(positions), torch.from_numpy(sources)
+
+    if filtered:
+        draw = draw._replace(replace=replace)
+        pick_filtered(spans, graph_sources, draw, filters or Filters(), longest, indptr, positions)
+        positions, sources = positions[: indptr[-1]], sources[: indptr[-1]]
+    elif 0 < fanout <= FEW and fanout < longest < 2**31 and not replace:
+        pick_few(spans, fanout, draw.key, draw.stream, np.empty((fanout + 1, LANES), np.int32), indptr, positions)
     else:
-        words = np.zeros(BITMAP_WORDS + 4 * most + 1, np.int64)
-        _pick_uniform(spans, graph_sources, replace, draw.key, draw.stream, words, indptr, positions, sources)
-    _localise(sources, positions, first, count)
+        _pick_many(
+            spans, replace, draw.key, draw.stream, np.zeros(BITMAP_WORDS + 4 * most + 1, np.int64), indptr, positions
+        )
+    bad = read_sources(positions, graph_sources, first, count, sources)
+    if bad >= 0:
+        raise bad_source(int(positions[bad]), int(graph_sources[positions[bad]]), first, count)
     return torch.from_numpy(indptr), torch.from_numpy(positions), torch.from_numpy(sources)
 
 

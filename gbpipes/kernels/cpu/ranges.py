@@ -15,7 +15,8 @@ from gbpipes.kernels.rules import bad_edge_type, bad_id, bad_offsets
 
 
 @kernel
-def _read_offsets(indptr: Array, nodes: Array, first: int, count: int, num_edges: int, ranges: Array) -> int:
+def read_offsets(indptr: Array, nodes: Array, first: int, count: int, num_edges: int, ranges: Array) -> int:
+    """Fill ``ranges``. Returns the place of a bad node, or -1."""
     last = len(nodes) - 1
     for i in range(len(nodes)):
         prefetch(indptr, first + nodes[u64(min(i + 24, last))])
@@ -33,7 +34,7 @@ def column_ranges(indptr: torch.Tensor, nodes: torch.Tensor, first: int, count: 
     """All edges into ``nodes``, which are IDs within the type that has ``count`` fused IDs from ``first``."""
     ids = nodes.numpy()
     ranges = empty_array(2 * len(ids), np.int64).reshape(2, -1)
-    bad = _read_offsets(indptr.numpy(), ids, first, count, num_edges, ranges)
+    bad = read_offsets(indptr.numpy(), ids, first, count, num_edges, ranges)
     if bad >= 0:
         node = int(ids[bad])
         raise bad_offsets(first + node) if 0 <= node < count else bad_id("Node", node, count)

@@ -12,12 +12,12 @@ from gbpipes.kernels.cpu.intrinsics import choose, multiply_high, prefetch
 from gbpipes.kernels.cpu.jit import Array, helper, i64, kernel, u64
 from gbpipes.kernels.rules import bad_id
 
-_MOST_DIRECT = 12 << 20  # nodes, at 4 bytes each, for which a thread keeps an entry each
-_AHEAD = 32
+MOST_DIRECT = 12 << 20  # nodes, at 4 bytes each, for which a thread keeps an entry each
+_AHEAD = 48
 
 
 @kernel
-def _compact_direct(
+def compact_direct(
     known: Array, ids: Array, bound: int, last_copy: bool, table: Array, base: int, rows: Array, out: Array
 ) -> int:
     """A node's entry is ``base`` plus its row. Smaller entries are from earlier calls, so nothing is cleared."""
@@ -30,6 +30,8 @@ def _compact_direct(
             return -1
         table[u64(node)] = base + i
     last = len(ids) - 1
+    for i in range(min(_AHEAD, last)):
+        prefetch(table, ids[i])
     for i in range(len(ids)):
         prefetch(table, ids[u64(min(i + _AHEAD, last))])
         node = ids[i]
@@ -96,11 +98,11 @@ def compact(
     if most >= 2**31 and new.dtype == np.int32:
         return compact(known.long(), ids.long(), bound, last_copy)
     rows, places = empty_array(most, new.dtype), empty_array(len(new), new.dtype)
-    if bound is None or bound > _MOST_DIRECT or most >= 2**31:
+    if bound is None or bound > MOST_DIRECT or most >= 2**31:
         count = _compact_hashed(old, new, last_copy, empty_array(4 * most + 2, new.dtype), rows, places)
     else:
-        table, base = _direct_table(bound, most)
-        count = _compact_direct(old, new, bound, last_copy, table, base, rows, places)
+        table, base = direct_table(bound, most)
+        count = compact_direct(old, new, bound, last_copy, table, base, rows, places)
         idle_tables.append((table, base + most))
         if count < 0:
             both = np.concatenate([old, new])
@@ -108,7 +110,8 @@ def compact(
     return torch.from_numpy(rows[:count]), torch.from_numpy(places)
 
 
-def _direct_table(bound: int, most: int) -> tuple[Array, int]:
+def direct_table(bound: int, most: int) -> tuple[Array, int]:
+    """A table and a base with room for ``most`` rows. Append it to ``idle_tables`` afterwards, with the next base."""
     try:
         table, base = idle_tables.pop()
     except IndexError:

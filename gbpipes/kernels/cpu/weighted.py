@@ -16,7 +16,7 @@ from gbpipes.kernels.cpu.subsets import candidates_wanted, keep_smallest, sorted
 
 @helper
 def _exponential(rank: Any) -> Any:
-    return -math.log1p(-(rank + 0.5) * 2.0**-32)
+    return -math.log(1 - (rank + 0.5) * 2.0**-32)  # the subtraction is exact
 
 
 @helper
@@ -25,9 +25,9 @@ def weighted_subset(ranks: Array, weights: Array, n: Any, k: Any, keys: Array, o
 
     A uniform variate is at most its exponential one, so most keys are ruled out with no logarithm.
     """
-    total = 0.0
-    for i in range(n):
-        total += weights[i]
+    total = weights[0] + weights[u64(n - 1)]  # it only guides the first limit, so it need not be exact
+    for i in range(1, n - 2, 4):
+        total += (weights[u64(i)] + weights[u64(i + 1)]) + (weights[u64(i + 2)] + weights[u64(min(i + 3, n - 1))])
     limit, growth = max(candidates_wanted(k) / total, 1e-307), 2.0
     while True:
         found, scale = 0, limit * 2.0**32

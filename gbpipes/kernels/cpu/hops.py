@@ -1,0 +1,100 @@
+"""All hops of a small, plain batch in one call, where Python between the passes would cost more than they do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from gbpipes.kernels.cpu.buffers import empty_array, idle_tables
+from gbpipes.kernels.cpu.jit import Array, kernel
+from gbpipes.kernels.cpu.pick import FEW, LANES, count_picks, pick_few, read_sources
+from gbpipes.kernels.cpu.ranges import read_offsets
+from gbpipes.kernels.cpu.relabel import MOST_DIRECT, compact_direct, direct_table
+from gbpipes.kernels.rules import STREAMS_PER_HOP
+
+_MOST_ROWS = 1 << 18  # outputs are allocated for the worst case
+
+Hop = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+"""Offsets, edge positions, rows, and each edge's row."""
+
+
+@kernel
+def _sample_hops(
+    indptr: Array,
+    indices: Array,
+    seeds: Array,
+    hops: Array,
+    key: int,
+    last_copy: bool,
+    table: Array,
+    base: int,
+    scratch: Array,
+    edge_memory: Array,
+    node_memory: Array,
+) -> bool:
+    """Each row of ``hops`` brings a fanout, and receives the hop's numbers of edges and rows. False on bad data."""
+    nodes, columns, edge_at, node_at = len(indptr) - 1, seeds, 0, 0
+    lanes = scratch[: (FEW + 1) * LANES // 2].view(np.int32).reshape(FEW + 1, LANES)
+    for hop in range(len(hops)):
+        fanout, count = hops[hop, 0], len(columns)
+        ranges = scratch[(FEW + 1) * LANES // 2 :][: 2 * count].reshape(2, count)
+        if read_offsets(indptr, columns, 0, nodes, len(indices), ranges) >= 0:
+            return False
+        offsets = edge_memory[edge_at : edge_at + count + 1]
+        edges, longest = count_picks(ranges, fanout, False, offsets)
+        positions = edge_memory[edge_at + count + 1 :][:edges]
+        places, rows = node_memory[node_at : node_at + edges], node_memory[node_at + edges :]
+        if longest >= 2**31:
+            return False
+        pick_few(ranges, fanout, key, hop * STREAMS_PER_HOP, lanes, offsets, positions)
+        if read_sources(positions, indices, 0, nodes, places) >= 0:
+            return False
+        found = compact_direct(columns, places, nodes, last_copy, table, base, rows, places)
+        if found < 0:
+            return False
+        hops[hop, 0], hops[hop, 1] = edges, found
+        columns, base = rows[:found], base + found
+        edge_at, node_at = edge_at + count + 1 + edges, node_at + edges + found
+    return True
+
+
+def sample_hops(
+    indptr: torch.Tensor, indices: torch.Tensor, seeds: torch.Tensor, fanouts: Sequence[int], key: int, last_copy: bool
+) -> list[Hop] | None:
+    """Uniform sampling without replacement and `compact`, hop after hop, on a graph with one type.
+
+    Returns ``None`` if the batch is too large for this, or the data is bad: the separate kernels then do the same
+    work, or say what is wrong.
+    """
+    offsets, columns = indptr.numpy(), seeds.numpy()
+    widest = rows = len(columns)
+    total = 0
+    for fanout in fanouts:
+        widest, rows = rows, rows * (1 + fanout)
+        total += rows + 1
+        if not 0 < fanout <= FEW or rows > _MOST_ROWS:
+            return None
+    if len(offsets) > MOST_DIRECT or not fanouts:
+        return None
+    hops = np.array([(fanout, 0) for fanout in fanouts], np.int64)
+    scratch = empty_array((FEW + 1) * LANES // 2 + 2 * widest, np.int64)
+    edge_memory, node_memory = empty_array(total, offsets.dtype), empty_array(2 * total, columns.dtype)
+    table, base = direct_table(len(offsets) - 1, total)
+    sound = _sample_hops(
+        offsets, indices.numpy(), columns, hops, key, last_copy, table, base, scratch, edge_memory, node_memory
+    )
+    idle_tables.append((table, base + total))
+    if not sound:
+        return None
+    results, wrap = [], torch.from_numpy
+    count, edge_at, node_at = len(columns), 0, 0
+    for edges, found in hops.tolist():
+        edge_cut, node_cut = edge_at + count + 1, node_at + edges
+        edge_parts = wrap(edge_memory[edge_at:edge_cut]), wrap(edge_memory[edge_cut : edge_cut + edges])
+        results.append(
+            (*edge_parts, wrap(node_memory[node_cut : node_cut + found]), wrap(node_memory[node_at:node_cut]))
+        )
+        count, edge_at, node_at = found, edge_cut + edges, node_cut + found
+    return results
