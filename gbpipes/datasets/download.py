@@ -14,7 +14,8 @@ import zlib
 from pathlib import Path, PureWindowsPath
 
 from gbpipes.datasets.folder import BadFileError
-from gbpipes.datasets.ondisk_progress import progress_bar
+from gbpipes.datasets.ondisk_sources import file_digest
+from gbpipes.datasets.progress import Progress
 
 _BLOCK = 1 << 20
 _TIMEOUT = 60  # seconds of silence
@@ -68,23 +69,21 @@ def _fetch_rest(url: str, partial: Path, tag: Path) -> None:
         length = reply.headers.get("Content-Length")
         total = None if length is None else have + int(length)
         label = f"Downloading {url.rpartition('/')[2]}"
-        with open(partial, "ab") as file, progress_bar(label, total, "B", have) as bar:
+        with open(partial, "ab") as file, Progress(label, total or 0, "B", True) as bar:
+            bar.add(have)
             while block := reply.read(_BLOCK):
                 file.write(block)
-                bar.update(len(block))
+                bar.add(len(block))
     if total is not None and _size(partial) != total:
         raise ConnectionError(f"the connection closed after {_size(partial):,} of {total:,} bytes")
 
 
 def check_sha256(path: Path, expected: str) -> None:
     """Raise unless the file has this SHA-256."""
-    digest = hashlib.sha256()
-    with open(path, "rb") as file, progress_bar(f"Checking {path.name}", _size(path), "B") as bar:
-        while block := file.read(_BLOCK):
-            digest.update(block)
-            bar.update(len(block))
-    if digest.hexdigest() != expected.lower():
-        raise BadFileError(f"{path} has the SHA-256 {digest.hexdigest()}, not {expected}.")
+    with Progress(f"Checking {path.name}", _size(path), "B", True) as bar:
+        found = file_digest(path, hashlib.sha256(), bar)
+    if found != expected.lower():
+        raise BadFileError(f"{path} has the SHA-256 {found}, not {expected}.")
 
 
 def unpack(path: Path, folder: Path) -> None:
@@ -99,13 +98,13 @@ def unpack(path: Path, folder: Path) -> None:
             total, free = sum(member.file_size for member in members), shutil.disk_usage(folder).free
             if total > free:
                 raise OSError(f"{path} unpacks to {total:,} bytes, but its disk has room for {free:,}.")
-            with progress_bar(f"Unpacking {path.name}", total, "B") as bar:
+            with Progress(f"Unpacking {path.name}", total, "B", True) as bar:
                 for member in members:
                     target = folder.joinpath(*PureWindowsPath(member.filename).parts)
                     target.parent.mkdir(parents=True, exist_ok=True)
                     with archive.open(member) as packed, open(target, "wb") as file:
                         while block := packed.read(_BLOCK):
                             file.write(block)
-                            bar.update(len(block))
+                            bar.add(len(block))
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise BadFileError(f"{path} is not a whole zip archive ({error}).") from error

@@ -18,6 +18,7 @@ from gbpipes.datasets.ondisk_preprocess import preprocess_ondisk_dataset, rebuil
 from gbpipes.datasets.ondisk_schema import OnDiskMetaData, OnDiskTaskData, OnDiskTVTSet
 from gbpipes.features.disk import TorchBasedFeatureStore
 from gbpipes.features.npy import read_tensor
+from gbpipes.graph.fused import FusedCSCSamplingGraph
 
 _Dataset = TypeVar("_Dataset", bound="OnDiskDataset")
 
@@ -83,27 +84,9 @@ class OnDiskDataset(Dataset):
             return None
         path = self._dataset_dir / meta.graph_topology.path
         graph, from_graphbolt = read_graph_file(path)
-        attributes = set(graph.edge_attributes or ())
-        has_ids = ORIGINAL_EDGE_ID in attributes
-        lacks_ids = not has_ids and any(entry.domain == "edge" for entry in meta.feature_data)
-        misplaced: list[str] = []
-        if from_graphbolt and "include_original_edge_id" in meta.extra_fields:  # so its preprocessing wrote this
-            misplaced = sorted(attributes - {ORIGINAL_EDGE_ID})
-            if misplaced or lacks_ids:
-                rebuilt = rebuilt_graph(self._dataset_dir, path, has_ids, graph.indices.dtype == torch.int32)
-                if rebuilt is not None:
-                    return rebuilt
-        remedy = "Put back the dataset's source files, and the graph is built from them."
-        if misplaced:
-            gb_warning(
-                f"GraphBolt preprocessed {path}, and leaves edge attributes in the order of the edge files. So "
-                f"{misplaced} are on the wrong edges, unless those files were sorted by destination. {remedy}"
-            )
-        if lacks_ids:
-            gb_warning(
-                f"The graph in {path} has no original edge IDs, so edge features that are in the order of the edge "
-                f"files cannot be matched to sampled edges. {remedy}"
-            )
+        # That key shows that GraphBolt's preprocessing wrote the graph, and not its user.
+        if from_graphbolt and "include_original_edge_id" in meta.extra_fields:
+            return _mended(graph, self._dataset_dir, path, any(entry.domain == "edge" for entry in meta.feature_data))
         return graph
 
     def _loaded(self, part: str) -> Any:
@@ -135,6 +118,26 @@ class OnDiskDataset(Dataset):
     def all_nodes_set(self) -> ItemSet | HeteroItemSet | None:
         """Every node, named ``seed_nodes`` if the dataset's sets use the old dialect's names, or else ``seeds``."""
         return self._loaded("all_nodes_set")
+
+
+def _mended(graph: FusedCSCSamplingGraph, dataset: Path, path: Path, has_edge_features: bool) -> FusedCSCSamplingGraph:
+    """GraphBolt sorts the edges but not their attributes, and by default forgets which edge was which."""
+    attributes = set(graph.edge_attributes or ())
+    has_ids, misplaced = ORIGINAL_EDGE_ID in attributes, sorted(attributes - {ORIGINAL_EDGE_ID})
+    needs_ids = has_edge_features and not has_ids
+    if misplaced or needs_ids:
+        rebuilt = rebuilt_graph(dataset, path, has_ids, graph.indices.dtype == torch.int32)
+        if rebuilt is not None:
+            return rebuilt
+    remedy = "Put back the dataset's source files, and the graph is built from them."
+    if misplaced:
+        gb_warning(
+            f"GraphBolt preprocessed {path}, and leaves edge attributes in the order of the edge files. So "
+            f"{misplaced} are on the wrong edges, unless those files were sorted by destination. {remedy}"
+        )
+    if needs_ids:
+        gb_warning(f"{path} has no original edge IDs, so edge features cannot be matched to sampled edges. {remedy}")
+    return FusedCSCSamplingGraph._trusting(graph._parts._replace(edge_order_lost=not has_ids))
 
 
 def _chosen(tasks: list[OnDiskTaskData], names: Any) -> list[OnDiskTaskData]:

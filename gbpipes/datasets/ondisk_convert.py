@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,23 +13,26 @@ import torch
 
 from gbpipes._errors import BadValueError
 from gbpipes._types import ORIGINAL_EDGE_ID, ends_of
+from gbpipes.datasets.notes import Notes
 from gbpipes.datasets.ondisk_graph import write_graph_file
 from gbpipes.datasets.ondisk_metadata import Source
-from gbpipes.datasets.ondisk_progress import progress_bar
-from gbpipes.datasets.ondisk_schema import RawEdges
+from gbpipes.datasets.progress import Progress
 from gbpipes.features.npy import map_npy, read_tensor, write_header, write_rows
 from gbpipes.graph.edges import build_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.kernels.cpu.jit import Array
 
 GRAPH_FILE = "fused_csc_sampling_graph.pt"
 _NODE_ID_COLUMNS = ("seeds", "seed_nodes", "node_pairs", "negative_srcs", "negative_dsts")
 _CHUNK_BYTES = 16 << 20
 
+Advance = Callable[[float], None]
+
 
 def convert(source: Source, draft: Path, prefix: PurePath, edge_ids: bool, auto_cast: bool) -> dict[str, Any]:
     """Fill ``draft``, which is to become the dataset's subfolder ``prefix``, and return the YAML data for it."""
     dataset = source.folder
-    with progress_bar(f"Preprocessing {dataset.name}", source.num_bytes(source.paths), "B") as bar:
+    with Progress(f"Preprocessing {dataset.name}", source.num_bytes(source.paths), "B", True) as bar:
         graph = graph_of_source(source, edge_ids, auto_cast, bar)
         write_graph_file(graph, draft / GRAPH_FILE, (dataset / prefix / GRAPH_FILE).absolute())
         id_dtype = graph.indices.numpy().dtype if auto_cast else None
@@ -54,73 +58,76 @@ def _array_entries(data: dict[str, Any]) -> list[tuple[dict[str, Any], bool]]:
     return list({id(entry): (entry, is_feature) for entry, is_feature in entries}.values())  # YAML has aliases
 
 
-def graph_of_source(source: Source, edge_ids: bool, auto_cast: bool, bar: Any) -> FusedCSCSamplingGraph:
+def graph_of_source(source: Source, edge_ids: bool, auto_cast: bool, bar: Progress) -> FusedCSCSamplingGraph:
     """Build the graph in memory. It has original edge IDs if they are asked for, or edge features need them."""
     dataset, raw, edge_ids = source.folder, source.graph, edge_ids or source.has_edge_features
     counts: Any = {entry.type: entry.num for entry in raw.nodes}
-    edges: Any = {entry.type: _edges(dataset / entry.path, entry, counts, bar) for entry in raw.edges}
+    edges: Any = {}
+    for file in raw.edges:
+        read = _csv_edges if file.format == "csv" else _numpy_edges
+        sizes = [counts[end] for end in ends_of(file.type)]
+        edges[file.type] = read(dataset / file.path, sizes, bar.part(source.num_bytes([file.path])))
     attributes: dict[str, dict[str, Any]] = {"node": {}, "edge": {}}
     for entry in raw.feature_data:
         values = read_tensor(dataset / entry.path, entry.format)
         attributes[entry.domain.value].setdefault(entry.name, {})[entry.type] = values
-        bar.update((dataset / entry.path).stat().st_size)
+        bar.part(source.num_bytes([entry.path]))(1)
     if not source.typed:
         edges, counts = edges[None], counts[None]
     graph = build_graph(edges, counts, False, attributes["node"], attributes["edge"], wide=not auto_cast)
 
-    kept = {
-        name: value for name, value in (graph.edge_attributes or {}).items() if edge_ids or name != ORIGINAL_EDGE_ID
-    }
-    parts = graph._parts._replace(node_attributes=graph.node_attributes or None, edge_attributes=kept or None)
+    kept, lost = dict(graph.edge_attributes or {}), False
+    if not edge_ids and ORIGINAL_EDGE_ID not in attributes["edge"]:
+        rows = kept.pop(ORIGINAL_EDGE_ID)
+        lost = bool((rows[1:] <= rows[:-1]).any())
+    parts = graph._parts._replace(
+        node_attributes=graph.node_attributes or None, edge_attributes=kept or None, edge_order_lost=lost
+    )
     if parts.type_per_edge is not None:
         fitting = [d for d in (torch.uint8, torch.int16, torch.int32) if len(raw.edges) - 1 <= torch.iinfo(d).max]
         parts = parts._replace(type_per_edge=parts.type_per_edge.to(fitting[0] if auto_cast else torch.int64))
     return FusedCSCSamplingGraph._trusting(parts)
 
 
-def _edges(path: Path, entry: RawEdges, counts: dict[str | None, int], bar: Any) -> Any:
-    if entry.format == "csv":
-        ends = _csv_edges(path, bar)
-    else:
-        ends = map_npy(path, "c")
-        if ends.ndim != 2 or len(ends) != 2 or (ends.size and ends.dtype.kind not in "iu"):
-            raise BadValueError(
-                f"{path} must hold integers of shape (2, E), but has shape {ends.shape} and dtype {ends.dtype}. "
-                "Transpose an (E, 2) array."
-            )
-        bar.update(path.stat().st_size)
-    for role, ids, node_type in zip(("source", "destination"), ends, ends_of(entry.type)):
-        if len(ids) and not 0 <= ids.min() <= ids.max() < counts[node_type]:
-            row = int(np.argmax((ids < 0) | (ids >= counts[node_type])))
-            raise BadValueError(
-                f"Edge {row} of {path} has the {role} {ids[row]}, but metadata.yaml declares {counts[node_type]} "
-                "such nodes. IDs count from 0 within each type."
-            )
+def _csv_edges(path: Path, counts: list[int], advance: Advance) -> tuple[Array, Array]:
+    from gbpipes.datasets.readers.cells import integers
+    from gbpipes.datasets.readers.edge_files import EdgeFile
+
+    dtype = np.int32 if max(counts) < 2**31 else np.int64
+    notes, columns = Notes(), [[np.empty(0, dtype)], [np.empty(0, dtype)]]
+    if path.stat().st_size:
+        for chunk in EdgeFile(path, {"weight": False, "time": False}, notes).chunks(False, advance):
+            for end, count, column in zip(chunk.ends, counts, columns):
+                ids, exact = integers(end.cells, zero_padded=True) if end.plain is None else (end.plain, np.True_)
+                end.cells.refuse(~exact | (ids < 0) | (ids >= count), f"is not {_node_id(count)}")
+                column.append(ids.astype(dtype))
+    notes.finish()
+    return np.concatenate(columns.pop(0)), np.concatenate(columns.pop(0))
+
+
+def _numpy_edges(path: Path, counts: list[int], advance: Advance) -> tuple[Array, Array]:
+    ends = map_npy(path, "c")
+    if ends.ndim != 2 or len(ends) != 2 or (ends.size and ends.dtype.kind not in "iu"):
+        raise BadValueError(
+            f"{path} must hold integers of shape (2, E), but has shape {ends.shape} and dtype {ends.dtype}. "
+            "Transpose an (E, 2) array."
+        )
+    for role, ids, count in zip(("source", "destination"), ends, counts):
+        if len(ids) and not 0 <= ids.min() <= ids.max() < count:
+            row = int(np.argmax((ids < 0) | (ids >= count)))
+            raise BadValueError(f"Edge {row} of {path} has the {role} {ids[row]}, which is not {_node_id(count)}")
+    advance(1)
     return ends[0], ends[1]
 
 
-def _csv_edges(path: Path, bar: Any) -> Any:
-    import pyarrow as pa
-    from pyarrow import csv
-
-    bar.update(path.stat().st_size)
-    if not path.stat().st_size:
-        return np.empty((2, 0), np.int64)
-    try:
-        table = csv.read_csv(
-            path,
-            csv.ReadOptions(column_names=["s", "d"]),
-            convert_options=csv.ConvertOptions(column_types={"s": pa.int64(), "d": pa.int64()}, null_values=[]),
-        )
-    except pa.ArrowInvalid as error:
-        raise BadValueError(f"{path} must have lines of 'source,destination' with no header: {error}") from error
-    return table["s"].to_numpy(), table["d"].to_numpy()
+def _node_id(count: int) -> str:
+    return f"the ID of one of the {count:,} nodes that metadata.yaml declares. IDs count from 0 within each type."
 
 
 class _Copier:
     """Copies each array once, under its old relative path if that is free and stays inside the folder."""
 
-    def __init__(self, dataset: Path, draft: Path, bar: Any) -> None:
+    def __init__(self, dataset: Path, draft: Path, bar: Progress) -> None:
         self._dataset, self._draft, self._bar = dataset, draft, bar
         self._done: dict[Any, PurePath] = {}
 
@@ -128,13 +135,14 @@ class _Copier:
         """Returns the copy's path within the folder. Each feature has a copy of its own, as it can be updated."""
         source = self._dataset / path
         job = (source, str(id_dtype), len(self._done) if is_feature else None)
-        goal = self._bar.n + source.stat().st_size
+        advance = self._bar.part(source.stat().st_size)
         if job not in self._done:
-            self._done[job] = self._write(source, path, file_format, is_feature, id_dtype)
-        self._bar.update(goal - self._bar.n)
+            self._done[job] = self._write(path, file_format, is_feature, id_dtype, advance)
+        advance(1)
         return self._done[job]
 
-    def _write(self, source: Path, path: str, file_format: str, is_feature: bool, id_dtype: Any) -> PurePath:
+    def _write(self, path: str, file_format: str, is_feature: bool, id_dtype: Any, advance: Advance) -> PurePath:
+        source = self._dataset / path
         values: Any = map_npy(source) if file_format == "numpy" else read_tensor(source, file_format)
         if is_feature and values.ndim < 2:
             values = values.reshape(-1, 1)
@@ -150,7 +158,7 @@ class _Copier:
             write_header(file, array.shape, dtype)
             for start in range(0, len(rows), step):
                 write_rows(file, rows[start : start + step].astype(dtype, copy=False))
-                self._bar.update(rows[start : start + step].nbytes)
+                advance(start / len(rows))
         return name
 
     def _free_name(self, path: str, suffix: str) -> PurePath:
@@ -166,7 +174,7 @@ class _Copier:
         return name
 
 
-def _fits(array: np.ndarray[Any, Any], dtype: Any) -> bool:
+def _fits(array: Array, dtype: Any) -> bool:
     if array.dtype.kind not in "iu" or array.ndim == 0:
         return False
     return not array.size or np.iinfo(dtype).min <= int(array.min()) <= int(array.max()) <= np.iinfo(dtype).max

@@ -10,7 +10,6 @@ import collections
 import functools
 import io
 import pickle
-import struct
 import zipfile
 import zlib
 from pathlib import Path
@@ -25,6 +24,7 @@ from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.graph.parts import Parts
 
 _GRAPHBOLT_VERSION = 6199
+_BLOCK = 1 << 20
 _STORAGES = {
     "BoolStorage": torch.bool,
     "ByteStorage": torch.uint8,
@@ -97,7 +97,7 @@ def read_parts(path: Path, device: str) -> tuple[Parts | None, bool]:
                 return _graphbolt_parts(root.state["_c_csc_graph"].state[0]), True
             _check_version(root.state["version"], 1)
             return Parts(*(root.state[name] for name in Parts._fields)), False
-        except (MemoryError, OSError):
+        except MemoryError:
             raise
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise BadFileError(
@@ -142,7 +142,7 @@ def _tensor(storage: torch.Tensor, offset: int, shape: Any, strides: Any, *_: An
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: io.BufferedReader, device: str) -> None:
-        self._file, self._archive, self._device = file, zipfile.ZipFile(file), device
+        self._archive, self._device = zipfile.ZipFile(file), device
         self._members = {info.filename.partition("/")[2]: info for info in self._archive.infolist()}
         self._storages: dict[str, torch.Tensor] = {}
         if "byteorder" in self._members and self._archive.read(self._members["byteorder"]) != b"little":
@@ -174,12 +174,9 @@ class _Unpickler(pickle.Unpickler):
             raise ValueError(f"{member.filename} has {member.file_size} bytes for {count} values of {dtype}")
         values = torch.empty(count, dtype=dtype, device=self._device if count > 1 else "cpu")
         if count and values.is_cpu:
-            source: Any = self._file
-            if member.compress_type == zipfile.ZIP_STORED:  # straight into the tensor, with no second copy
-                source.seek(member.header_offset + 26)
-                source.seek(sum(struct.unpack("<HH", source.read(4))), io.SEEK_CUR)
-            else:
-                source = self._archive.open(member)
-            if source.readinto(values.view(torch.uint8).numpy().data) != member.file_size:
+            memory = values.view(torch.uint8).numpy().data
+            with self._archive.open(member) as source:  # which checks the CRC once all is read
+                read = sum(source.readinto(memory[at : at + _BLOCK]) for at in range(0, len(memory), _BLOCK))  # type: ignore[attr-defined]
+            if read != member.file_size:
                 raise ValueError(f"{member.filename} is cut short")
         return values

@@ -13,7 +13,6 @@ from gbpipes.datasets.folder import BadFileError, PathLike, _locked, _sync_folde
 from gbpipes.datasets.ondisk_convert import GRAPH_FILE, convert, graph_of_source
 from gbpipes.datasets.ondisk_graph import read_parts
 from gbpipes.datasets.ondisk_metadata import METADATA, BadDatasetError, MissingDatasetError, Source, read_yaml
-from gbpipes.datasets.ondisk_progress import progress_bar
 from gbpipes.datasets.ondisk_sources import (
     STAMP,
     graphbolts_is_current,
@@ -22,6 +21,7 @@ from gbpipes.datasets.ondisk_sources import (
     survey,
     write_stamp,
 )
+from gbpipes.datasets.progress import Progress
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 
 PREPROCESSED = "preprocessed"
@@ -113,7 +113,7 @@ def rebuilt_graph(dataset: Path, path: Path, edge_ids: bool, auto_cast: bool) ->
     names = [METADATA, os.path.relpath(path, dataset), *source.graph_paths]
     if not graphbolts_is_current(dataset, dataset / PREPROCESSED, names):
         return None
-    with progress_bar(f"Building the graph of {dataset.name}", source.num_bytes(source.graph_paths), "B") as bar:
+    with Progress(f"Building the graph of {dataset.name}", source.num_bytes(source.graph_paths), "B", True) as bar:
         return graph_of_source(source, edge_ids, auto_cast, bar)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from gbpipes.datasets.folder import BadFileError
-from gbpipes.datasets.ondisk_progress import progress_bar
+from gbpipes.datasets.progress import Progress
 
 STAMP = "gbpipes_sources.json"
 """In a folder that we preprocessed: the options, and each source file's size, time and MD5."""
@@ -28,19 +28,20 @@ def survey(dataset: Path, names: Iterable[str], known: Facts) -> Facts:
     facts: Facts = {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
     trusted = {name for name, now in facts.items() if now[0] > _ALWAYS_READ and known.get(name, [])[:2] == now}
     unread = sum(facts[name][0] for name in facts.keys() - trusted)
-    with progress_bar(f"Checking {dataset.name}", unread, "B") as bar:
+    with Progress(f"Checking {dataset.name}", unread, "B", True) as bar:
         for name in facts:
-            facts[name].append(known[name][2] if name in trusted else _md5(dataset / name, bar))
+            md5 = hashlib.md5(usedforsecurity=False)  # the checksum that GraphBolt records
+            facts[name].append(known[name][2] if name in trusted else file_digest(dataset / name, md5, bar))
     return facts
 
 
-def _md5(path: Path, bar: Any) -> str:
-    digest = hashlib.md5(usedforsecurity=False)  # the one that GraphBolt records
+def file_digest(path: Path, digest: Any, bar: Progress) -> str:
+    """Feed a file to a new hashlib object, and return the result in hexadecimal."""
     with open(path, "rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
-            bar.update(len(block))
-    return digest.hexdigest()
+            bar.add(len(block))
+    return str(digest.hexdigest())
 
 
 def read_stamp(path: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import json
 
 import numpy as np
 import torch
+import tqdm
 import yaml
 
 EDGES = [(2, 1), (0, 2), (1, 0), (0, 1)]
@@ -87,6 +88,11 @@ def typed(folder, seeds="seeds", edge_features=False, edge_attributes=False):
         for name, count in TYPED_NODES.items()
     ]
     return write(folder, {"graph": graph, "feature_data": features, "tasks": [{"name": "rank", "train_set": train}]})
+
+
+def show_progress_at_once(monkeypatch):
+    bar = tqdm.tqdm
+    monkeypatch.setattr(tqdm, "tqdm", lambda **options: bar(**{**options, "delay": 0}))
 
 
 def snapshot(folder):

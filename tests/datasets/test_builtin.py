@@ -10,7 +10,6 @@ import zipfile
 import pytest
 
 import gbpipes as gb
-from gbpipes.datasets import ondisk_progress
 from tests.datasets import ondisk_samples as samples
 
 
@@ -72,7 +71,7 @@ def opens(root, **options):
 
 
 def test_a_dataset_is_downloaded_once_with_progress(server, root, capsys, monkeypatch):
-    monkeypatch.setattr(ondisk_progress, "DELAY", 0)
+    samples.show_progress_at_once(monkeypatch)
     assert opens(root) and opens(root)
     assert server.requests == [("/cora-seeds.zip", 0)]
     shown = capsys.readouterr().err

@@ -33,6 +33,36 @@ def test_an_untyped_dataset(path, tmp_path):
     assert isinstance(dataset, gb.Dataset) and isinstance(link, gb.Task)
 
 
+@pytest.mark.parametrize(
+    "text", ["\ufeff2,1\r\n0,2\r\n\r\n1,0\r\n0,1", "src,dst\n2,1\n0,2\n1,0\n0,1\n", "2.0e+00, 1\n0, 2\n1, 0\n00, 1\n"]
+)
+def test_an_edge_file_reads_however_it_was_saved(text, tmp_path):
+    samples.untyped(tmp_path)
+    (tmp_path / "edges/all.csv").write_bytes(text.encode())
+    assert load(tmp_path).graph.indices.tolist() == [1, 2, 0, 0]
+
+
+@pytest.mark.parametrize("bad", ["3", "-1", "1.5", "x", "4294967296"])
+def test_an_edge_to_no_node_is_found_by_its_line(bad, tmp_path):
+    samples.untyped(tmp_path)
+    samples.edge_file(tmp_path, "edges/all.csv", [(0, 1), (1, 2), (2, bad)])
+    with pytest.raises(ValueError, match=f"all.csv, line 3.*{bad}.* one of the 3 nodes"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("path", ["e.csv", "e.npy"])
+@pytest.mark.parametrize("pairs", [[], [(2, 1)]])
+def test_the_smallest_graphs(path, pairs, tmp_path):
+    write(tmp_path, {"graph": {"nodes": [{"num": 3}], "edges": [samples.edge_file(tmp_path, path, pairs)]}})
+    graph = load(tmp_path).graph
+    assert (graph.num_nodes, graph.num_edges, graph.node_attributes, graph.edge_attributes) == (
+        3,
+        len(pairs),
+        None,
+        None,
+    )
+
+
 def test_a_typed_dataset_has_its_types_in_alphabetical_order(tmp_path):
     samples.typed(tmp_path)
     dataset = load(tmp_path)
@@ -152,7 +182,7 @@ def test_what_is_no_dataset_is_a_runtime_error(tmp_path):
         (lambda data: data["graph"]["edges"][0].update(type="user:likes:shop"), "'user:likes:shop'"),
         (lambda data: data["graph"]["edges"][0].update(type="user:knows:user"), "2 times"),
         (lambda data: data["graph"]["nodes"][0].pop("type"), "give every entry a type"),
-        (lambda data: data["graph"]["nodes"][1].update(num=2), "0.npy has the destination 2.*declares 2"),
+        (lambda data: data["graph"]["nodes"][1].update(num=2), "0.npy has the destination 2.*the 2 nodes"),
         (lambda data: data["graph"]["nodes"][1].update(num="many"), "whole number"),
         (lambda data: data["graph"]["feature_data"].pop(), "for each of the types"),
         (lambda data: data["feature_data"][1].update(domain="nodes"), r"feature_data\[1\].domain must be one of"),

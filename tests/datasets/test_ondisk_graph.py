@@ -41,7 +41,7 @@ def as_if_by_graphbolt(folder, graph_file):
 
 def test_graphbolts_files_are_read_without_dgl(tmp_path):
     untyped, typed = graph_at(UNTYPED, tmp_path), graph_at(TYPED, tmp_path)
-    assert plain(list(untyped._parts)) == [[0, 1, 3, 4], [1, 2, 0, 0], *[None] * 4, {"born": [5, 6, 7]}, None]
+    assert plain(list(untyped._parts[:8])) == [[0, 1, 3, 4], [1, 2, 0, 0], *[None] * 4, {"born": [5, 6, 7]}, None]
     assert (typed.num_nodes, typed.indices.tolist()) == ({"item": 3, "user": 2}, [3, 4, 4, 0, 2, 3])
     assert typed.num_edges == {name: len(pairs) for name, pairs in samples.TYPED_EDGES.items()}
 
@@ -140,4 +140,7 @@ def test_the_edge_ids_that_graphbolt_dropped_are_restored_or_warned_of(tmp_path)
     assert plain(gb.OnDiskDataset(tmp_path).load().graph.edge_attributes) == {gb.ORIGINAL_EDGE_ID: [2, 0, 3, 1]}
     (tmp_path / "metadata.yaml").unlink()
     with pytest.warns(gb.GBWarning, match="no original edge IDs"):
-        gb.OnDiskDataset(tmp_path).load()
+        dataset = gb.OnDiskDataset(tmp_path).load()
+    pipe = gb.ItemSampler(dataset.all_nodes_set, 3).sample_neighbor(dataset.graph, [-1])
+    with pytest.raises(ValueError, match="which edge is which"):
+        list(pipe.fetch_feature(dataset.feature, edge_feature_keys=["e"]))

@@ -14,7 +14,7 @@ import torch
 import yaml
 
 import gbpipes as gb
-from gbpipes.datasets import ondisk_convert, ondisk_preprocess, ondisk_progress, ondisk_sources
+from gbpipes.datasets import ondisk_convert, ondisk_preprocess, ondisk_sources
 from tests.datasets import ondisk_samples as samples
 from tests.datasets.ondisk_samples import array, snapshot, summary, write
 
@@ -113,7 +113,7 @@ def test_a_large_file_is_read_again_only_after_its_time_has_changed(folder, rebu
     large = folder / "data/x.npy"
     np.save(large, np.zeros((3, 50_000)))
     rebuilds(folder)
-    hashed, files = record_calls(monkeypatch, ondisk_sources, "_md5"), snapshot(folder / "preprocessed")
+    hashed, files = record_calls(monkeypatch, ondisk_sources, "file_digest"), snapshot(folder / "preprocessed")
     assert not rebuilds(folder) and hashed.count(large) == 0
     os.utime(large, (1, 1))
     assert not rebuilds(folder) and not rebuilds(folder) and hashed.count(large) == 1
@@ -214,6 +214,6 @@ def test_a_newer_format_is_refused(folder):
 
 
 def test_long_work_shows_progress(folder, capsys, monkeypatch):
-    monkeypatch.setattr(ondisk_progress, "DELAY", 0)
+    samples.show_progress_at_once(monkeypatch)
     gb.preprocess_ondisk_dataset(folder)
     assert "Preprocessing set: 100%" in capsys.readouterr().err

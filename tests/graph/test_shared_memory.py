@@ -34,6 +34,11 @@ def test_all_eight_parts_are_shared(make, name):
         assert_same(copy._parts._asdict(), graph._parts._asdict())
 
 
+def test_a_shared_graph_samples_like_its_original(name):
+    graphs = small_graph(), small_graph().copy_to_shared_memory(name)
+    assert_same(*(graph.sample_neighbors(torch.tensor([2, 0]), torch.tensor([-1])) for graph in graphs))
+
+
 def test_writes_are_seen_by_another_process_whose_exit_leaves_the_name(name):
     graph = with_attributes()
     shared = graph.copy_to_shared_memory(name)
