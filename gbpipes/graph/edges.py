@@ -75,6 +75,8 @@ def build_graph(
     """`from_edges`, with int64 arrays throughout if ``wide``, and types in the order given unless ``sort_types``."""
     typed = isinstance(edges, Mapping)
     given = {type_name(name): _ends(name, pair) for name, pair in (edges if typed else {None: edges}).items()}
+    if typed and len(given) < len(edges):
+        raise BadValueError(f"An edge type is given twice, as a string and as a tuple: {list(edges)}. Join its edges.")
     counts, origins = _node_counts(given, num_nodes, typed), _origins(given, undirected)
     if sort_types:
         counts, origins = _by_name(counts), _by_name(origins)

@@ -1,0 +1,5 @@
+"""Where GraphBolt kept `SampledSubgraphImpl`."""
+
+from gbpipes.batch.subgraph import SampledSubgraphImpl
+
+__all__ = ["SampledSubgraphImpl"]
