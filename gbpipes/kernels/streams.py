@@ -6,11 +6,14 @@ Callers write ``streams.name``, so that tests can put a simulated card in place 
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+
+from gbpipes._errors import BadValueError
 
 _T = TypeVar("_T")
 
@@ -26,6 +29,8 @@ def is_gpu(device: torch.device) -> bool:
 
 def resolve(device: torch.device) -> torch.device:
     """``device`` with its index, which for plain ``"cuda"`` depends on the calling thread."""
+    if not torch.cuda.is_available():
+        raise BadValueError("This needs a CUDA GPU, and torch finds none. Check the driver and the build of torch.")
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
@@ -62,10 +67,42 @@ def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
+def upload(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Queue a copy to the card. A host tensor goes through pinned memory of its own, so it is free to change."""
+    if source.is_cpu:
+        source = pinned(tuple(source.shape), source.dtype).copy_(source)
+    return target.copy_(source, non_blocking=True)
+
+
+def uploaded(source: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`upload`, to new memory."""
+    return upload(source, torch.empty(source.shape, dtype=source.dtype, device=device))
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copy each source to its target, with one launch for each dtype."""
+    groups: dict[Any, list[Any]] = {}
+    for pair in zip(targets, sources):
+        groups.setdefault((pair[0].device, pair[0].dtype), []).append(pair)
+    for pairs in groups.values():
+        torch._foreach_copy_(*map(list, zip(*pairs)))
+
+
+def version(value: Any) -> int:
+    """A number that changes when torch writes to ``value``, as far as torch counts."""
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
 def record(work: Callable[[], _T], stream: Any) -> tuple[Callable[[], None], _T]:
     """Record ``work`` as a CUDA graph without running it. Returns the replay, and the results that it fills."""
     with _recording, torch.cuda.device(stream.device):
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # loader threads go on
-            results = work()
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing an older graph is not allowed meanwhile
+        try:
+            # The outer context restores the stream, which the inner one does not if the recording fails.
+            with on(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                results = work()
+        finally:
+            if collecting:
+                gc.enable()
     return graph.replay, results

@@ -32,6 +32,7 @@ _Gates = dict[int, threading.Event]
 _BYTES_IN_FLIGHT = 1 << 30
 _CHEAP_SECONDS = 0.0005  # below this, handing a batch to a thread and sharing the GIL cost more than they save
 _REVIEW_EVERY = 8  # batches
+_AHEAD_ON_GPU = 2  # batches
 
 
 class Runs(enum.Enum):
@@ -77,9 +78,25 @@ class Pass:
 
 
 def run_stages(flow: Flow, stages: Sequence[Step], run: Pass) -> Generator[tuple[Ticket, Any], None, None]:
-    """Apply ``stages`` to each batch of ``flow`` and yield the results in order. Closing this closes ``flow``."""
+    """Apply ``stages`` to each batch of ``flow`` and yield the results in order. Closing this closes ``flow``.
+
+    A stage with a ``_fuse`` method may take over some of those after it. They then run on the consumer's thread,
+    since they only set a GPU going, and so does the rest.
+    """
+    for i, stage in enumerate(stages):
+        fused = stage._fuse(stages[i + 1 :]) if hasattr(stage, "_fuse") and not run.calibrating else None
+        if fused is not None:
+            before, after = stages[:i], stages[i + len(fused.stages) :]
+            ahead = _AHEAD_ON_GPU if run.workers and all(s._runs is not Runs.ON_CALLER for s in before) else 0
+            workers = run.workers if all(s._runs is Runs.ANYWHERE for s in after) else 0
+            flow = _run_each(flow, before, dataclasses.replace(run, workers=workers, buffered=True))
+            return _run_each(fused.map(flow, ahead), after, dataclasses.replace(run, workers=0))
+    return _run_each(flow, stages, run)
+
+
+def _run_each(flow: Flow, stages: Sequence[Step], run: Pass) -> Generator[tuple[Ticket, Any], None, None]:
     pooled = next((i for i, stage in enumerate(stages) if stage._runs is Runs.ON_CALLER), len(stages))
-    apply_rest = _apply_all if pooled == len(stages) else _apply_on_caller
+    apply_rest = apply_all if pooled == len(stages) else _apply_on_caller
     if not run.workers:
         pooled = 0
     results = _Pool(stages[:pooled], run).map(flow) if pooled else flow
@@ -103,7 +120,8 @@ def close(iterator: Any) -> None:
         iterator.close()
 
 
-def _apply_all(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
+def apply_all(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
+    """Run the stages on one batch, on this thread."""
     for stage in stages:
         if batch is DROP:
             break
@@ -112,11 +130,11 @@ def _apply_all(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
 
 
 def _apply_on_caller(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
-    """`_apply_all`, with the ticket on show, by which collectives check that the ranks are at the same batch."""
+    """`apply_all`, with the ticket on show, by which collectives check that the ranks are at the same batch."""
     outer = current_ticket.get()
     try:
         current_ticket.set(ticket)
-        return _apply_all(stages, batch, ticket)
+        return apply_all(stages, batch, ticket)
     finally:
         current_ticket.set(outer)
 
@@ -175,7 +193,7 @@ class _Pool:
                 raise
             if self._cheap:
                 start = time.perf_counter()
-                batch = _apply_all(self._stages, batch, ticket)
+                batch = apply_all(self._stages, batch, ticket)
                 self._seconds.append(time.perf_counter() - start)
                 yield ticket, batch
             else:

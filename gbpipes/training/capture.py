@@ -125,13 +125,15 @@ class _Optimizers:
         groups = self.groups
         given = [group["lr"] for group in groups]
         used = [self._rates.get(i, rate) for i, rate in enumerate(given)]
-        versions = [_version(rate) for rate in used]
+        versions = [streams.version(rate) for rate in used]
         for group, rate in zip(groups, used):
             group["lr"] = rate
         hook = register_optimizer_step_pre_hook(self._check_listed)
         try:
             yield
-            kept = [group["lr"] is rate and _version(rate) == v for group, rate, v in zip(groups, used, versions)]
+            kept = [
+                group["lr"] is rate and streams.version(rate) == v for group, rate, v in zip(groups, used, versions)
+            ]
         finally:
             hook.remove()
             for group, rate in zip(groups, given):
@@ -170,7 +172,7 @@ class _Graph:
         self._alive = [tensor.detach() for tensor in held.tensors()]  # so that their addresses stay theirs
         parameters = held.parameters
         before = [parameter.grad for parameter in parameters]
-        versions = {id(tensor): _version(tensor) for tensor in (*self._inputs, *before)}
+        versions = {id(tensor): streams.version(tensor) for tensor in (*self._inputs, *before)}
         torch.clear_autocast_cache()  # a cast weight from outside the graph would never be renewed
         try:
             self._replay, self._outputs = streams.record(lambda: _detached(run(own)), stream)
@@ -184,13 +186,14 @@ class _Graph:
             torch.clear_autocast_cache()
             for parameter, gradient in zip(parameters, before):
                 parameter.grad = gradient
-        self._written = [(i, own[i]) for i in self._copied if _version(own[i]) != versions[id(own[i])]]
-        self._summed_into = [(p, grad) for p, grad in zip(parameters, before) if _version(grad) != versions[id(grad)]]
+        self._written = [(i, own[i]) for i in self._copied if streams.version(own[i]) != versions[id(own[i])]]
+        self._summed_into = [
+            (p, grad) for p, grad in zip(parameters, before) if streams.version(grad) != versions[id(grad)]
+        ]
 
     def __call__(self, leaves: list[Any]) -> Any:
         with torch.no_grad():
-            for own, i in zip(self._inputs, self._copied):
-                own.copy_(leaves[i])
+            streams.copy_all(self._inputs, [leaves[i] for i in self._copied])
             for parameter, gradient in self._summed_into:
                 if parameter.grad is not gradient and parameter.grad is not None:
                     gradient.copy_(parameter.grad)
@@ -275,10 +278,6 @@ def _setting(value: Any) -> Any:
     if torch.is_tensor(value):
         return value.data_ptr() if streams.is_gpu(value.device) else value.tolist()
     return value
-
-
-def _version(value: Any) -> int:
-    return value._version if torch.is_tensor(value) and not value.is_inference() else 0
 
 
 def _detached(outputs: Any) -> Any:

@@ -61,7 +61,7 @@ def keep_rows(values: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
     """``values[kept]``. Under fixed bounds the values are IDs, and as many vacant ones follow as were dropped."""
     if current_bounds.get() is None:
         return values[kept]
-    places = torch.where(kept, kept.cumsum(0) - 1, len(kept))
+    places = (kept.cumsum(0) - 1).masked_fill_(~kept, len(kept))
     return values.new_full((len(kept) + 1,), VACANT).scatter_(0, places, values)[:-1]
 
 
