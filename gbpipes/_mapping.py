@@ -98,7 +98,7 @@ def map_tensor(path: str | os.PathLike[str], offset: int, shape: tuple[int, ...]
     if count == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
     with open(path, "rb") as file:
-        if not _private_memory_is_capped():
+        if not private_memory_is_capped():
             with contextlib.suppress(OSError):  # the system may account strictly for what could be written
                 pages = _copy_on_write(file.fileno())
                 return torch.frombuffer(pages, dtype=dtype, count=count, offset=offset).view(shape)
@@ -115,7 +115,8 @@ def _copy_on_write(descriptor: int) -> mmap.mmap:
     return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE, prot=mmap.PROT_READ | mmap.PROT_WRITE)
 
 
-def _private_memory_is_capped() -> bool:
+def private_memory_is_capped() -> bool:
+    """Whether the process has a limit that counts private writable maps."""
     if sys.platform != "linux":
         return False
     import resource

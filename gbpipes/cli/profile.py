@@ -141,7 +141,7 @@ def describe(report: dict[str, Any]) -> str:
             f"of {in_bytes(report['batch_bytes'])} each.",
             table(("outermost first", "min", "mean", "max", "fixed size", "padding"), rows),
             f"Suggested: gb.FixedSizes(nodes={sizes['nodes']}, edges={sizes['edges']}, seeds={sizes['seeds']})\n"
-            f"Padding fills {report['padding_waste']:.1%} of the slots. Batches that overflowed: {report['overflows']}.",
+            f"Padding fills {report['padding_waste']:.1%} of the slots. Overflows: {report['overflows']}.",
         ]
     )
 

@@ -124,6 +124,8 @@ def integers(cells: Cells, zero_padded: bool = False) -> tuple[Array, Array]:
     )
     digits = r"\d+" if zero_padded else r"(0|[1-9]\d*)"
     exact = matches(text, rf"^[-+]?{digits}(\.0*|,0|,00|,0000+)?$")  # 1,000 could be a thousand
+    if not matches(text, r"\.").all():  # and so could 1.000, among numbers without a point
+        exact &= ~matches(text, r"^[1-9]\d{0,2}\.000$")
     whole = pc.replace_substring_regex(pc.if_else(exact, text, "0"), r"^\+|[.,]0*$", "")
     size = pc.utf8_ltrim(whole, "-0")
     length = np.diff(offsets_of(size))
@@ -148,8 +150,8 @@ def as_text(cells: Cells) -> Any:
 
 
 def are_numbers(cells: Cells) -> Array:
-    """Which cells are numbers, with either decimal sign."""
-    return matches(as_text(cells), _NUMBER)
+    """Which cells are numbers, with either decimal sign and any grouping of digits."""
+    return matches(pc.utf8_normalize(as_text(cells), "NFKC"), f"{_WITH_POINT}|{_WITH_COMMA}")
 
 
 class NumberReader:

@@ -66,6 +66,12 @@ def is_familiar(name: str) -> bool:
     return bool(rest) and all(word in _KNOWN for word in rest)
 
 
+def is_header(cells: list[str]) -> bool:
+    """Whether a row of words reads like a header."""
+    telling = any(is_some_id(cell) or words(cell) in (["node"], ["label"]) for cell in cells)
+    return telling or cells == ["u", "v"] or is_node_id(cells[0]) or all(map(is_familiar, cells))
+
+
 def named_ends(names: Mapping[int, str]) -> tuple[int, int] | None:
     """The source and target columns, if two names leave no doubt."""
     for pair in _PAIRS:

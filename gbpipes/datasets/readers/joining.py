@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -123,7 +124,14 @@ class Join:
         labels = np.where(self.row_of >= 0, values[self.row_of], np.nan if classes is None else NO_LABEL)
         lacking = int((np.isnan(labels) if classes is None else labels < 0).sum()) - len(self.missing)
         if lacking:
-            self._notes.fact(f"{self._path} gives no label in {counted(lacking, 'row')}.")
+            tell = self._notes.doubt if lacking == len(labels) - len(self.missing) else self._notes.fact
+            tell(f"{self._path} gives no label in {counted(lacking, 'row')}.")
+        spellings: dict[str, Any] = {}
+        for name in classes if classes and isinstance(classes[0], str) else ():
+            other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+            if other != name:
+                self._notes.doubt(f"{self._path} has the labels {other!r} and {name!r}, which count as two classes.")
+                break
         return torch.from_numpy(labels.astype(values.dtype)), classes
 
 

@@ -18,7 +18,7 @@ from gbpipes.datasets.folder import BadFileError, as_path
 from gbpipes.datasets.notes import Notes, counted, listed
 from gbpipes.datasets.progress import Progress
 from gbpipes.datasets.readers import arrays, headings
-from gbpipes.datasets.readers.cells import Cells, are_numbers, as_float32, as_text, matches
+from gbpipes.datasets.readers.cells import Cells, NumberReader, are_numbers, as_float32, as_text, integers, matches
 from gbpipes.datasets.readers.edge_files import WEIGHT, EdgeFile
 from gbpipes.datasets.readers.options import TextOptions, as_list, take_text_options
 from gbpipes.datasets.readers.streams import text_blocks
@@ -283,13 +283,11 @@ def _from_json(path: Path, options: TextOptions, notes: Notes) -> NodeRows:
     lengths = pc.list_value_length(cells.values).fill_null(0).to_numpy()
     flat = Cells(cells.values.flatten(), "value", place, np.repeat(numbers, lengths))  # type: ignore[arg-type]
     flat.refuse(flat.empty(), "is not a number.")
-    if not pa.types.is_integer(flat.values.type) or (lengths == lengths[0]).all():
+    columns, exact = integers(flat)
+    if not exact.all() or (lengths == lengths[0]).all():
         if pa.types.is_integer(flat.values.type):
             notes.fact(f"All lists in {path} have {lengths[0]} integers, so they are read as the features' values.")
-        return dataclasses.replace(
-            rows, features=_numbers(cells, lambda c: c.values.cast(pa.float64(), safe=False).to_numpy())
-        )
-    columns = flat.values.to_numpy()
+        return dataclasses.replace(rows, features=_numbers(cells, NumberReader(None, False)))
     flat.refuse(columns < 0, "is not the number of a feature, as lists of different lengths must hold.")
     width = int(columns.max()) + 1
     owners, columns = np.unique(np.stack([np.repeat(np.arange(len(keys)), lengths), columns]), axis=1)

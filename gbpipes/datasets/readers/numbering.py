@@ -103,7 +103,8 @@ class Numbering:
         if whole or only_numbers:
             end, is_exact = next(pair for pair in zip(ends, exact) if not pair[1].all())
             row = int(is_exact.argmin())
-            self._notes.fact(
+            doubtful = not only_numbers and 2 * whole > self._seen + sum(map(len, exact))
+            (self._notes.doubt if doubtful else self._notes.fact)(
                 f"Nodes{of_type(self._type)} are numbered by their names, because of such as "
                 f"{end.cells.values[row].as_py()!r} ({end.cells.place} {end.cells.numbers[row]})."
             )

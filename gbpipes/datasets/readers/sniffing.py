@@ -9,7 +9,7 @@ import itertools
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -18,7 +18,7 @@ from gbpipes.datasets.notes import Notes, counted
 from gbpipes.datasets.readers import headings, splitting
 from gbpipes.datasets.readers.cells import MISSING, looks_like_number, looks_like_value
 from gbpipes.datasets.readers.options import TextOptions
-from gbpipes.datasets.readers.splitting import MARKED, SURELY_COMMENT, WHITESPACE, Layout
+from gbpipes.datasets.readers.splitting import SURELY_COMMENT, WHITESPACE, Layout
 from gbpipes.datasets.readers.streams import Block, text_blocks
 
 _DELIMITERS = ("\t", ";", ",", "::", "|")  # the earlier wins a tie
@@ -69,17 +69,18 @@ def sniff(path: Path, lines: list[str], options: TextOptions, wanted: Collection
     is_comment = re.compile(comment if options.comment != "" else "(?!)").match
     if delimiter is None:
         texts = [text for text in lines[skipped:] if text.strip() and not is_comment(text)]
-        delimiter = _delimiter(path, [text for text in texts if not re.match(MARKED, text)] or texts)
+        delimiter = _delimiter(path, [*itertools.compress(texts, ~_marked(texts))] or texts)
     layout = Layout(path, delimiter, first_line=skipped + 1, comment=options.comment)
 
     rows = _rows(lines, layout)
     comments = [row for row in rows if is_comment(row.text)]
     rows = [row for row in rows if not is_comment(row.text)]
     if options.comment is None:
-        layout.marked_rows = _meaning_of_marks(rows)
+        marked = _marked([row.text for row in rows])
+        plain = [*itertools.compress(rows, ~marked)]
+        layout.marked_rows = _meaning_of_marks(plain)
         if layout.marked_rows != "data":
-            comments = sorted(comments + [row for row in rows if re.match(MARKED, row.text)])
-            rows = [row for row in rows if not re.match(MARKED, row.text)]
+            comments, rows = sorted([*comments, *itertools.compress(rows, marked)]), plain
     if not rows:
         raise BadFileError(f"{path} is empty: it has no header and no rows.")
     layout.width = _usual([len(row.cells) for row in rows])[0]
@@ -172,9 +173,13 @@ def _rows(lines: list[str], layout: Layout) -> list[Row]:
     return [Row(line, text, row) for (line, text), row in zip(numbered, cells)]
 
 
-def _meaning_of_marks(rows: list[Row]) -> str:
-    plain = [row for row in rows if not re.match(MARKED, row.text)]
-    if not plain or any(re.match(MARKED + r"\w", cell) for row in plain for cell in row.cells[1:2]):
+def _marked(texts: list[str]) -> Any:
+    return splitting.is_marked(pa.array(texts, pa.string()))
+
+
+def _meaning_of_marks(plain: list[Row]) -> str:
+    """What lines with a comment's mark are, to judge by the rows without one."""
+    if not plain or any(re.match(r"(#|%|//)\w", cell) for row in plain for cell in row.cells[1:2]):
         return "data"
     return "comment" if all(looks_like_number(row.cells[0]) for row in plain[len(plain) // 2 :]) else "ask"
 
@@ -199,7 +204,10 @@ def _find_start(
 ) -> tuple[int, Row | None, bool]:
     """The index of the first row of data, the header, and whether that row might be a header after all."""
     usual = _usual([_filled(row) for row in rows if len(row.cells) == layout.width])[0]
-    like_rows = [i for i, row in enumerate(rows) if len(row.cells) >= usual and _filled(row) >= min(2, usual)]
+    like_rows = [
+        i for i, row in enumerate(rows) if _filled(row) >= min(2, usual) or any(map(looks_like_value, row.cells))
+    ]
+    like_rows = [i for i in like_rows if len(rows[i].cells) >= usual]
     like_rows = [i for i in like_rows if not any(rows[i].cells[layout.width :])] or [0]
     if header is not False:
         for i, row in enumerate(rows[:_MOST_TITLE_LINES]):
@@ -232,12 +240,20 @@ def _find_start(
         return start, None, False
     shapes = {re.sub(r"\d+", "0", cell) for row in rest for cell in row.cells if re.search(r"\d", cell)}
     like_data = any(re.sub(r"\d+", "0", cell) in shapes for cell in cells)
-    if not like_data and (cells == ["u", "v"] or all(map(headings.is_familiar, cells)) or not first.cells[0]):
+    if not like_data and (headings.is_header(cells) or not first.cells[0]):
         return start + 1, first, False
-    if not like_data and len(rest) >= 3 and all(re.search(r"\d", cell) for row in rest for cell in row.cells if cell):
+    if not like_data and _stands_apart(rest):
         notes.doubt(f"{layout.path}, line {first.line} was taken for the header. If it is a row, pass header=False.")
         return start + 1, first, False
     return start, None, not like_data
+
+
+def _stands_apart(rest: list[Row]) -> bool:
+    """Whether all other rows have digits in every cell, or a name that recurs, where the first has neither."""
+    if len(rest) >= 3 and all(re.search(r"\d", cell) for row in rest for cell in row.cells if cell):
+        return True
+    uses = collections.Counter(cell for row in rest for cell in set(row.cells[:2]))
+    return len(rest) >= 8 and all(any(uses[cell] > 1 for cell in row.cells[:2]) for row in rest)
 
 
 def _heads(row: Row, valued: list[int], rest: list[Row]) -> bool:

@@ -25,8 +25,8 @@ from gbpipes.datasets.readers.streams import Block
 WHITESPACE = " "
 """As a delimiter: any run of spaces and tabs."""
 
-MARKED = r"^\s*(#|%|//|```)"
-"""The start of a comment, or of a name such as a hashtag."""
+_MARKED = r"^\s*(#|%|//|```)"
+_SPREADSHEET_ERROR = r"^\s*#(N/A|[A-Z/0]+[!?])"
 SURELY_COMMENT = r"^\s*((#+|%+|//+)(\s|$)|##|%%|```)"
 _RULE = r"^[-=+|:\s]*(---|===)[-=+|:\s]*$"
 _REMARK_AFTER_NUMBERS = r"^([-+.,;|:\deE\s]*\d)\s+#(\s.*)?$"
@@ -66,6 +66,11 @@ def lines_of(data: bytes) -> Any:
 def is_blank(lines: Any, delimiter: str) -> Any:
     """Which lines hold nothing but delimiters, spaces and empty quotes, or are a rule of dashes."""
     return matches(lines, rf'^(?:[\s\pZ]|""|{_escaped(delimiter)})*$|{_RULE}')
+
+
+def is_marked(lines: Any) -> Any:
+    """Which lines start as a comment does, and as a name such as a hashtag does too."""
+    return matches(lines, _MARKED) & ~matches(lines, _SPREADSHEET_ERROR)
 
 
 def without_remarks(lines: Any) -> Any:
@@ -229,7 +234,7 @@ def _parse_any(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[li
 
     kept = np.ones(len(lines), bool)
     if layout.comment is None:
-        marked = matches(lines, MARKED)
+        marked = is_marked(lines)
         if layout.marked_rows == "ask" and (marked & fits).any():
             row = int((marked & fits).argmax())
             text = lines[row].as_py().strip()
