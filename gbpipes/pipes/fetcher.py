@@ -18,6 +18,7 @@ from gbpipes.pipes.base import Pipe, Stage, is_builtin
 from gbpipes.pipes.execution import Runs
 from gbpipes.pipes.neighbor import NeighborSampler
 from gbpipes.pipes.transform import MiniBatchTransformer
+from gbpipes.sampling.reverse import reversed_name
 from gbpipes.shapes.rows import pad_rows, pad_value
 
 Keys = list[tuple[TypeName, str]]
@@ -90,26 +91,30 @@ class FeatureFetcher(MiniBatchTransformer):
         check_minibatch(batch, "fetch_feature")
         nodes = self._read("node", batch.input_nodes, batch.input_nodes_mask, ticket)
         edges = [
-            self._read("edge", _edge_ids(layer), layer.edges_mask, ticket) if self._keys["edge"] else {}
+            self._read("edge", _edge_ids(layer), layer.edges_mask, ticket, vars(layer).get("_out_edges", False))
+            if self._keys["edge"]
+            else {}
             for layer in batch.sampled_subgraphs or ()
         ]
         return batch._with(node_features=nodes, edge_features=edges)
 
-    def _read(self, domain: str, ids: Any, masks: Any, ticket: Ticket) -> dict[Any, torch.Tensor]:
+    def _read(self, domain: str, ids: Any, masks: Any, ticket: Ticket, turned: bool = False) -> dict[Any, torch.Tensor]:
+        """The features at ``ids``. A ``turned`` layer holds out-edges, under their types' reversed names."""
         ids, masks, features = by_type(ids), by_type(masks), {}
         ids = {type_name(key): value for key, value in ids.items()}
         for kind, name in self._keys[domain]:
             if ids and (kind is None) != (None in ids):
                 wanted = "a list of names, as the batch has no types" if None in ids else f"a dict by type: {list(ids)}"
                 raise BadTypeError(f"{domain}_feature_keys must be {wanted}.")
-            if ids.get(kind) is None or (ticket.calibrating and (domain, kind, name) in self._collective):
+            held = reversed_name(kind) if turned else kind
+            if ids.get(held) is None or (ticket.calibrating and (domain, kind, name) in self._collective):
                 self._check_exists(domain, kind, name)
                 continue
-            key, wanted_ids = name if kind is None else (kind, name), ids[kind]
-            if kind not in masks:
+            key, wanted_ids = name if kind is None else (held, name), ids[held]
+            if held not in masks:
                 features[key] = self.feature_store.read(domain, kind, name, wanted_ids)
                 continue
-            real = self.feature_store.read(domain, kind, name, wanted_ids[: _count(masks[kind])])
+            real = self.feature_store.read(domain, kind, name, wanted_ids[: _count(masks[held])])
             features[key] = pad_rows(real, wanted_ids.shape[0], pad_value(ticket.pad_values or {}, key, real.dtype))
         return features
 
