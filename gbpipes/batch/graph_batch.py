@@ -116,16 +116,16 @@ class GraphBatch(Record):
 
     def unpad(self) -> GraphBatch:
         """The real graphs alone. A stack becomes one batch."""
-        from gbpipes.shapes.collate import collate
+        from gbpipes.shapes.collate import select_all
 
-        return on_device(collate(columns_of(self)), self.graph_ids.device)
+        return on_device(select_all(columns_of(self)).collate(), self.graph_ids.device)
 
     def unbatch(self) -> list[GraphBatch]:
         """Each real graph as a batch of its own."""
-        from gbpipes.shapes.collate import collate
+        from gbpipes.shapes.collate import select_all
 
-        columns, device = columns_of(self), self.graph_ids.device
-        return [on_device(collate(columns, graph), device) for graph in np.arange(len(columns))[:, None]]
+        graphs, device = select_all(columns_of(self)), self.graph_ids.device
+        return [on_device(graphs[i : i + 1].collate(), device) for i in range(len(graphs))]
 
     def to_pyg(self) -> Any:
         """A PyG ``Batch`` that shares these tensors, padding and masks included."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -52,6 +53,8 @@ class Columns:
         values: Contiguous tensors.
         objects: Attributes that are no tensors, with an entry for each graph.
         graph_ids: (graphs,) int64.
+        table: ``offsets`` as one array.
+        rows, totals: The number of rows along each axis, as a dict and as an array.
     """
 
     offsets: dict[Axis, Array]
@@ -61,7 +64,9 @@ class Columns:
     graph_ids: Array
 
     def __post_init__(self) -> None:
-        self.rows = {axis: int(offsets[-1]) for axis, offsets in self.offsets.items()}
+        self.table = np.array([*self.offsets.values()], np.int64)
+        self.offsets, self.totals = dict(zip(self.offsets, self.table)), self.table[:, -1].copy()
+        self.rows: dict[Axis, int] = dict(zip(self.offsets, self.totals.tolist()))
         self.layout = tuple(self.values)
 
     def __len__(self) -> int:
@@ -69,7 +74,7 @@ class Columns:
 
     def sizes(self) -> Array:
         """(graphs, axes) row counts."""
-        return np.stack([offsets[1:] - offsets[:-1] for offsets in self.offsets.values()], 1)
+        return np.ascontiguousarray(np.diff(self.table).T)
 
     def part(self, start: int, stop: int) -> Columns:
         """A view of consecutive graphs."""
@@ -124,6 +129,12 @@ def check_alike(first: Columns, other: Columns) -> None:
 def offsets_of(counts: Iterable[int] | Array) -> Array:
     """The first row of each run, and the total."""
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(np.asarray(counts, np.int64))])
+
+
+@functools.cache
+def numbered_ends(axes: tuple[Axis, ...]) -> Array:
+    """For each axis of edges, the positions of its `end_axes`, and for any other -1."""
+    return np.array([[*map(axes.index, end_axes(name))] if level == EDGE else [-1, -1] for level, name in axes])
 
 
 def end_axes(edge_type: TypeName) -> tuple[Axis, Axis]:

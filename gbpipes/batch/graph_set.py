@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from gbpipes.batch.graph_batch import GraphBatch, spelled
 from gbpipes.batch.graph_columns import EDGE, NODE, Axis, Columns, counted
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.rules import bad_id
+
+if TYPE_CHECKING:
+    from gbpipes.shapes.collate import Selection
 
 
 class GraphSet:
@@ -108,9 +111,8 @@ class GraphSet:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the set to a folder of arrays. A failure leaves what was there before."""
         from gbpipes.datasets.graph_set_folder import save_columns
-        from gbpipes.shapes.collate import select
 
-        save_columns(self._columns if self._chosen is None else select(self._columns, self._chosen), folder)
+        save_columns(self._columns if self._chosen is None else self._select(np.arange(len(self))).copied(), folder)
 
     def __len__(self) -> int:
         return len(self._columns if self._chosen is None else self._chosen)
@@ -152,12 +154,15 @@ class GraphSet:
         totals = [counted(int(total), axis) for axis, total in zip(self._axes, self._sizes().sum(0))]
         return f"GraphSet({', '.join([totals[-1], *totals[:-1]])}, levels={self.levels})"
 
-    def _take(self, index: Array | torch.Tensor, padding: Any = None) -> GraphBatch:
-        """The graphs at int64 positions within range, with `Padding` if there is some."""
-        from gbpipes.shapes.collate import collate
+    def _take(self, index: Array | torch.Tensor) -> GraphBatch:
+        return self._select(index).collate()
+
+    def _select(self, index: Array | torch.Tensor) -> Selection:
+        """The graphs at int64 positions within range."""
+        from gbpipes.shapes.collate import Selection
 
         positions = index.numpy() if isinstance(index, torch.Tensor) else index
-        return collate(self._columns, self._stored(positions), padding, positions)
+        return Selection(self._columns, self._stored(np.ascontiguousarray(positions)), positions)
 
     def _stored(self, positions: Array) -> Array:
         """Where the graphs at these positions are in the columns."""
@@ -180,16 +185,22 @@ class GraphSet:
         count = len(self)
         if isinstance(index, slice):
             return np.arange(*index.indices(count))
+        if isinstance(index, np.ndarray) and index.dtype == np.int64 and index.ndim == 1:
+            return _wrapped(index, count)
         tensor = as_tensor("The indices of graphs", index).cpu()
         if tensor.dtype == torch.bool and tensor.shape == (count,):
             return np.flatnonzero(tensor.numpy())
         if tensor.dtype == torch.bool:
             raise BadTypeError(f"A mask over {count} graphs must have shape ({count},), but is {describe(index)}.")
-        positions = as_id_vector("The indices of graphs", tensor).numpy().astype(np.int64)
-        outside = (positions < -count) | (positions >= count)
-        if outside.any():
-            raise bad_id("Graph", int(positions[outside.argmax()]), count)
-        return np.where(positions < 0, positions + count, positions)
+        return _wrapped(as_id_vector("The indices of graphs", tensor).numpy().astype(np.int64), count)
+
+
+def _wrapped(positions: Array, count: int) -> Array:
+    """A checked copy, in which negative positions count from the end."""
+    outside = (positions < -count) | (positions >= count)
+    if outside.any():
+        raise bad_id("Graph", int(positions[outside.argmax()]), count)
+    return positions % max(count, 1)
 
 
 def check_graph_set(value: Any) -> GraphSet:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -125,7 +126,7 @@ def to_pyg_batch(
     if batch.graph_ids.ndim > 1:
         raise BadValueError("A PyG Batch is one graph, but this is a stack of packs. Convert each of batch.unstack().")
     is_typed = isinstance(batch.ptr, dict)
-    result = pyg_data().Batch(_base_cls=base or (pyg_data().HeteroData if is_typed else pyg_data().Data))
+    result = copy.copy(_empty_batch(base or (pyg_data().HeteroData if is_typed else pyg_data().Data)))
     node_ptrs, edges = by_type(batch.ptr), by_type(batch.edge_index)
     bounds: dict[Axis, torch.Tensor | None] = {(NODE, name): ptr for name, ptr in node_ptrs.items()}
     bounds.update({(EDGE, name): _edge_ptr(name, ends, node_ptrs) for name, ends in edges.items()})
@@ -172,6 +173,12 @@ def to_pyg_batch(
     if all(ptr is not None for ptr in bounds.values()):  # what to_data_list needs
         result._slice_dict, result._inc_dict = slices, shifts
     return result
+
+
+@functools.cache
+def _empty_batch(base: type) -> Any:
+    """PyG inspects signatures whenever it builds a batch, which takes longer than filling one."""
+    return pyg_data().Batch(_base_cls=base)
 
 
 def _edge_ptr(name: TypeName, ends: torch.Tensor, node_ptrs: dict[TypeName, torch.Tensor]) -> torch.Tensor | None:

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from gbpipes._errors import BadTypeError, describe
-from gbpipes.batch.graph_batch import GraphBatch, columns_of, on_device
+from gbpipes.batch.graph_batch import GraphBatch, on_device
 from gbpipes.batch.graph_columns import GRAPHS, Axis
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes.base import Pipe
 from gbpipes.pipes.execution import DROP
-from gbpipes.pipes.graph_sources import padding_for_stream
+from gbpipes.pipes.graph_sources import graphs_in, padding_for_stream
 from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.shapes.calibrate import safe_size
-from gbpipes.shapes.collate import collate
+from gbpipes.shapes.collate import Selection
 from gbpipes.shapes.graph_padding import Padding, padding_for
 from gbpipes.shapes.options import FixedSizeOptions, options_for
 from gbpipes.shapes.overflow import Policy, Tally, count_batch, make_fit
@@ -41,27 +41,27 @@ class GraphPadder:
 
     def pad(self, batch: Any, ticket: Ticket, tally: Tally) -> Any:
         """The padded batch, or ``DROP``."""
-        if not isinstance(batch, GraphBatch):
+        if not isinstance(batch, (GraphBatch, Selection)):
             raise BadTypeError(
                 f"FixedSizeOptions are for GraphBatches, but pad_to_fixed_size got {describe(batch)}. For sampled "
                 "batches pass sizes='auto' or a FixedSizes."
             )
-        columns = columns_of(batch)
-        padding = self._padding = self._padding or padding_for(self.options, columns)
-        padding.check_axes(columns)
-        if any(rows >= padding.limits[axis] for axis, rows in columns.rows.items()):
+        graphs, device = graphs_in(batch)
+        padding = self._padding = self._padding or padding_for(self.options, graphs.columns)
+        padding.check_axes(graphs.columns)
+        if not padding.holds(graphs.totals):
             if self._policy.name == "grow":
                 tally["overflows"] += 1
-                padding = padding.grown_to_fit([*columns.rows.values()])
+                padding = padding.grown_to_fit(graphs.totals)
             else:
                 what = f"Batch {ticket.position} of epoch {ticket.epoch}"
-                fitted = make_fit(columns, padding, self._policy, what, tally)
+                fitted = make_fit(graphs, padding, self._policy, what, tally)
                 tally["skipped_batches"] += fitted is None
                 if fitted is None and ticket.world_size == 1:
                     return DROP
-                columns = columns.part(0, 0) if fitted is None else fitted
-        count_batch(columns.rows.values(), padding, tally)
-        return on_device(collate(columns, None, padding), batch.graph_ids.device)
+                graphs = graphs[:0] if fitted is None else fitted
+        count_batch(graphs.totals, padding, tally)
+        return on_device(graphs.collate(padding), device)
 
 
 def options_for_set(sampler: ItemSampler, cannot_overflow: bool) -> FixedSizeOptions:

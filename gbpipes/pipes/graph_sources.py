@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,13 +13,14 @@ import torch
 
 from gbpipes._errors import BadTypeError, describe
 from gbpipes.batch.graph_batch import GraphBatch, columns_of
-from gbpipes.batch.graph_columns import EDGE, Columns
+from gbpipes.batch.graph_columns import EDGE
 from gbpipes.batch.graph_set import GraphSet
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.pipes.base import Pipe
 from gbpipes.pipes.execution import Pass
 from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.pipes.source import CALIBRATION_BATCHES
+from gbpipes.shapes.collate import Selection, select_all
 from gbpipes.shapes.graph_padding import Padding, padding_for
 from gbpipes.shapes.options import FixedSizeOptions
 
@@ -32,8 +34,25 @@ def sampler_of_graphs(pipe: Pipe) -> ItemSampler | None:
     return None if may_resize else source
 
 
-def graphs_in(batch: Any) -> tuple[Columns, torch.device]:
+class _Uncopied(GraphSet):
+    def _take(self, index: Any) -> Any:
+        return self._select(index)
+
+
+def without_copying(pipe: Pipe) -> Pipe:
+    """``pipe``, or if it is a sampler over a `GraphSet`, a twin for one pass that yields `Selection`s."""
+    if not isinstance(pipe, ItemSampler) or sampler_of_graphs(pipe) is None:
+        return pipe
+    twin, graphs = object.__new__(type(pipe)), copy.copy(pipe._item_set)
+    graphs.__class__ = _Uncopied
+    vars(twin).update(vars(pipe), _item_set=graphs)  # the count of epochs is shared
+    return twin
+
+
+def graphs_in(batch: Any) -> tuple[Selection, torch.device]:
     """The real graphs of whatever ``pack`` takes, and their device."""
+    if isinstance(batch, Selection):
+        return batch, torch.device("cpu")
     if isinstance(batch, MiniBatch):
         batch = batch.to_graph_batch()
     if not isinstance(batch, GraphBatch):
@@ -41,10 +60,10 @@ def graphs_in(batch: Any) -> tuple[Columns, torch.device]:
             f"Packing needs GraphBatches, or MiniBatches sampled with disjoint=True, but got {describe(batch)}. "
             "Start with ItemSampler(graph_set, batch_size)."
         )
-    return columns_of(batch), batch.graph_ids.device
+    return select_all(columns_of(batch)), batch.graph_ids.device
 
 
-def sample_of_graphs(pipe: Pipe) -> Iterator[tuple[Columns, torch.device]]:
+def sample_of_graphs(pipe: Pipe) -> Iterator[tuple[Selection, torch.device]]:
     """`graphs_in` some batches like an epoch's. This uses up no epoch."""
     with contextlib.closing(pipe._flow(Pass(calibrating=True))) as flow:
         for _, batch in itertools.islice(flow, 2 * CALIBRATION_BATCHES):
@@ -57,8 +76,8 @@ def padding_for_stream(pipe: Pipe, options: FixedSizeOptions) -> Padding | None:
     if sampler is not None:
         return padding_for(options, sampler._item_set._columns, sampler._item_set._sizes())
     first, sizes = None, []
-    for columns, _ in sample_of_graphs(pipe):
-        first = columns if first is None else first
-        headroom = [2 if level == EDGE else 1 for level, _ in columns.offsets]  # for graphs not seen
-        sizes.append(columns.sizes() * headroom)
+    for graphs, _ in sample_of_graphs(pipe):
+        first = graphs.columns if first is None else first
+        headroom = [2 if level == EDGE else 1 for level, _ in first.offsets]  # for graphs not seen
+        sizes.append(graphs.sizes() * headroom)
     return None if first is None else padding_for(options, first, np.concatenate(sizes))

@@ -223,7 +223,7 @@ class PackedBatchGenerator(IterableDataset[Batch]):
 
         groups = zip(*[packs()] * self.n_packs_per_batch)
         for group in groups if worker is None else itertools.islice(groups, worker.id, None, worker.num_workers):
-            stacked = stack([self._graphs._take(graphs, self._padding) for _, graphs in group])
+            stacked = stack([self._graphs._select(graphs).collate(self._padding) for _, graphs in group])
             yield self._dummy_first(stacked, derive_key(self.seed, *group[0][0]))
 
     def _dummy_first(self, packs: Any, key: int) -> Batch:

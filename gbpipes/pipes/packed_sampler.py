@@ -9,7 +9,6 @@ import numpy as np
 
 from gbpipes._errors import check_flag, check_int
 from gbpipes.batch.graph_batch import GraphBatch, stack
-from gbpipes.batch.graph_columns import concatenate
 from gbpipes.batch.graph_set import GraphSet, check_graph_set
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import best_fit
@@ -17,7 +16,7 @@ from gbpipes.kernels.cpu.random import permutation
 from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
 from gbpipes.pipes.execution import Flow, Pass
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source
-from gbpipes.shapes.collate import collate, select
+from gbpipes.shapes.collate import Selection, join
 from gbpipes.shapes.graph_padding import padding_for
 from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, check_options
 from gbpipes.shapes.overflow import Tally, count_batch, make_fit, policy_of, too_large
@@ -85,7 +84,7 @@ class PackedSampler(Source):
         self._skipped = len(too_many) if self._policy.name == "skip" else 0
         if not self._skipped:
             for graph in too_many:
-                self._counts[graph] = [*self._fitted(graph, Tally()).rows.values()]
+                self._counts[graph] = self._fitted(graph, Tally()).totals
         self._latest: tuple[Any, _Plan] | None = None
         super().__init__(seed_or_fresh(seed))
 
@@ -137,18 +136,18 @@ class PackedSampler(Source):
         if number < len(plan.order):
             pack = plan.order[number]
             graphs = plan.graphs[plan.bounds[pack] : plan.bounds[pack + 1]]
-        count_batch(self._counts.take(graphs, 0).sum(0).tolist(), self._padding, tally)
+        chosen = self.graph_set._select(graphs)
         if self._policy.trims and self._is_too_large[graphs].any():
-            return collate(concatenate([self._fitted(graph, tally) for graph in graphs]), None, self._padding)
-        return self.graph_set._take(graphs, self._padding)
+            chosen = join([self._fitted(graph, tally) for graph in graphs])
+        count_batch(chosen.totals, self._padding, tally)
+        return chosen.collate(self._padding)
 
-    def _fitted(self, graph: int, tally: Tally) -> Any:
-        """The columns of one graph, trimmed if it is too large."""
-        position = np.array([graph])
-        columns = select(self.graph_set._columns, self.graph_set._stored(position), position)
+    def _fitted(self, graph: int, tally: Tally) -> Selection:
+        """One graph, trimmed if it is too large."""
+        whole = self.graph_set._select(np.array([graph]))
         if not self._is_too_large[graph]:
-            return columns
-        return make_fit(columns, self._padding, self._policy, f"Graph {graph}", tally)
+            return whole
+        return make_fit(whole, self._padding, self._policy, f"Graph {graph}", tally) or whole[:0]
 
     def _describe(self) -> dict[str, Any]:
         return {

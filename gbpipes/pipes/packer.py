@@ -16,15 +16,15 @@ import torch.distributed as dist
 
 from gbpipes._errors import BadValueError, check_flag, check_int, gb_warning
 from gbpipes.batch.graph_batch import GraphBatch, on_device, stack
-from gbpipes.batch.graph_columns import Columns, check_alike, concatenate
+from gbpipes.batch.graph_columns import Columns, check_alike
 from gbpipes.kernels.cpu.packing import fill_in_order
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes.base import Pipe, as_pipe
 from gbpipes.pipes.execution import Flow, Pass, close
-from gbpipes.pipes.graph_sources import graphs_in, padding_for_stream, sample_of_graphs
-from gbpipes.shapes.collate import collate
+from gbpipes.pipes.graph_sources import graphs_in, padding_for_stream, sample_of_graphs, without_copying
+from gbpipes.shapes.collate import Selection, join
 from gbpipes.shapes.graph_padding import Padding, padding_for
-from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, check_options
+from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, check_options, saved_limits, with_saved_limits
 from gbpipes.shapes.overflow import Tally, count_batch, make_fit, policy_of
 from gbpipes.shapes.stats import PaddingStats
 
@@ -40,7 +40,7 @@ class _Reader:
     used: int
     """The number of that batch's graphs that are in closed packs, or were skipped."""
     ticket: Ticket | None = None
-    graphs: Columns | None = None
+    graphs: Selection | None = None
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
     tally: Tally = dataclasses.field(default_factory=Tally)
     """Since the last step."""
@@ -113,15 +113,25 @@ class GraphPacker(Pipe):
     def _describe(self) -> dict[str, Any]:
         return {**super()._describe(), "limits": self._given_limits, "on_overflow": str(self._policy)}
 
+    def _save(self) -> dict[str, Any]:
+        self._derive_edge_limit()
+        return {"sizes": saved_limits(self.sizes)}
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self.sizes, self._padding = with_saved_limits(self.sizes, saved["sizes"]), None
+
     def _emit(self, run: Pass) -> Flow:
-        if self._padding is None and self.sizes.num_edges is None:
-            self._use(padding_for_stream(self.datapipe, self.sizes))
+        self._derive_edge_limit()
         position, cursor, used = run.cursor or (0, None, 0)
-        flow = self.datapipe._flow(dataclasses.replace(run, cursor=cursor))
+        flow = without_copying(self.datapipe)._flow(dataclasses.replace(run, cursor=cursor))
         source: Any = [part for part in self.datapipe._upstream() if part._is_source][-1]
         epoch = -1 if run.calibrating else source._epochs.upcoming - 1
         blank = Ticket(source.seed, epoch, 0, None, source.rank, source.world_size, calibrating=run.calibrating)
         return self._steps(flow, _Reader(cursor, used), blank, position)
+
+    def _derive_edge_limit(self) -> None:
+        if self._padding is None and self.sizes.num_edges is None:
+            self._use(padding_for_stream(self.datapipe, self.sizes))
 
     def _use(self, padding: Padding | None) -> None:
         if padding is not None:
@@ -156,17 +166,18 @@ class GraphPacker(Pipe):
 
     def _packs(self, flow: Flow, reader: _Reader) -> Generator[GraphBatch, None, None]:
         """Whenever this yields, ``reader`` is at the first graph that is in no pack."""
-        pieces: list[Columns] = []
+        pieces: list[Selection] = []
         room = None
         for reader.ticket, batch in flow:
-            columns, reader.device = graphs_in(batch)
-            check_alike(columns if reader.graphs is None else reader.graphs, columns)
-            reader.graphs, sizes, padding = columns, columns.sizes(), self._settle(columns)
+            graphs, reader.device = graphs_in(batch)
+            if reader.graphs is not None and reader.graphs.columns is not graphs.columns:
+                check_alike(reader.graphs.columns, graphs.columns)
+            reader.graphs, sizes, padding = graphs, graphs.sizes(), self._settle(graphs.columns)
             room = padding.room if room is None else room
-            while reader.used < len(columns):
+            while reader.used < len(graphs):
                 stop = fill_in_order(sizes, reader.used, room)
                 if stop > reader.used:
-                    pieces.append(columns.part(reader.used, stop))
+                    pieces.append(graphs[reader.used : stop])
                     reader.used = stop
                     continue
                 is_too_large = (sizes[stop] > padding.room).any()
@@ -174,8 +185,8 @@ class GraphPacker(Pipe):
                     yield self._pack(pieces, padding, reader.tally)
                     pieces, room = [], padding.room
                 if is_too_large:
-                    what = f"Graph {columns.graph_ids[stop]}"
-                    fitted = make_fit(columns.part(stop, stop + 1), padding, self._policy, what, reader.tally)
+                    what = f"Graph {graphs.graph_ids[stop]}"
+                    fitted = make_fit(graphs[stop : stop + 1], padding, self._policy, what, reader.tally)
                     if fitted is not None:
                         pieces, room = [fitted], room - fitted.sizes()[0]
                     reader.used += 1
@@ -183,17 +194,17 @@ class GraphPacker(Pipe):
         if pieces:
             yield self._pack(pieces, padding, reader.tally)
 
-    def _pack(self, pieces: list[Columns], padding: Padding, tally: Tally) -> GraphBatch:
-        columns = concatenate(pieces)
-        count_batch(columns.rows.values(), padding, tally)
-        return collate(columns, None, padding)
+    def _pack(self, pieces: list[Selection], padding: Padding, tally: Tally) -> GraphBatch:
+        graphs = join(pieces)
+        count_batch(graphs.totals, padding, tally)
+        return graphs.collate(padding)
 
     def _empty_pack(self, reader: _Reader) -> GraphBatch:
         if reader.graphs is None:  # this rank has read nothing, so it has yet to see the attributes
             reader.graphs, reader.device = next(sample_of_graphs(self.datapipe), (None, reader.device))
         if reader.graphs is None:
             raise BadValueError("This rank has no graphs from which to learn a pack's attributes. Give it some.")
-        return self._pack([reader.graphs.part(0, 0)], self._settle(reader.graphs), reader.tally)
+        return self._pack([reader.graphs[:0]], self._settle(reader.graphs.columns), reader.tally)
 
     def _anyone_has(self, has_pack: bool) -> bool:
         if self._group is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,16 +12,17 @@ from gbpipes.batch.graph_batch import GraphBatch, columns_of
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes import neighbor
-from gbpipes.pipes.base import Pipe, Stage
+from gbpipes.pipes.base import Pipe, Stage, is_builtin
 from gbpipes.pipes.copy_to import CopyTo
 from gbpipes.pipes.execution import DROP, Pass
 from gbpipes.pipes.fetcher import FeatureFetcher
 from gbpipes.pipes.graph_padder import GraphPadder, options_for_sample, options_for_set
-from gbpipes.pipes.graph_sources import sampler_of_graphs
+from gbpipes.pipes.graph_sources import sampler_of_graphs, without_copying
 from gbpipes.pipes.subgraph_sampler import SubgraphSampler
 from gbpipes.shapes.calibrate import Survey
+from gbpipes.shapes.collate import Selection
 from gbpipes.shapes.fields import measure
-from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy
+from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, saved_limits, with_saved_limits
 from gbpipes.shapes.overflow import Tally, policy_of
 from gbpipes.shapes.pad import check_sizes_fit_memory, grow_to_fit, id_bytes, overflows, pad
 from gbpipes.shapes.sizes import Axes, FixedSizes
@@ -102,18 +102,14 @@ class FixedSizePadder(Stage):
 
     def _save(self) -> dict[str, Any]:
         sizes = self.sizes
-        if isinstance(sizes, FixedSizeOptions):  # pad values need not be JSON data
-            sizes = FixedSizeOptions(sizes.num_nodes, sizes.num_edges, sizes.num_graphs)
+        if isinstance(sizes, FixedSizeOptions):
+            return {"sizes": saved_limits(sizes)}
         return {"sizes": None if sizes is None else sizes.to_dict()}
 
     def _restore(self, saved: dict[str, Any]) -> None:
         data = saved.get("sizes")
         if isinstance(data, Mapping) and "num_graphs" in data:
-            limits = FixedSizeOptions.from_dict(data)
-            options = limits if self._graphs is None else copy.copy(self._graphs.options)
-            for name in ("num_nodes", "num_edges", "num_graphs"):
-                setattr(options, name, getattr(limits, name))
-            self.sizes = options
+            self.sizes = with_saved_limits(FixedSizeOptions(1) if self._graphs is None else self._graphs.options, data)
         elif data is not None:
             self.sizes = FixedSizes.from_dict(data)
 
@@ -123,9 +119,13 @@ class FixedSizePadder(Stage):
             raise TypeError("The number of batches is not known, because on_overflow='skip' may drop some.")
         return super().__len__()
 
+    def _plan(self) -> tuple[Pipe, list[Stage]]:
+        source, stages = (without_copying(self.datapipe) if is_builtin(self) else self.datapipe)._plan()
+        return source, [*stages, self]
+
     def _bounded_sampler(self) -> neighbor.NeighborSampler:
         sampler = next((part for part in self._upstream() if isinstance(part, SubgraphSampler)), None)
-        if not isinstance(sampler, neighbor.NeighborSampler) or sampler._customised:
+        if not isinstance(sampler, neighbor.NeighborSampler) or not sampler._bounded_by_fanouts:
             raise BadValueError(
                 "sizes='worst_case' needs a built-in neighbour sampler before it, or an ItemSampler over a GraphSet. "
                 "Use sizes='auto'."
@@ -174,7 +174,7 @@ class FixedSizePadder(Stage):
             if not ticket.calibrating:
                 ticket.on_delivery.append(functools.partial(self.stats._add, **tally))
             return batch
-        if isinstance(batch, GraphBatch):
+        if isinstance(batch, (GraphBatch, Selection)):
             raise BadTypeError("A FixedSizes is for sampled batches. For small graphs pass 'auto' or FixedSizeOptions.")
         check_minibatch(batch, "pad_to_fixed_size")
         if self._sizes is None:
@@ -206,8 +206,8 @@ class FixedSizePadder(Stage):
         if fatal:
             axis, key, count, most = fatal[0]
             raise SizeOverflowError(
-                f"Batch {ticket.position} of epoch {ticket.epoch} has {count} along {axis}{of_type(key)}, but the fixed "
-                f"sizes hold {most}{', and seeds are never trimmed' if self.on_overflow == 'trim' else ''}. "
+                f"Batch {ticket.position} of epoch {ticket.epoch} has {count} along {axis}{of_type(key)}, but the "
+                f"fixed sizes hold {most}{', and seeds are never trimmed' if self.on_overflow == 'trim' else ''}. "
                 "Raise the sizes, or pass on_overflow='grow'."
             )
         batch = trim(batch, used, self._sizes)

@@ -18,7 +18,7 @@ from gbpipes.batch.graph_columns import EDGE, GRAPHS, NODE, Axis, Columns, end_a
 from gbpipes.batch.graph_levels import UnbatchableError, check_levels, gather, survey
 from gbpipes.interop.pyg_graphs import check_keys, pyg_data, raw_graphs, to_pyg_batch
 from gbpipes.kernels.cpu.jit import Array
-from gbpipes.shapes.collate import collate, select
+from gbpipes.shapes.collate import Selection, select_all
 from gbpipes.shapes.graph_padding import Padding
 from gbpipes.shapes.options import FixedSizeOptions, check_options
 from gbpipes.shapes.overflow import Tally, count_batch, count_trimmed
@@ -31,8 +31,7 @@ _MASKS = ("nodes_mask", "edges_mask", "graphs_mask")
 class Chosen(NamedTuple):
     """Graphs that are in columns already, and the class that they had."""
 
-    columns: Columns
-    ids: Array
+    graphs: Selection
     base: type | None
 
 
@@ -59,7 +58,7 @@ class Collater:
                 graphs = self._in_columns(graphs)
             except UnbatchableError:  # such attributes cannot be padded, but PyG can join them
                 return pyg_data().Batch.from_data_list(graphs, [*self.follow_batch], [*self.exclude_keys])
-        return self._to_pyg(collate(graphs.columns, graphs.ids), graphs.base)
+        return self._to_pyg(graphs.graphs.collate(), graphs.base)
 
     def _in_columns(self, graphs: Any, levels: dict[Any, str] | None = None) -> Chosen:
         """``levels`` learns those that are settled. Without it any will do, as they differ only in padding."""
@@ -69,7 +68,7 @@ class Collater:
         found = survey(raw, levels or {}, any_level=levels is None)
         if levels is not None:
             levels.update(found.levels)
-        return Chosen(gather(raw, found), np.arange(len(raw)), type(graphs[0]))
+        return Chosen(select_all(gather(raw, found)), type(graphs[0]))
 
     def _to_pyg(self, batch: GraphBatch, base: type | None, omit: Sequence[str] = ()) -> Any:
         return to_pyg_batch(batch, base, {"graph_ids", *self.exclude_keys, *omit}, self.follow_batch)
@@ -127,21 +126,22 @@ class FixedSizeCollater(Collater):
         return self._padding
 
     def _padded(self, graphs: Any) -> tuple[Any, Tally]:
-        columns, ids, base = graphs if isinstance(graphs, Chosen) else self._in_columns(graphs, self._levels)
-        padding, tally = self._padding or self._settle_on_first(columns), Tally()
-        padding.check_axes(columns)
-        rows = _rows(columns, ids)
-        if _excess(rows, padding):
-            whole = select(columns, ids)
-            columns, ids = self._trimmed(whole, padding), np.arange(len(ids))
-            rows, tally["overflows"] = columns.rows, 1
-            count_trimmed(whole, columns, tally)
-        count_batch(rows.values(), padding, tally)
-        batch = collate(columns, ids, padding)
+        chosen, base = graphs if isinstance(graphs, Chosen) else self._in_columns(graphs, self._levels)
+        padding, tally = self._padding or self._settle_on_first(chosen.columns), Tally()
+        padding.check_axes(chosen.columns)
+        if not self._fits(chosen):
+            whole = chosen.copied()
+            trimmed = self._trimmed(whole, padding)
+            chosen, tally["overflows"] = select_all(trimmed), 1
+            count_trimmed(whole, trimmed, tally)
+        count_batch(chosen.totals, padding, tally)
+        batch = chosen.collate(padding)
         return self._to_pyg(batch, base, () if self.add_masks_to_batch else _MASKS), tally
 
-    def _fits(self, graphs: Chosen) -> bool:
-        return self._padding is not None and not _excess(_rows(graphs.columns, graphs.ids), self._padding)
+    def _fits(self, graphs: Selection) -> bool:
+        padding = self._padding
+        assert padding is not None
+        return padding.holds(graphs.totals) or not _excess(dict(zip(padding.limits, graphs.totals)), padding)
 
     def _settle_on_first(self, columns: Columns) -> Padding:
         if self.fixed_size_options.num_edges is None and columns.edges and get_worker_info() is not None:
@@ -163,10 +163,6 @@ class FixedSizeCollater(Collater):
         if _excess(columns.rows, padding):
             raise SizeOverflowError(f"{padding.excess('This batch', totals)} Raise the sizes, or turn trimming on.")
         return columns
-
-
-def _rows(columns: Columns, ids: Array) -> dict[Axis, int]:
-    return {axis: int((bounds[ids + 1] - bounds[ids]).sum()) for axis, bounds in columns.offsets.items()}
 
 
 def _excess(rows: Mapping[Axis, int], padding: Padding) -> set[Axis]:

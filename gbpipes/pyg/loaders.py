@@ -36,6 +36,8 @@ class _Graphs:
     def _read(self, exclude: Sequence[str], levels: dict[Any, str] | None) -> tuple[Sequence[Axis], Array]:
         """Look at every graph, keep them if they are constant, and return their sizes. ``levels`` learns theirs."""
         if self._set is not None:
+            if levels:
+                raise BadValueError("A GraphSet's levels were settled when it was built. Declare them there.")
             return self._set._axes, self._set._sizes()
         raw: Any = raw_graphs(map(self._dataset.__getitem__, range(len(self))), exclude)
         raw = list(raw) if self._is_constant else raw
@@ -74,7 +76,7 @@ class _Graphs:
             return _Step(map(self.__getitems__, indices))
         if self._set is None:
             return [self._dataset[index] for index in indices]
-        return Chosen(self._set._columns, self._set._stored(self._set._positions(indices)), self._base)
+        return Chosen(self._set._select(self._set._positions(np.asarray(indices))), self._base)
 
 
 class _Step(list[Any]):
@@ -168,11 +170,11 @@ class _FixedStepCollater:
     def __call__(self, step: _Step) -> _Counted:
         collater, total = self._collater, Tally()
         chosen = [part if isinstance(part, Chosen) else collater._in_columns(part, collater._levels) for part in step]
-        nothing = chosen[0]._replace(ids=chosen[0].ids[:0])
+        nothing = chosen[0]._replace(graphs=chosen[0].graphs[:0])
         batches = []
         for part in chosen + [nothing] * (self._count - len(chosen)):
-            if self._skips and not collater._fits(part):
-                total.update(overflows=1, skipped_batches=1, skipped_graphs=len(part.ids))
+            if self._skips and not collater._fits(part.graphs):
+                total.update(overflows=1, skipped_batches=1, skipped_graphs=len(part.graphs))
                 part = nothing
             batch, tally = collater._padded(part)
             batches.append(batch)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -38,17 +39,22 @@ class Padding:
         counts = dict(zip(axes, sizes.T))
         for axis, limit in self.limits.items():
             self.limits[axis] = limit or self._enough_edges(axis, counts)
+        self.rows = np.array([*self.limits.values()], np.int64)
         self._fills: dict[tuple[Field, torch.dtype], Array] = {}
 
     @property
     def room(self) -> Array:
         """The most real rows along each axis."""
-        return np.array([*self.limits.values()]) - 1
+        return self.rows - 1
 
     @property
     def options(self) -> FixedSizeOptions:
         """The options, with every limit filled in."""
         return options_for(self.limits, self._options)
+
+    def holds(self, totals: Iterable[int]) -> bool:
+        """Whether so many real rows leave a padding row along each axis."""
+        return all(map(operator.lt, totals, self.limits.values()))
 
     def check_axes(self, columns: Columns) -> None:
         """Raise unless these graphs have the types that this padding was made for."""
@@ -60,9 +66,10 @@ class Padding:
     def grown_to_fit(self, totals: Sequence[int]) -> Padding:
         """This padding with all sizes times the least power of 1.25 that leaves room for ``totals``."""
         grown, factor = copy.copy(self), 1.0
-        while any(total >= limit for total, limit in zip(totals, grown.limits.values())):
+        while not grown.holds(totals):
             factor *= 1.25
             grown.limits = {axis: math.ceil(limit * factor) for axis, limit in self.limits.items()}
+        grown.rows = np.array([*grown.limits.values()], np.int64)
         return grown
 
     def excess(self, what: str, totals: Iterable[int]) -> str:

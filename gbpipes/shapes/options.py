@@ -194,6 +194,17 @@ def options_for(limits: Mapping[Axis, int], template: FixedSizeOptions | None = 
     return options
 
 
+def saved_limits(options: FixedSizeOptions) -> dict[str, Any]:
+    """What a loader's state keeps: the limits alone, since pad values need not be JSON data."""
+    return FixedSizeOptions(options.num_nodes, options.num_edges, options.num_graphs).to_dict()
+
+
+def with_saved_limits(options: FixedSizeOptions, saved: Mapping[str, Any]) -> FixedSizeOptions:
+    """A copy of ``options`` with the limits from `saved_limits`."""
+    limits = FixedSizeOptions.from_dict(saved)
+    return dataclasses.replace(options, **{f"num_{level}s": getattr(limits, f"num_{level}s") for level in LEVELS})
+
+
 def _limits(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: check_int(f"{name}[{key!r}]", limit, 1) for key, limit in value.items()}

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from gbpipes._errors import SizeOverflowError, check_choice
 from gbpipes.batch.graph_columns import EDGE, GRAPH, NODE, Columns
+from gbpipes.shapes.collate import Selection, select_all
 from gbpipes.shapes.graph_padding import Padding
 from gbpipes.shapes.options import OverSizeStrategy
 from gbpipes.shapes.trim_graphs import trim
@@ -44,18 +45,19 @@ def policy_of(on_overflow: str | OverSizeStrategy, choices: tuple[str, ...] = ("
     return Policy(name, (NODE, EDGE) if name == "trim" else ())
 
 
-def make_fit(columns: Columns, padding: Padding, policy: Policy, what: str, tally: Tally) -> Columns | None:
+def make_fit(graphs: Selection, padding: Padding, policy: Policy, what: str, tally: Tally) -> Selection | None:
     """Apply the policy to graphs that are too large together, and count it. ``None`` means that they are skipped."""
     tally["overflows"] += 1
     if policy.name == "skip":
-        tally["skipped_graphs"] += len(columns)
+        tally["skipped_graphs"] += len(graphs)
         return None
+    columns = graphs.copied()
     room = dict(zip(padding.limits, padding.room.tolist()))
     trimmed = trim(columns, {axis: most for axis, most in room.items() if axis[0] in policy.trims})
     if any(trimmed.rows[axis] > most for axis, most in room.items()):
         raise too_large(what, columns.rows.values(), padding, policy)
     count_trimmed(columns, trimmed, tally)
-    return trimmed
+    return select_all(trimmed)
 
 
 def too_large(what: str, totals: Iterable[int], padding: Padding, policy: Policy) -> SizeOverflowError:

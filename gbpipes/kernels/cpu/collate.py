@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,54 +14,81 @@ from gbpipes.kernels.cpu.jit import Array, helper, kernel, u32, u64
 from gbpipes.kernels.cpu.random import random_below, random_unit, random_word
 from gbpipes.kernels.rules import bad_id
 
+_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "uint8", "float32", "float64")}
 _DAMAGED = "The arrays changed after they were validated, or their file is damaged: build or load the set again."
 
 
-class Runs(NamedTuple):
-    """Where each graph's rows are in a column, and where they go in a batch."""
-
-    starts: Array
-    """(R,) the first row of each real graph in the column."""
-    ptr: Array
-    """(G + 1,) the first row of each graph in the batch. Padding graphs follow the real ones."""
-    real: int
-    """The number of real rows."""
-
-
 @kernel
-def _locate(offsets: Array, rows: int, ids: Array, starts: Array, ptr: Array) -> int:
-    ptr[0] = 0
-    for i in range(len(ids)):
-        if u64(ids[i]) >= u64(len(offsets) - 1):
-            return i
-        first, end = offsets[ids[i]], offsets[ids[i] + 1]
-        if not 0 <= first <= end <= rows:
-            return i
-        starts[i] = first
-        ptr[i + 1] = ptr[i] + end - first
+def _locate(offsets: Array, rows: Array, ids: Array, starts: Array, counts: Array, totals: Array) -> int:
+    for axis in range(len(offsets)):
+        total = 0
+        for i in range(len(ids)):
+            if u64(ids[i]) >= u64(offsets.shape[1] - 1):
+                return i
+            first, end = offsets[axis, u64(ids[i])], offsets[axis, u64(ids[i] + 1)]
+            if not 0 <= first <= end <= rows[axis]:
+                return i
+            starts[axis, i], counts[axis, i] = first, end - first
+            total += end - first
+        totals[axis] = total
     return -1
 
 
-def locate(offsets: Array, rows: int, ids: Array, slots: int) -> Runs:
-    """The runs of graphs ``ids`` in a column of ``rows`` rows. `share_out` completes ``ptr`` up to ``slots``."""
-    count = len(ids)
-    starts, ptr = np.empty(count, np.int64), np.empty(max(slots, count) + 1, np.int64)
-    bad = _locate(offsets, rows, ids, starts, ptr)
+class Runs(NamedTuple):
+    """Where some graphs are in their columns, along each axis."""
+
+    starts: Array
+    """(axes, graphs) first rows."""
+    counts: Array
+    """(axes, graphs) numbers of rows."""
+    totals: list[int]
+
+
+def locate(offsets: Array, rows: Array, ids: Array) -> Runs:
+    """Find graphs ``ids`` by the (axes, all graphs + 1) ``offsets`` of columns that have so many ``rows``."""
+    shape, totals = (len(offsets), len(ids)), np.empty(len(offsets), np.int64)
+    starts, counts = np.empty(shape, np.int64), np.empty(shape, np.int64)
+    bad = _locate(offsets, rows, ids, starts, counts, totals)
     if bad >= 0:
-        if not 0 <= ids[bad] < len(offsets) - 1:
-            raise bad_id("Graph", int(ids[bad]), len(offsets) - 1)
+        if not 0 <= ids[bad] < offsets.shape[1] - 1:
+            raise bad_id("Graph", int(ids[bad]), offsets.shape[1] - 1)
         raise BadGraphError(f"The offsets of graph {ids[bad]} decrease or run past its arrays. {_DAMAGED}")
-    return Runs(starts, ptr, int(ptr[count]))
+    return Runs(starts, counts, totals.tolist())
 
 
 @kernel
-def share_out(ptr: Array, real: int, spare: int, first: int, holders: int) -> None:
-    """Split ``spare`` rows evenly over ``holders`` graphs from ``first`` on. Other padding graphs are empty."""
-    for graph in range(real, len(ptr) - 1):
-        place = graph - first
-        ptr[graph + 1] = ptr[graph]
-        if 0 <= place < holders:
-            ptr[graph + 1] += spare // holders + (place < spare % holders)
+def _lay_out(counts: Array, limits: Array, ends: Array, is_even: bool, ptr: Array) -> bool:
+    real, slots = counts.shape[1], ptr.shape[1] - 1
+    for axis in range(len(ptr)):
+        ptr[axis, 0] = 0
+        for graph in range(real):
+            ptr[axis, graph + 1] = ptr[axis, graph] + counts[axis, graph]
+    for axis in range(len(limits)):
+        spare, holders = limits[axis] - ptr[axis, real], slots - real if is_even else min(slots - real, 1)
+        for end in ends[axis]:  # only a graph with nodes can hold edges
+            holders = holders if end < 0 else min(holders, limits[end] - ptr[end, real])
+        if spare < 0 or (spare > 0 and holders <= 0):
+            return False
+        for graph in range(real, slots):
+            place = graph - (real if is_even else slots - 1)
+            share = spare // holders + (place < spare % holders) if 0 <= place < holders else 0
+            ptr[axis, graph + 1] = ptr[axis, graph] + share
+    return True
+
+
+def lay_out(runs: Runs, limits: Array, ends: Array, is_even: bool) -> Array | None:
+    """(axes, G + 1) each graph's first row in a batch, or ``None`` if the graphs do not fit.
+
+    Args:
+        runs: The real graphs, which come first.
+        limits: The rows along each axis, of which the last is G. Empty for no padding.
+        ends: (axes, 2) for an axis of edges, the axes of its sources and destinations, and else -1.
+        is_even: Split spare rows evenly over the padding graphs. Otherwise the last graph gets them all: then
+            ``batch`` always ends in G - 1, so pooling yields G rows unasked, and ``ptr[:-1]`` holds valid rows.
+    """
+    axes, real = runs.counts.shape
+    ptr = np.empty((axes, 1 + (max(real, limits[-1]) if len(limits) else real)), np.int64)
+    return ptr if _lay_out(runs.counts, limits, ends, is_even, ptr) else None
 
 
 @kernel
@@ -87,17 +113,20 @@ def _copy_runs(column: int, width: int, starts: Array, ptr: Array, out: int, row
             done += step
 
 
-def copy_runs(column: torch.Tensor, runs: Runs, rows: int, fill: Array) -> torch.Tensor:
-    """The runs of a contiguous column, then padding up to ``rows``. ``fill`` holds the bytes of one pad value."""
-    row_shape = column.shape[1:]
+def copy_runs(column: torch.Tensor, starts: Array, ptr: Array, rows: int, fill: Array) -> torch.Tensor:
+    """Runs of a contiguous column, then padding up to ``rows``. ``fill`` holds the bytes of one pad value."""
+    row_shape, dtype = column.shape[1:], column.dtype
     if column.requires_grad:
-        counts = np.diff(runs.ptr[: len(runs.starts) + 1])
-        index = np.repeat(runs.starts - runs.ptr[: len(counts)], counts) + np.arange(runs.real)
-        padding = torch.from_numpy(fill).view(column.dtype)[0].expand(rows - runs.real, *row_shape)
+        real = ptr[: len(starts) + 1]
+        index = np.repeat(starts - real[:-1], np.diff(real)) + np.arange(real[-1])
+        padding = torch.from_numpy(fill).view(dtype)[0].expand(rows - len(index), *row_shape)
         return torch.cat([column[torch.from_numpy(index)], padding])
-    out = buffers.empty((rows, *row_shape), column.dtype)
-    width = math.prod(row_shape) * column.element_size()
-    _copy_runs(column.data_ptr(), width, runs.starts, runs.ptr, out.data_ptr(), rows, fill)
+    length, numpy_dtype = row_shape.numel(), _NUMPY_DTYPES.get(dtype)
+    if numpy_dtype is None:
+        out = buffers.empty((rows, *row_shape), dtype)
+    else:  # NumPy shapes an array in a fraction of torch's time
+        out = torch.from_numpy(buffers.empty_array(rows * length, numpy_dtype).reshape(rows, *row_shape))
+    _copy_runs(column.data_ptr(), length * dtype.itemsize, starts, ptr, out.data_ptr(), rows, fill)
     return out
 
 
@@ -129,15 +158,15 @@ def _copy_ends(local: Array, starts: Array, ptr: Array, node_ptr: Array, spread:
     return -1
 
 
-def copy_edges(local: Array, runs: Runs, node_ptrs: tuple[Array, Array], spread: bool) -> torch.Tensor:
+def copy_edges(local: Array, starts: Array, ptr: Array, node_ptrs: tuple[Array, Array], spread: bool) -> torch.Tensor:
     """The (2, E) edges of a batch, from int32 ends that count within their graphs.
 
     Padding edges stay inside their graph: ``spread`` over its nodes, or else all on the first.
     """
-    count = int(runs.ptr[-1])
+    count = int(ptr[-1])
     out = buffers.empty_array(2 * count, np.int64).reshape(2, count)
     for end in (0, 1):
-        bad = _copy_ends(local[end], runs.starts, runs.ptr, node_ptrs[end], spread, out[end])
+        bad = _copy_ends(local[end], starts, ptr, node_ptrs[end], spread, out[end])
         if bad >= 0:
             raise BadGraphError(f"An edge of the batch's graph {bad} has an end outside that graph. {_DAMAGED}")
     return torch.from_numpy(out)
