@@ -14,7 +14,7 @@ from gbpipes._errors import BadValueError
 from gbpipes._types import TypeName, by_type, column_types, restore
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.shapes.fields import extras_of, fields_of, is_node_batch, measure, multiple_of_seeds, possible_axes
+from gbpipes.shapes.fields import extras_of, is_node_batch, measure, multiple_of_seeds, own_fields_of, possible_axes
 from gbpipes.shapes.sizes import Axes, Counts, FixedSizes
 
 SIGMAS = 6
@@ -51,13 +51,14 @@ class Survey:
             self._seeds[key] = max(self._seeds.get(key, 0), slots)
             if rows:
                 self._ends[key] = _ends_in_a_row(batch, key, rows)
-        for extra in extras_of(batch, used):
+        extras = list(extras_of(batch, used))
+        for extra in extras:
             axes = possible_axes(extra, used) + multiple_of_seeds(extra, used)
             if total:
                 self._axes[extra.name] = [axis for axis in self._axes.get(extra.name, axes) if axis in axes]
             self._shapes.setdefault(extra.name, set()).add(tuple((k, v.shape) for k, v in extra.values.items()))
-        for field in fields_of(batch, used, dict.fromkeys(self._axes, "seeds")):
-            for key, value in field.values.items() if field.axis == "seeds" else ():
+        for field in own_fields_of(batch) + extras:
+            for key, value in field.values.items() if field.axis == "seeds" or field.is_extra else ():
                 if key is not None and value is not None:
                     tensor = value[0] if isinstance(value, (tuple, list)) else value
                     blank = [str(tensor.dtype).removeprefix("torch."), *tensor.shape[1:]]
@@ -118,12 +119,12 @@ class Survey:
         edges = [{key: _round_up(count) for key, count in needed[f"edges:{i}"].items()} for i in range(depth)]
         sizes = FixedSizes([*map(restore, nodes)], [*map(restore, edges)], restore(self._seeds))
         extras = {name: self._axis_of(name) for name in sorted(self._axes)}
-        blanks = {name: rows for name, rows in self._blanks.items() if extras.get(name, "seeds").startswith("seeds")}
+        blanks = {name: rows for name, rows in self._blanks.items() if extras.get(name) != "constant"}
         return dataclasses.replace(sizes, extras=extras, blanks=blanks)
 
     def _axis_of(self, name: str) -> str:
         axes = self._axes[name]
-        if axes and "*" not in axes[0]:
+        if axes and ("*" not in axes[0] or name == "timestamp"):
             return axes[0]
         if len(self._shapes[name]) == 1:
             return "constant"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes._errors import BadValueError
+from gbpipes._errors import BadTypeError, BadValueError, describe
 from gbpipes._types import TypeName, by_type, ends_of, of_type, restore
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 from gbpipes.batch.record import Record
@@ -20,9 +20,9 @@ SEED_FIELDS = (
     *("seeds", "seed_nodes", "node_pairs", "negative_srcs", "negative_dsts", "labels", "indexes"),
     *("compacted_seeds", "compacted_node_pairs", "compacted_negative_srcs", "compacted_negative_dsts"),
 )
-_LAYER_FIELDS = frozenset(
-    ("sampled_csc", "original_row_node_ids", "original_column_node_ids", "original_edge_ids")
-    + ("edges_mask", "rows_mask", "columns_mask")
+_LAYER_FIELDS = (
+    *("sampled_csc", "original_row_node_ids", "original_column_node_ids", "original_edge_ids"),
+    *("edges_mask", "rows_mask", "columns_mask"),
 )
 REMOVE: Any = object()
 
@@ -36,6 +36,7 @@ class Field(NamedTuple):
     """By type: a tensor, the two of ``node_pairs``, or ``None`` for a side without negatives."""
     is_feature: bool = False
     """Then there is one type, which the feature's key names."""
+    is_extra: bool = False
 
     @property
     def name(self) -> str:
@@ -64,7 +65,9 @@ def is_node_batch(batch: MiniBatch) -> bool:
 
 def measure(batch: MiniBatch) -> Axes:
     """The batch's counts along each axis."""
-    used: Axes = {"seeds": {key: length_of(ids) for key, ids in seeds_of(batch).items()}}
+    if batch.input_nodes_mask is not None or "_real_rows" in vars(batch):
+        raise BadValueError("This batch is already padded. Pad once, or call unpad() first.")
+    used: Axes = {"seeds": {key: length_of(_checked("seeds", ids)) for key, ids in seeds_of(batch).items()}}
     layers = batch.sampled_subgraphs or ()
     if batch.input_nodes is not None:
         used["nodes:0"] = _lengths(batch.input_nodes)
@@ -84,12 +87,52 @@ def measure(batch: MiniBatch) -> Axes:
     return used
 
 
+def _checked(name: str, value: Any) -> Any:
+    """A field's value for one type, if it has rows that can be padded."""
+    is_pair = name.endswith(("node_pairs", "seeds")) and isinstance(value, (tuple, list)) and len(value) == 2
+    for part in value if is_pair else [value]:
+        if not (isinstance(part, torch.Tensor) and part.ndim and part.layout == torch.strided):
+            raise BadTypeError(
+                f"Only dense tensors with rows can be padded, but {name} is {describe(part)}. Convert it, or set it "
+                "after pad_to_fixed_size."
+            )
+    return value
+
+
 def _lengths(ids: Any) -> Counts:
     return {key: value.shape[0] for key, value in by_type(ids).items()}
 
 
 def fields_of(batch: MiniBatch, used: Axes, extra_axes: Mapping[str, str]) -> list[Field]:
     """Every field but ``sampled_csc`` and those of constant size."""
+    fields = own_fields_of(batch)
+    for extra in extras_of(batch, used):
+        axis = extra_axes.get(extra.name) or _usual_axis(extra, used)
+        if axis != "constant":
+            fields.append(extra._replace(axis=axis))
+    return fields
+
+
+def _usual_axis(extra: Field, used: Axes) -> str:
+    """The axis of an attribute that the sizes do not list. One batch's lengths cannot tell, as they may coincide."""
+    axes = possible_axes(extra, used)
+    if extra.path == ("timestamp",):  # one for each positive, if there are negatives
+        axes += multiple_of_seeds(extra, used)
+        usual = next((axis for axis in axes if axis.startswith("seeds")), "seeds")
+    elif extra.path[0] == "sampled_subgraphs":
+        usual = f"edges:{extra.path[1]}"
+    else:
+        usual = "nodes:0" if extra.path == ("owners",) else "seeds"
+    if usual not in axes:
+        raise BadValueError(
+            f"The fixed sizes do not say how to pad the attribute {extra.name}, which does not follow {usual}. Use "
+            f"sizes='auto', or name its axis, as in FixedSizes(..., extras={ {extra.name: (*axes, 'constant')[0]} })."
+        )
+    return usual
+
+
+def own_fields_of(batch: MiniBatch) -> list[Field]:
+    """The fields that the library knows, but for ``sampled_csc``."""
     held = vars(batch)
     fields = [Field((name,), "seeds", by_type(held[name])) for name in SEED_FIELDS if held.get(name) is not None]
     if batch.input_nodes is not None:
@@ -101,10 +144,10 @@ def fields_of(batch: MiniBatch, used: Axes, extra_axes: Mapping[str, str]) -> li
             if ids is not None:
                 fields.append(Field(("sampled_subgraphs", i, f"original_{kind}_ids"), axis, by_type(ids)))
     fields += features_of(batch)
-    for extra in extras_of(batch, used):
-        axis = extra_axes.get(extra.name) or (possible_axes(extra, used) or ["constant"])[0]
-        if axis != "constant":
-            fields.append(extra._replace(axis=axis))
+    for field in fields:
+        for value in field.values.values():
+            if value is not None:
+                _checked(field.name, value)
     return fields
 
 
@@ -135,10 +178,10 @@ def _extras_in(path: Path, value: Any, used: Axes) -> Iterator[Field]:
         return isinstance(item, torch.Tensor) and item.ndim > 0
 
     if has_rows(value):
-        yield Field(path, "", {None: value})
+        yield Field(path, "", {None: _checked(str(path[-1]), value)}, is_extra=True)
     elif isinstance(value, dict):
         if value and all(map(has_rows, value.values())) and any(value.keys() <= c.keys() for c in used.values()):
-            yield Field(path, "", value)
+            yield Field(path, "", value, is_extra=True)
         else:
             for key, item in value.items():
                 yield from _extras_in((*path, key), item, used)

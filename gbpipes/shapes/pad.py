@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -43,8 +43,9 @@ def overflows(batch: MiniBatch, used: Axes, sizes: FixedSizes) -> list[tuple[str
         for key, count in counts.items():
             if key not in slots[axis]:
                 raise BadValueError(
-                    f"The batch has {axis}{of_type(key)}, but the fixed sizes have the types {list(slots[axis])} there. "
-                    "Give sizes for every type."
+                    f"The batch has {axis}{of_type(key)}, but there the fixed sizes have the types "
+                    f"{list(slots[axis])}. Calibration sees only the first batches of a source that cannot be "
+                    "indexed. Pass a FixedSizes with a size for every type."
                 )
             most = slots[axis][key] - axis.startswith("nodes")
             if axis == "seeds" and sizes.seeds is not None:
@@ -66,8 +67,6 @@ def grow_to_fit(batch: MiniBatch, used: Axes, sizes: FixedSizes) -> FixedSizes:
 
 def pad(batch: MiniBatch, used: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float]) -> MiniBatch:
     """Pad a batch that fits ``sizes``, and whose counts are ``used``."""
-    if batch.input_nodes_mask is not None or "_real_rows" in vars(batch):
-        raise BadValueError("This batch is already padded. Pad once, or call unpad() first.")
     slots = slots_of(batch, sizes)
     fields = fields_of(batch, used, sizes.extras)
     _check_memory(fields, slots)
@@ -123,7 +122,7 @@ class _Padder:
         if not field.values.keys() <= self.slots.get(axis, {}).keys():
             raise BadValueError(f"{field.name} has the types {list(field.values)}, which the batch's {axis} do not.")
         padded = {}
-        for key in field.values if field.is_feature else self.slots[axis]:
+        for key in self._types_of(field, axis):
             value = field.values[key] if key in field.values else self._blank(field, key)
             if not field.is_feature:
                 self.real[field.path, key] = (
@@ -141,10 +140,17 @@ class _Padder:
             padded[key] = self._pad_value(field, key, value, math.ceil(self.slots[axis][key] * multiple))
         self.changes[field.path] = field.spelled(padded)
 
+    def _types_of(self, field: Field, axis: str) -> Iterable[TypeName]:
+        """The types that a field has once padded. An attribute that some type never has does not gain it."""
+        seen = self.sizes.blanks.get(field.name, {})
+        if field.is_extra and (seen or axis != "seeds"):
+            return [key for key in self.slots[axis] if key in field.values or key in seen]
+        return field.values if field.is_feature else self.slots[axis]
+
     def _pad_value(self, field: Field, key: TypeName, value: Any, rows: int) -> Any:
-        name = field.path[-1]
         if field.is_feature:
-            return pad_rows(value, rows, pad_value(self.pad_values, name, value.dtype))
+            return pad_rows(value, rows, pad_value(self.pad_values, field.path[-1], value.dtype))
+        name = field.name if field.is_extra else field.path[-1]
         if name in ("input_nodes", "original_row_node_ids", "original_column_node_ids"):
             memo = id(value), field.axis, key  # one layer's rows are the next one's columns
             if memo not in self._padded_ids or not value.shape[0]:
@@ -154,12 +160,14 @@ class _Padder:
             return pad_rows(value, rows, self.first_edge.get(key, 0))
         if field.path == ("indexes",):
             return pad_rows(value, rows, value.shape[0])
-        if len(field.path) == 1 and name in SEED_FIELDS and name != "labels":
+        if name in SEED_FIELDS and name != "labels":
             return self._pad_seed_ids(name, key, value, rows)
         default = label_padding(value.dtype) if field.path == ("labels",) else 0
         if field.path == ("owners",):  # one past the real seeds and links
             default = sum(ids.shape[0] for ids in by_type(self.batch.seeds).values())
-        return pad_rows(value, rows, pad_value(self.pad_values, field.name, value.dtype, default))
+        short = str(field.path[2]) if field.path[0] == "sampled_subgraphs" else name  # one value for all layers
+        name = name if name in self.pad_values or (key, name) in self.pad_values else short
+        return pad_rows(value, rows, pad_value(self.pad_values, (key, name) if key else name, value.dtype, default))
 
     def _pad_seed_ids(self, name: str, key: TypeName, value: Any, rows: int) -> Any:
         """Node IDs repeat a real one, and compacted IDs point at the first padding column."""
@@ -187,7 +195,7 @@ class _Padder:
         like = next(iter(field.values.values()))
         if like is None:
             return None
-        recorded = self.sizes.blanks.get(field.name, {}).get(str(key))
+        recorded = self.sizes.blanks.get(field.name, {}).get(key or "")
 
         def blank(tensor: torch.Tensor) -> torch.Tensor:
             dtype, shape = (getattr(torch, recorded[0]), recorded[1:]) if recorded else (tensor.dtype, tensor.shape[1:])

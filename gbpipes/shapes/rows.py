@@ -7,6 +7,7 @@ threads beside each of the loader's.
 from __future__ import annotations
 
 import bisect
+import numbers
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError
+from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
+from gbpipes._types import type_name
 from gbpipes.kernels.cpu import buffers
 
 
@@ -31,7 +33,7 @@ def pad_rows(tensor: torch.Tensor, rows: int, fill: Any) -> torch.Tensor:
         bits = torch.int16 if tensor.element_size() == 2 else torch.int8  # NumPy lacks these floats
         source, target, fill = tensor.view(bits), out.view(bits), torch.tensor(fill).to(out.dtype).view(bits).numpy()
     else:
-        source, target = tensor.resolve_conj(), out
+        source, target = tensor.resolve_conj().resolve_neg(), out
     array = target.numpy()
     if copied:
         array[:real] = source.numpy()
@@ -73,10 +75,37 @@ def label_padding(dtype: torch.dtype) -> float:
     return float("nan") if dtype.is_floating_point else -100 if dtype.is_signed and not dtype.is_complex else 0
 
 
+class PadValues(dict[Any, float]):
+    """A user's ``pad_values``, which notices names that match nothing."""
+
+    def __init__(self, given: Any = None) -> None:
+        given = {} if given is None else given
+        if not (isinstance(given, Mapping) and all(isinstance(value, numbers.Real) for value in given.values())):
+            raise BadTypeError(f"pad_values must be a dict of numbers by feature name, but is {describe(given)}.")
+        for key, value in given.items():
+            name = (type_name(key[0]), key[1]) if isinstance(key, tuple) and len(key) == 2 else key
+            self[name] = int(value) if isinstance(value, numbers.Integral) else float(value)
+        self.unused = set(self)
+
+    def warn_of_unused(self) -> None:
+        """Call this once a batch has been through all stages, since its features may be fetched after padding."""
+        unused, self.unused = self.unused, set()
+        if unused:
+            gb_warning(
+                f"pad_values names {sorted(unused, key=str)}, which no padding used. Its keys are the names of "
+                "features or of your own attributes, (type, name), or 'labels'."
+            )
+
+
 def pad_value(pad_values: Mapping[Any, float], key: Any, dtype: torch.dtype, default: float = 0) -> float:
     """The user's value for a field or feature, given by its key or, for all types at once, by its name."""
-    value = pad_values.get(key, pad_values.get(key[1], default) if isinstance(key, tuple) else default)
-    if value is not default and not dtype.is_floating_point and not dtype.is_complex:
+    name = key[1] if isinstance(key, tuple) and key not in pad_values else key
+    if name not in pad_values:
+        return default
+    value = pad_values[name]
+    if isinstance(pad_values, PadValues):
+        pad_values.unused.discard(name)
+    if not dtype.is_floating_point and not dtype.is_complex:
         low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         if not low <= value <= high or value != int(value):
             raise BadValueError(f"The pad value {value} does not fit {key!r}, which has dtype {dtype}.")

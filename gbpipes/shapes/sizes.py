@@ -6,13 +6,16 @@ import dataclasses
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
-from gbpipes._types import TypeName, by_type, of_type, restore, type_name
+from gbpipes._types import TypeName, by_type, ends_of, of_type, restore, type_name
 
 FORMAT_VERSION = 1
 GROWTH = Fraction(5, 4)
@@ -34,7 +37,8 @@ class FixedSizes:
             ``node_pairs``). A node batch gets as many as the last layer has columns, and may leave this out.
         extras: For attributes of your own, the axis that dimension 0 follows: ``"seeds"``, ``"nodes:i"``,
             ``"edges:i"``, a multiple such as ``"seeds*1/2"``, or ``"constant"``. A nested one is named by its
-            path, like ``"sampled_subgraphs.0.weight"``. Those not listed are matched by their length in each batch.
+            path, like ``"sampled_subgraphs.0.weight"``. Calibration fills this in. One that is not listed must follow
+            the seeds, or on a layer that layer's edges.
         blanks: For a typed field, the dtype and row shape of each type, for batches that lack it. Without
             an entry they are copied from another type.
 
@@ -67,11 +71,27 @@ class FixedSizes:
                     f"A layer's rows include its columns, so nodes[{i}] = {restore(rows)} must have the types of "
                     f"nodes[{i + 1}] = {restore(columns)} and be at least as large. The outermost layer comes first."
                 )
+        for i, edges in enumerate(self.edges):
+            for key in by_type(edges):
+                if not by_type(self.nodes[i]).keys() >= set(ends_of(key)):
+                    raise BadValueError(
+                        f"edges[{i}] has a size{of_type(key)}, but nodes[{i}] = {self.nodes[i]} has none for its ends. "
+                        "Give ints for both, or dicts with every type."
+                    )
+        self._check_extras()
+
+    def _check_extras(self) -> None:
+        if not isinstance(self.extras, Mapping) or not isinstance(self.blanks, Mapping):
+            raise BadTypeError(f"extras and blanks must be dicts, but are {self.extras!r} and {self.blanks!r}.")
+        axes = [*{"constant": 0, "seeds": 0, **self.axes()}]
         for name, axis in self.extras.items():
-            if axis != "constant" and split_axis(axis)[0] not in ("seeds", *self.axes()):
-                raise BadValueError(
-                    f"The axis of {name!r} must be 'constant' or one of {list(self.axes())}, not {axis!r}."
-                )
+            if axis not in axes and not re.fullmatch(r"seeds\*\d+(/[1-9]\d*)?", str(axis)):
+                raise BadValueError(f"The axis of {name!r} must be one of {axes}, or like 'seeds*2', but is {axis!r}.")
+        for name, by_key in self.blanks.items():
+            for blank in by_key.values() if isinstance(by_key, Mapping) else [None]:
+                dtype = getattr(torch, str(blank[0]), None) if blank and isinstance(blank, (list, tuple)) else None
+                if not isinstance(dtype, torch.dtype):
+                    raise BadTypeError(f"blanks[{name!r}] must be like {{'user': ['float32', 4]}}, but is {by_key!r}.")
 
     def axes(self) -> Axes:
         """The sizes by axis and type."""
@@ -125,13 +145,13 @@ class FixedSizes:
         """Read what `save` wrote."""
         try:
             return cls.from_dict(json.loads(Path(path).read_bytes()))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise BadValueError(f"Cannot read fixed sizes from {os.fspath(path)}: {error}") from error
 
 
 def split_axis(axis: str) -> tuple[str, Fraction | int]:
     """An axis such as ``"seeds*1/2"`` as its base and its multiple."""
-    base, star, multiple = str(axis).partition("*")
+    base, star, multiple = axis.partition("*")
     return base, Fraction(multiple) if star else 1
 
 

@@ -15,7 +15,7 @@ from gbpipes.shapes.pad import ABSENT
 
 
 def unpad(batch: MiniBatch) -> MiniBatch:
-    """`MiniBatch.unpad`. The result's tensors are views of the padded ones."""
+    """`MiniBatch.unpad`. The result's tensors are views. Attributes of your own set since padding stay as they are."""
     held = vars(batch)
     if "_real_rows" not in held:
         raise BadValueError("This batch is not padded, so there is nothing to undo.")

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import gbpipes as gb
+from tests.support import assert_same
 
 COUNTS = {"u": 120, "i": 80}
 EDGE_TYPES = ("u:f:u", "u:b:i", "i:r:u")
@@ -49,9 +50,11 @@ class World:
                 sets[key] = gb.ItemSet(self.edges[key][:count], names="node_pairs" if old else "seeds")
         return gb.HeteroItemSet(sets) if self.typed else sets[None]
 
-    def sampled(self, items, task, batch_size=10, fanouts=(3, 2), shuffle=False, **options):
-        """The task is "nodes", "links", "negatives before" or "negatives after"."""
-        pipe = gb.ItemSampler(items, batch_size, shuffle=shuffle, seed=1)
+    def sampled(self, items, task, batch_size=10, shuffle=False, **options):
+        return self.sampling(gb.ItemSampler(items, batch_size, shuffle=shuffle, seed=1), task, **options)
+
+    def sampling(self, pipe, task, fanouts=(3, 2), **options):
+        """The stages for one of `TASKS`."""
         if task == "negatives before":
             pipe = pipe.sample_uniform_negative(self.graph, 2)
         pipe = pipe.sample_neighbor(self.graph, list(fanouts), **options)
@@ -87,3 +90,67 @@ def signature(batch):
     """All that a compiler specialises on."""
     leaves, structure = torch.utils._pytree.tree_flatten(batch)
     return structure, [(leaf.shape, leaf.dtype, leaf.stride()) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+
+
+def check_layout(batch, plain):
+    """``batch`` is ``plain``, padded as the manual says."""
+    assert_same(batch.unpad(), plain)
+    first = {key: int(ids[0]) if len(ids) else 0 for key, ids in typed(plain.input_nodes).items() if ids is not None}
+    _check_seeds(batch, plain, first)
+    outer = batch.input_nodes_mask
+    for i, (layer, real) in enumerate(zip(batch.sampled_subgraphs or (), plain.sampled_subgraphs or ())):
+        assert_same(layer.rows_mask, outer)
+        outer = layer.columns_mask
+        for name, masks in ("original_row_node_ids", layer.rows_mask), ("original_column_node_ids", outer):
+            for key, ids in typed(getattr(layer, name)).items():
+                _check_prefix(ids, typed(getattr(real, name))[key], typed(masks)[key], first[key])
+                assert not typed(masks)[key][-1]
+        for key, csc in typed(layer.sampled_csc).items():
+            _check_edges(csc, typed(real.sampled_csc)[key], layer, key)
+        for key, rows in batch.edge_features[i].items() if batch.edge_features else ():
+            _check_prefix(rows, plain.edge_features[i][key], typed(layer.edges_mask)[_type_of(key)], 0)
+    for key, ids in typed(batch.input_nodes).items() if first else ():
+        _check_prefix(ids, typed(plain.input_nodes)[key], typed(batch.input_nodes_mask)[key], first[key])
+    for key, rows in (batch.node_features or {}).items():
+        _check_prefix(rows, plain.node_features[key], typed(batch.input_nodes_mask)[_type_of(key)], 0)
+
+
+def _type_of(feature_key):
+    return feature_key[0] if isinstance(feature_key, tuple) else None
+
+
+def _check_prefix(padded, real, mask, fill):
+    assert torch.equal(mask, torch.arange(len(padded)) < len(real))
+    assert torch.equal(padded[: len(real)], real) and (padded[len(real) :] == fill).all()
+
+
+def _check_edges(csc, real, layer, key):
+    rows, columns = typed(layer.rows_mask)[ends(key)[0]], typed(layer.columns_mask)[ends(key)[1]]
+    mask, degrees = typed(layer.edges_mask)[key], csc.indptr.diff()
+    assert csc.indptr[0] == 0 and csc.indptr[-1] == len(csc.indices) and (degrees >= 0).all()
+    assert len(degrees) == len(columns) and (csc.indices >= 0).all()
+    assert torch.equal(mask, torch.arange(len(csc.indices)) < len(real.indices))
+    assert torch.equal(rows[csc.indices], mask) and torch.equal(columns[gb.expand_indptr(csc.indptr)], mask)
+    for loads in degrees[~columns], csc.indices.bincount(minlength=len(rows))[~rows]:
+        assert loads.max() - loads.min() <= 1
+
+
+def _check_seeds(batch, plain, first):
+    last = batch.sampled_subgraphs[-1] if batch.sampled_subgraphs else None
+    for key, seeds in typed(batch.seeds).items():
+        mask, real = typed(batch.seeds_mask)[key], typed(plain.seeds).get(key, seeds[:0])
+        given = typed(plain.seeds_mask).get(key)
+        assert torch.equal(seeds[mask], real if given is None else real[given])
+        if seeds.ndim == 1:
+            assert last is None or torch.equal(mask, typed(last.columns_mask)[key])
+            assert not first or (seeds[~mask] == first[key]).all()
+        elif last is not None:
+            rows = typed(batch.compacted_seeds)[key]
+            for i, end in enumerate(gb.seed_type_str_to_ntypes(key, seeds.shape[1]) if key else [None, None]):
+                assert torch.equal(typed(last.original_column_node_ids)[end][rows[:, i]].long(), seeds[:, i].long())
+                assert typed(last.columns_mask)[end][rows[:, i]].sum() == len(real)
+        if batch.labels is not None:
+            labels = typed(batch.labels)[key][len(real) :]
+            assert (labels.isnan() if labels.is_floating_point() else labels == -100).all()
+        if batch.indexes is not None:
+            assert mask[typed(batch.indexes)[key]].sum() == len(real)
