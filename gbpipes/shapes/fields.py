@@ -195,7 +195,7 @@ def possible_axes(extra: Field, used: Axes) -> list[str]:
     lengths = {key: value.shape[0] for key, value in extra.values.items()}
     axes = [axis for axis, counts in used.items() if all(counts.get(key) == n for key, n in lengths.items())]
     layer = next((step for step in extra.path if isinstance(step, int)), None)
-    preferred = ["nodes:0"] if extra.path == ("owners",) else [f"edges:{layer}", f"nodes:{layer}"]
+    preferred = ["nodes:0"] if extra.path == ("owners",) else [f"edges:{layer}", f"nodes:{layer}", "seeds"]
     return sorted(axes, key=lambda axis: preferred.index(axis) if axis in preferred else len(preferred))
 
 

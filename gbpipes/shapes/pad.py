@@ -162,12 +162,17 @@ class _Padder:
             return pad_rows(value, rows, value.shape[0])
         if name in SEED_FIELDS and name != "labels":
             return self._pad_seed_ids(name, key, value, rows)
-        default = label_padding(value.dtype) if field.path == ("labels",) else 0
-        if field.path == ("owners",):  # one past the real seeds and links
+        return pad_rows(value, rows, self.fill_of(field, key, value.dtype))
+
+    def fill_of(self, field: Field, key: TypeName, dtype: torch.dtype) -> float:
+        """What pads the labels, or an attribute that is not one of the batch's fields."""
+        name = field.name
+        default = label_padding(dtype) if name == "labels" else -1 if name == "walks" else 0
+        if name == "owners":  # one past the real seeds and links
             default = sum(ids.shape[0] for ids in by_type(self.batch.seeds).values())
-        short = str(field.path[2]) if field.path[0] == "sampled_subgraphs" else name  # one value for all layers
-        name = name if name in self.pad_values or (key, name) in self.pad_values else short
-        return pad_rows(value, rows, pad_value(self.pad_values, (key, name) if key else name, value.dtype, default))
+        if field.path[0] == "sampled_subgraphs" and not self.pad_values.keys() & {name, (key, name)}:
+            name = field.path[2]  # one value for all layers
+        return pad_value(self.pad_values, (key, name) if key else name, dtype, default)
 
     def _pad_seed_ids(self, name: str, key: TypeName, value: Any, rows: int) -> Any:
         """Node IDs repeat a real one, and compacted IDs point at the first padding column."""
