@@ -1,0 +1,144 @@
+"""Where a batch's time goes: each pass beside its floor, the scaling with threads, and the cost at ten times the size.
+
+A pass's floor is what its memory accesses alone would take: its scattered reads, at the rate at which this machine
+makes them with prefetching, and its sequential bytes, at the rate of a plain copy.
+"""
+
+import collections
+import itertools
+import sys
+import time
+import warnings
+
+import graphs
+import numba
+import numpy as np
+from cases import CASES, graphbolt_pipe
+from run import common_arguments, inputs_of, run_json
+
+import gbpipes as gb
+from gbpipes.kernels.cpu.pick import read_sources
+from gbpipes.pipes.ranks import usable_cores
+
+SHOWN = ("neighbor", "labor", "fetch", "link", "small", "typed", "weighted", "temporal")
+
+
+def lines(positions, itemsize):
+    return int(np.count_nonzero(np.diff(positions // (64 // itemsize)))) + 1
+
+
+def columns_and_bytes(ranges, itemsize):
+    return ranges.shape[1], 0, int((ranges[1] - ranges[0]).sum()) * itemsize
+
+
+# For each kernel: the pass that it belongs to, and from its arguments (reads in the graph, reads in a table with an
+# entry for each node, sequential bytes).
+KERNELS = {
+    "read_offsets": ("offsets", lambda a: (0, len(a[1]), 0)),
+    "count_picks": ("offsets", None),
+    "_cut_by_type": ("type ranges", lambda a: (a[0].shape[1], 0, 0)),
+    "_search_times": ("time ranges", lambda a: (a[0].shape[1], 0, 0)),
+    "_all_in_time": ("time ranges", lambda a: (lines(a[1], 8), 0, 0)),
+    "pick_few": ("draw", lambda a: (0, 0, a[-1].nbytes)),
+    "_pick_many": ("draw", lambda a: (0, 0, a[-1].nbytes)),
+    "_pick_labor": ("draw", lambda a: columns_and_bytes(a[0], a[1].itemsize)),
+    "_to_local": ("draw", None),
+    "_filter_weights": ("draw", lambda a: (len(a[0]) - 1, 0, int(a[0][-1]) * a[2].itemsize)),
+    **dict.fromkeys(("_list_edges", "_count_eligible", "_rank_edges", "_choose_by_rank", "_emit"), ("draw", None)),
+    "read_sources": ("sources", lambda a: (lines(a[0], a[1].itemsize), 0, 0)),
+    "compact_direct": ("relabel", lambda a: (0, len(a[0]) + len(a[1]), 0)),
+    "_sample_hops": ("fused hops", lambda a: (0.7 * a[3][:, 0].sum(), a[3][:, 0].sum(), 0)),  # 0.7 lines an edge
+    "_insert_pairs": ("exclude", None),
+    "_find_listed": ("exclude", lambda a: (0, 0, a[0].nbytes + a[3].nbytes)),
+    "_copy_between": ("exclude", lambda a: (0, 0, a[1] * a[2])),
+    "_take": ("gather", lambda a: (len(a[4]), 0, len(a[4]) * a[3])),
+}
+
+
+def fastest(call):
+    seconds = []
+    for _ in range(5):
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+def memory_costs(arrays):
+    """Seconds for a scattered read in the graph, for one in a table by node, and for a copied byte."""
+    rng, indices, out = np.random.default_rng(0), arrays["indices"], np.ones(1_000_000, np.int32)
+
+    def scattered(array):
+        places = iter(rng.integers(len(array), size=(5, len(out)), dtype=np.int32))
+        return fastest(lambda: read_sources(next(places), array, 0, 2**31, out)) / len(out)
+
+    copy = indices.copy()
+    byte = fastest(lambda: np.copyto(copy, indices)) / indices.nbytes
+    return np.array([scattered(indices), scattered(arrays["indptr"]), byte])
+
+
+def time_passes(pipe, costs, seconds):
+    """Seconds a batch on one thread, in all and for each pass, and each pass's floor."""
+    batches = itertools.chain.from_iterable(itertools.repeat(pipe))
+    spent, floors = collections.Counter(), collections.Counter()
+
+    def mean_time(measure):
+        start, count = time.perf_counter(), 0
+        while count < 3 or time.perf_counter() < start + seconds:
+            next(batches)
+            count += 1
+        return count if measure else (time.perf_counter() - start) / count
+
+    def timed(kernel, name, accesses):
+        def call(*arguments):
+            start = time.perf_counter()
+            result = kernel(*arguments)
+            spent[name] += time.perf_counter() - start
+            floors[name] += costs @ accesses(arguments) if accesses else 0
+            return result
+
+        return call
+
+    mean_time(False)  # warms up
+    total = mean_time(False)
+    modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("gbpipes.kernels.cpu.")]
+    kernels = [(m, n, m[n]) for m in modules for n in KERNELS if isinstance(m.get(n), numba.core.dispatcher.Dispatcher)]
+    for module, name, kernel in kernels:
+        module[name] = timed(kernel, *KERNELS[name])
+    count = mean_time(True)
+    for module, name, kernel in kernels:
+        module[name] = kernel
+    return total, {name: (spent[name] / count, floors[name] / count) for name in spent}
+
+
+def main():
+    parser = common_arguments(__doc__)
+    parser.add_argument("--case", action="append", choices=SHOWN, help="only these cases")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    seconds, cores = 0.01 if args.tiny else 1.5, usable_cores()
+    costs = memory_costs(graphs.load(*inputs_of(CASES["neighbor"], args)))
+    print("A scattered read takes {:.1f} ns in the graph and {:.1f} ns in a table by node.".format(*costs * 1e9))
+    print(f"A copy moves {1e-9 / costs[2]:.1f} GB/s. Times are milliseconds a batch.\n")
+    print(
+        f"| Case | Passes on one thread (floor) | Python and the rest | 1 thread | {cores} threads | Ten times the graph |"
+    )
+    print("|---" * 6 + "|")
+    for name in args.case or SHOWN:
+        case = CASES[name]
+        total, passes = time_passes(graphbolt_pipe(gb, case, graphs.load(*inputs_of(case, args))), costs, seconds)
+        shown = [f"{key} {t * 1e3:.2g} ({floor * 1e3:.2g})" for key, (t, floor) in passes.items() if t > total / 100]
+        rest = total - sum(spent for spent, _ in passes.values())
+        threaded, large = (
+            run_json(sys.executable, "measure.py", "gbpipes", name, *inputs_of(case, args, times), "--seconds", seconds)
+            for times in (1, 10)
+        )
+        grown = f"{large['ms']:.3g} ({large['ms'] / threaded['ms']:.2f}×, for {large['nodes'] / threaded['nodes']:.2f}× the nodes)"
+        print(
+            f"| {name} | {', '.join(shown)} | {rest * 1e3:.2g} | {total * 1e3:.3g} | {threaded['ms']:.3g} | {grown} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

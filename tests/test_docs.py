@@ -1,0 +1,92 @@
+"""Every example in the docs and docstrings runs, and so does every tutorial and benchmark."""
+
+import doctest
+import importlib
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import gbpipes
+
+PROJECT = Path(__file__).resolve().parents[1]
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+SOURCES = [path for path in sorted((PROJECT / "gbpipes").rglob("*.py")) if ">>>" in path.read_text(encoding="utf-8")]
+
+
+def examples_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def label(path):
+    return path.relative_to(PROJECT).as_posix()
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    monkeypatch.setenv("PYTHONPATH", str(PROJECT), prepend=os.pathsep)
+    yield
+    gbpipes.seed(None)
+
+
+def skip_for_missing_extra(run):
+    try:
+        run()
+    except ImportError as error:
+        if not re.search(r"dgl|torch_geometric|torchdata|matplotlib|scipy", str(error)):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples_in(page)], ids=label)
+def test_the_examples_of_a_page_run_in_order(page):
+    code = compile("\n".join(examples_in(page)), label(page), "exec")
+    skip_for_missing_extra(lambda: exec(code, {"__name__": "example"}))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=label)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([\w./-]+)(?:#[^)]*)?\)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=label)
+def test_docstring_examples_print_what_they_show(source):
+    module = importlib.import_module(label(source).removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+    names = {"gb": gbpipes, "np": np, "torch": torch}
+    failed, tried = doctest.testmod(module, extraglobs=names, optionflags=doctest.NORMALIZE_WHITESPACE)
+    assert tried and not failed
+
+
+@pytest.mark.parametrize("script", sorted((PROJECT / "tutorials").glob("*.py")), ids=label)
+def test_a_tutorial_runs_and_prints_its_result(script, capfd, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [str(script)])
+    skip_for_missing_extra(lambda: runpy.run_path(str(script), run_name="__main__"))
+    assert capfd.readouterr().out.strip()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["run.py", "--case", "fetch, padded", "--case", "typed"],
+        ["passes.py", "--case", "temporal"],
+        ["limits.py"],
+        ["training.py"],
+    ],
+    ids=lambda command: command[0],
+)
+def test_a_benchmark_runs_on_a_tiny_input(command, tmp_path):
+    if command == ["limits.py"] and sys.platform != "linux":
+        pytest.skip("reads memory from /proc")
+    arguments = [sys.executable, PROJECT / "benchmarks" / command[0], *command[1:], "--tiny", "--cache", tmp_path]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("|\n") >= 3
