@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 from torch.utils.data import IterDataPipe
 
 from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes.features.base import is_built_in as is_builtin
 from gbpipes.kernels.keys import Ticket, current_ticket
 from gbpipes.pipes import state as states
 from gbpipes.pipes.execution import Flow, Pass, Runs, close, run_stages
 from gbpipes.pipes.forms.flow import FlowForms
 from gbpipes.pipes.forms.sampling import SamplingForms
 from gbpipes.pipes.forms.shapes import ShapeForms
-from gbpipes.pipes.torch_loader import datapipes_in, enter_worker
+from gbpipes.pipes.torch_loader import Epochs, datapipes_in, enter_worker
 
 _C = TypeVar("_C", bound=Callable[..., Any])
 
@@ -30,6 +31,22 @@ class Bridge:
     tickets: list[Ticket] = dataclasses.field(default_factory=list)
     """Those of the batches that went into the foreign code since it last yielded."""
     flows: list[Flow] = dataclasses.field(default_factory=list)
+    reserved: dict[Epochs, int] = dataclasses.field(default_factory=dict)
+    """The epochs that were set aside when the pass began, since foreign code opens its pipes only when it is read."""
+
+    def open(self, pipe: Pipe) -> Iterator[Any]:
+        """Start a pass over ``pipe`` for the foreign code."""
+        later = {epochs: epochs.upcoming for epochs in pipe._epoch_counts() if epochs in self.reserved}
+        token = current_bridge.set(None)
+        try:
+            for epochs in later:
+                epochs.upcoming = self.reserved.pop(epochs)
+            self.flows.append(pipe._flow(self.run))
+        finally:
+            current_bridge.reset(token)
+            for epochs, upcoming in later.items():
+                epochs.upcoming = upcoming
+        return _cross(self.flows[-1], self)
 
 
 current_bridge: contextvars.ContextVar[Bridge | None] = contextvars.ContextVar("bridge", default=None)
@@ -61,16 +78,11 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
 
     def __iter__(self) -> Iterator[Any]:
         bridge = current_bridge.get()
-        if bridge is None:
-            shard = enter_worker(self)
-            progress = states.begin(self)
-            return _deliver(self._flow(Pass(cursor=progress.cursor, shard=shard)), progress)
-        token = current_bridge.set(None)
-        try:
-            bridge.flows.append(self._flow(bridge.run))
-        finally:
-            current_bridge.reset(token)
-        return _cross(bridge.flows[-1], bridge)
+        if bridge is not None:
+            return bridge.open(self)
+        shard = enter_worker(self)
+        progress = states.begin(self)
+        return _deliver(self._flow(Pass(cursor=progress.cursor, shard=shard)), progress)
 
     def state_dict(self) -> dict[str, Any]:
         """Where this pipe has got to, as a small dict of JSON data. Batches count once they are delivered.
@@ -122,6 +134,9 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
     def _parts(self) -> list[Pipe]:
         """`_upstream`, with every branch of a pipe that joins several."""
         return list({id(p): p for p in [self, *(p for parent in self._parents() for p in parent._parts())]}.values())
+
+    def _epoch_counts(self) -> list[Epochs]:
+        return [vars(part)["_epochs"] for part in self._parts() if part._is_source]
 
     def _describe(self) -> dict[str, Any]:
         """What a state must agree with. A user's stage may keep counts in its attributes, so its name must do."""
@@ -207,11 +222,6 @@ def as_pipe(datapipe: Iterable[Any]) -> Pipe:
     from gbpipes.pipes.foreign import ForeignPipe
 
     return ForeignPipe(datapipe)
-
-
-def is_builtin(value: object) -> bool:
-    """Whether ``value`` is an instance of one of the library's own classes, and not of a user's subclass."""
-    return type(value).__module__.startswith("gbpipes.")
 
 
 def functional_datapipe(name: str) -> Callable[[_C], _C]:

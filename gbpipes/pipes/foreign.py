@@ -17,7 +17,7 @@ from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
 from gbpipes.pipes.base import Bridge, Pipe, as_pipe, current_bridge
 from gbpipes.pipes.execution import Flow, Pass, close
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
-from gbpipes.pipes.torch_loader import datapipes_in, is_sharder
+from gbpipes.pipes.torch_loader import Epochs, datapipes_in, is_sharder
 
 _END: Any = object()
 
@@ -82,9 +82,12 @@ class ForeignPipe(Source):
         return len(self.iterable)  # type: ignore[arg-type]
 
     def _emit(self, run: Pass) -> Flow:
-        if run.calibrating and not self._ours:
-            return self._look_ahead()
-        return self._tickets(run, -1 if run.calibrating else self._take_epoch(run))
+        if run.calibrating:
+            return self._tickets(run, -1, {}) if self._ours else self._look_ahead()
+        reserved = {epochs: epochs.upcoming for epochs in self._epoch_counts()[1:]}
+        for epochs in reserved:
+            epochs.upcoming += 1
+        return self._tickets(run, self._take_epoch(run), reserved)
 
     def _look_ahead(self) -> Flow:
         """Calibrate on the next pass's first items and keep them for it, so that the source is read only once."""
@@ -99,14 +102,14 @@ class ForeignPipe(Source):
             if hasattr(type(datapipe), "set_shuffle") and hasattr(type(datapipe), "set_seed"):
                 datapipe.set_seed(derive_key(self.seed, epoch, "foreign shuffle", i))
 
-    def _tickets(self, run: Pass, epoch: int) -> Flow:
+    def _tickets(self, run: Pass, epoch: int, reserved: dict[Epochs, int]) -> Flow:
         worker, workers = run.shard or (0, 1)
         # By torch's rules, a sharding filter and a dataset that is no datapipe pick a worker's share themselves.
         is_dataset = isinstance(self.iterable, IterableDataset) and not isinstance(self.iterable, IterDataPipe)
         filtered = any(map(is_sharder, self._theirs))
         upstream = None if filtered or (self._ours and self._has_other_source) else run.shard
         # Foreign code may hold batches back, so resuming replays the pass up to the cursor.
-        bridge = Bridge(dataclasses.replace(run, cursor=None, shard=upstream, buffered=False))
+        bridge = Bridge(dataclasses.replace(run, cursor=None, shard=upstream, buffered=False), reserved=reserved)
         self._seed_shufflers(epoch)
         drawn: Ticket | None = None
         repeat = 0

@@ -176,3 +176,11 @@ def test_torch_walks_a_pipe_without_pickling_its_data():
     source = gb.ItemSampler(gb.ItemSet(Unpicklable([1, 2]), "seeds"), 2)
     graph = torch.utils.data.graph.traverse_dps(Passing(source).map(lambda batch: batch))
     assert any(pipe is source for pipe in torch.utils.data.graph_settings.get_all_graph_pipes(graph))
+
+
+@pytest.mark.parametrize("name", BYSTANDERS)
+def test_a_pass_takes_its_epoch_when_it_is_made_and_not_when_it_is_read(name):
+    expected, pipe = items(), gb.DataLoader(Passing(BYSTANDERS[name](items())).transform(), 0)
+    epochs = [seeds_of(expected) for _ in range(3)]
+    first, second = iter(pipe), iter(pipe)
+    assert [seeds_of(second), seeds_of(first), seeds_of(pipe)] == [epochs[1], epochs[0], epochs[2]]
