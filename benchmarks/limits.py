@@ -104,7 +104,8 @@ def main():
     nodes = 100_000 if args.tiny else 100_000_000
     result = run_json(sys.executable, "limits.py", "scratch", nodes)
     print(
-        f"\nOn {nodes:,} nodes, a thread takes {result['peak'] / 1e6:.0f} MB, batches of {result['batch'] / 1e6:.0f} MB included."
+        f"\nOn {nodes:,} nodes, a thread takes {result['peak'] / 1e6:.0f} MB, "
+        f"batches of {result['batch'] / 1e6:.0f} MB included."
     )
     with tempfile.TemporaryDirectory() as cache:
         for state in ("warm",) if args.tiny else ("cold", "warm"):

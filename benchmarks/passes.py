@@ -120,9 +120,7 @@ def main():
     costs = memory_costs(graphs.load(*inputs_of(CASES["neighbor"], args)))
     print("A scattered read takes {:.1f} ns in the graph and {:.1f} ns in a table by node.".format(*costs * 1e9))
     print(f"A copy moves {1e-9 / costs[2]:.1f} GB/s. Times are milliseconds a batch.\n")
-    print(
-        f"| Case | Passes on one thread (floor) | Python and the rest | 1 thread | {cores} threads | Ten times the graph |"
-    )
+    print(f"| Case | Passes (floor) | Python and the rest | 1 thread | {cores} threads | Ten times the graph |")
     print("|---" * 6 + "|")
     for name in args.case or SHOWN:
         case = CASES[name]
@@ -133,7 +131,8 @@ def main():
             run_json(sys.executable, "measure.py", "gbpipes", name, *inputs_of(case, args, times), "--seconds", seconds)
             for times in (1, 10)
         )
-        grown = f"{large['ms']:.3g} ({large['ms'] / threaded['ms']:.2f}×, for {large['nodes'] / threaded['nodes']:.2f}× the nodes)"
+        slower, larger = (large[key] / threaded[key] for key in ("ms", "nodes"))
+        grown = f"{large['ms']:.3g} ({slower:.2f}×, for {larger:.2f}× the nodes)"
         print(
             f"| {name} | {', '.join(shown)} | {rest * 1e3:.2g} | {total * 1e3:.3g} | {threaded['ms']:.3g} | {grown} |",
             flush=True,

@@ -4,7 +4,6 @@ import doctest
 import importlib
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ import torch
 import gbpipes
 
 PROJECT = Path(__file__).resolve().parents[1]
+EXTRAS = "dgl|torch_geometric|torchdata|matplotlib|scipy"
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 SOURCES = [path for path in sorted((PROJECT / "gbpipes").rglob("*.py")) if ">>>" in path.read_text(encoding="utf-8")]
 
@@ -41,7 +41,7 @@ def skip_for_missing_extra(run):
     try:
         run()
     except ImportError as error:
-        if not re.search(r"dgl|torch_geometric|torchdata|matplotlib|scipy", str(error)):
+        if not re.search(EXTRAS, str(error)):
             raise
         pytest.skip(str(error))
 
@@ -67,10 +67,12 @@ def test_docstring_examples_print_what_they_show(source):
 
 
 @pytest.mark.parametrize("script", sorted((PROJECT / "tutorials").glob("*.py")), ids=label)
-def test_a_tutorial_runs_and_prints_its_result(script, capfd, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [str(script)])
-    skip_for_missing_extra(lambda: runpy.run_path(str(script), run_name="__main__"))
-    assert capfd.readouterr().out.strip()
+def test_a_tutorial_runs_and_prints_its_result(script):
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    if missing := re.search(f"No module named '({EXTRAS})", done.stderr):
+        pytest.skip(missing[0])
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.strip()
 
 
 @pytest.mark.parametrize(

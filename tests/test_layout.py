@@ -9,15 +9,16 @@ import gbpipes
 
 ROWS = [
     ["_errors"],
-    ["_types"],
+    ["_types", "_mapping"],
     ["kernels"],
     ["graph", "batch"],
     ["sampling", "shapes", "features"],
     ["pipes"],
     ["interop", "datasets", "training"],
     ["pyg", "testing"],
+    ["__init__", "base", "impl", "internal", "datapipes"],
     ["cli"],
-    ["__init__", "__main__", "base", "impl", "internal", "datapipes"],
+    ["__main__"],
 ]
 ROW_OF = {package: row for row, packages in enumerate(ROWS) for package in packages}
 ROOT = Path(gbpipes.__file__).parent
@@ -40,5 +41,5 @@ def test_imports_point_downward(package):
     for path in [ROOT / package] if package.endswith(".py") else (ROOT / package).rglob("*.py"):
         for name in module_level_imports(ast.parse(path.read_text(encoding="utf-8")).body):
             top, used, *_ = [*name.split("."), "__init__"]
-            if top == "gbpipes" and used != own and ROW_OF[own] < len(ROWS) - 1:
-                assert ROW_OF.get(used, len(ROWS)) < ROW_OF[own], f"{path.relative_to(ROOT)} imports {name}"
+            if top == "gbpipes" and used != own:
+                assert ROW_OF.get(used, ROW_OF["__init__"]) < ROW_OF[own], f"{path.relative_to(ROOT)} imports {name}"

@@ -19,7 +19,7 @@ from gbpipes.pipes.execution import Runs
 from gbpipes.pipes.neighbor import NeighborSampler
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling.reverse import reversed_name
-from gbpipes.shapes.rows import pad_rows, pad_value
+from gbpipes.shapes.rows import count_real, pad_rows, pad_value
 
 Keys = list[tuple[TypeName, str]]
 
@@ -114,7 +114,7 @@ class FeatureFetcher(MiniBatchTransformer):
             if held not in masks:
                 features[key] = self.feature_store.read(domain, kind, name, wanted_ids)
                 continue
-            real = self.feature_store.read(domain, kind, name, wanted_ids[: _count(masks[held])])
+            real = self.feature_store.read(domain, kind, name, wanted_ids[: count_real(masks[held])])
             features[key] = pad_rows(real, wanted_ids.shape[0], pad_value(ticket.pad_values or {}, key, real.dtype))
         return features
 
@@ -143,8 +143,3 @@ def _edge_ids(layer: SampledSubgraph) -> Any:
             "from_edges, or with include_original_edge_id=True, or give it an ORIGINAL_EDGE_ID edge attribute."
         )
     return layer.original_edge_ids
-
-
-def _count(mask: torch.Tensor) -> int:
-    """The length of a mask's prefix of real entries, which on the CPU a search finds at once."""
-    return int(mask.sum()) if not mask.is_cpu else len(mask) - int(mask.numpy()[::-1].searchsorted(True))

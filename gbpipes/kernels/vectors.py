@@ -1,0 +1,54 @@
+"""Simple operations on integer vectors, on any device.
+
+On the CPU they go through NumPy and recycled buffers, because on long vectors torch starts a team of spinning
+threads beside each of the loader's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from gbpipes.kernels.cpu.buffers import empty_array
+
+_OWNER_SHIFT = 36  # a node and its owner share one int64
+
+
+def join(vectors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A new vector that holds these, which have one dtype, end to end."""
+    if not vectors[0].is_cpu:
+        return torch.cat(list(vectors))
+    arrays = [vector.numpy() for vector in vectors]
+    return torch.from_numpy(np.concatenate(arrays, out=empty_array(sum(map(len, arrays)), arrays[0].dtype)))
+
+
+def count_up(start: int, stop: int, like: torch.Tensor) -> torch.Tensor:
+    """``range(start, stop)`` on the device of ``like``, and in its dtype if that is wide enough."""
+    narrow = like.dtype == torch.int32 and stop < 2**31
+    if like.is_cpu:
+        return torch.from_numpy(np.arange(start, stop, dtype=np.int32 if narrow else np.int64))
+    return torch.arange(start, stop, dtype=torch.int32 if narrow else torch.int64, device=like.device)
+
+
+def converted(vector: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """``vector`` as int32 or int64."""
+    if not vector.is_cpu or vector.dtype == dtype:
+        return vector.to(dtype)
+    return torch.from_numpy(vector.numpy().astype(np.int32 if dtype == torch.int32 else np.int64))
+
+
+def with_owners(ids: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
+    """One int64 for each node ID and its int64 owner."""
+    if not ids.is_cpu:
+        return torch.add(ids, owners, alpha=1 << _OWNER_SHIFT)
+    both = np.left_shift(owners.numpy(), _OWNER_SHIFT, out=empty_array(len(ids), np.int64))
+    return torch.from_numpy(np.add(both, ids.numpy(), out=both))
+
+
+def ids_and_owners(both: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The inverse of `with_owners`, for IDs of ``dtype``."""
+    values = both.numpy() if both.is_cpu else both
+    ids, owners = values & ((1 << _OWNER_SHIFT) - 1), values >> _OWNER_SHIFT
+    return converted(torch.as_tensor(ids), dtype), torch.as_tensor(owners)
