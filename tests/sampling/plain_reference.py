@@ -4,6 +4,7 @@ A check takes from a batch only which edges or nodes were drawn. It tests that t
 everything else for itself. Untyped graphs have the one type ``None``.
 """
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -217,7 +218,7 @@ def _check_draw(graph, drawn, eligible, fanout, options):
 def _columns_of(csc, values):
     offsets, values = csc.indptr.tolist(), values.tolist()
     assert offsets[0] == 0 and offsets[-1] == len(values) and offsets == sorted(offsets)
-    return [values[start:end] for start, end in zip(offsets, offsets[1:])]
+    return [values[start:end] for start, end in itertools.pairwise(offsets)]
 
 
 def _ids(entries):
@@ -417,7 +418,7 @@ def check_walks(graph, given, batch, length, num_walks, **options):
         for seed, walks in zip(seeds, lists(batch.walks)[key]):
             for walk in walks:
                 assert walk[0] == seed
-                for step, (node, following) in enumerate(zip(walk, walk[1:])):
+                for step, (node, following) in enumerate(itertools.pairwise(walk)):
                     name = paths[key][step % len(paths[key])]
                     onward = {edge.source for edge in eligible_edges(graph, name, node, options)}
                     may_end = not onward or (step > 0 and options.get("stop_prob"))
