@@ -142,7 +142,7 @@ def test_strict_negatives_follow_an_edit_of_the_graph():
         ({"weights": "degree", "power": 0.75}, [2**0.75, 1, 2**0.75, 0, 1]),
         ({"weights": "degree", "corrupt": "source"}, [1, 1, 1, 1, 2]),
         ({"weights": np.array([0, 1, 2, 3, 4])}, [0, 1, 2, 3, 4]),
-        ({"weights": [1e308] * 2 + [0] * 3}, [1, 1, 0, 0, 0]),
+        ({"weights": np.array([1e308] * 2 + [0] * 3)}, [1, 1, 0, 0, 0]),
         ({"weights": [0, 1, 2, 0, 4], "power": -1}, [0, 1, 1 / 2, 0, 1 / 4]),
         ({"weights": [1, 1e12, 1e12, 2, 3], "strict": True}, [1, 0, 0, 2, 3]),
         ({"exclude_self_loops": True}, [1, 1, 1, 1, 0]),

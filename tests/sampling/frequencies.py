@@ -28,7 +28,8 @@ def assert_follows(outcomes, weights):
     """A chi-squared test that fails a right sampler about once in a million. Rare outcomes are pooled."""
     counts, total = collections.Counter(outcomes), sum(weights.values())
     assert all(weights.get(outcome, 0) > 0 for outcome in counts), counts.keys() - weights.keys()
-    cells = sorted((counts.total() * weight / total, counts[outcome]) for outcome, weight in weights.items())
+    draws = counts.total()
+    cells = [(draws * weights[outcome] / total, counts[outcome]) for outcome in sorted(weights, key=weights.get)]
     pooled = [[0.0, 0]]
     for expected, seen in cells:
         if pooled[-1][0] >= 20:
