@@ -29,7 +29,8 @@ class LegacyDataset(Dataset):
         if not hasattr(legacy, "__len__") or len(legacy) != 1:
             found = f"has {len(legacy)}" if hasattr(legacy, "__len__") else f"is {describe(legacy)}"
             raise BadValueError(f"legacy must be a dataset of one graph, but {found}. For many, use GraphSet.")
-        graph, labels = legacy[0] if isinstance(legacy[0], tuple) else (legacy[0], None)
+        item = legacy[0]
+        graph, labels = item if isinstance(item, tuple) else (item, None)
         if not hasattr(graph, "canonical_etypes"):
             raise BadValueError(f"legacy must hold a DGLGraph, but holds {describe(graph)}.")
         typed = not graph.is_homogeneous

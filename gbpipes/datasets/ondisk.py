@@ -44,7 +44,7 @@ class OnDiskDataset(Dataset):
         self._contents: dict[str, Any] | None = None
         features = self._yaml_data.get("feature_data")
         domains = [entry.get("domain") for entry in features if isinstance(entry, dict)] if features else []
-        if "edge" in domains and not include_original_edge_id:
+        if "edge" in domains and not (include_original_edge_id or self._yaml_data.get("include_original_edge_id")):
             gb_warning(
                 "This dataset has edge features, which are read by original edge ID, but include_original_edge_id is "
                 "False. The IDs are kept anyway where possible. Pass include_original_edge_id=True."
@@ -63,7 +63,8 @@ class OnDiskDataset(Dataset):
         """
         meta: OnDiskMetaData = OnDiskMetaData._read(f"{self._yaml_path}: ", self._yaml_data)
         chosen = _chosen(meta.tasks, tasks)
-        for entry in [*meta.feature_data, *meta._columns()]:
+        arrays: list[Any] = [*meta.feature_data, *meta._columns()]
+        for entry in arrays:
             entry.path = str(self._dataset_dir / entry.path)
         graph = self._load_graph(meta)
         is_old = bool({"seed_nodes", "node_pairs"} & {column.name for column in meta._columns()})

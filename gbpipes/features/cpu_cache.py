@@ -65,7 +65,8 @@ class CPUFeatureCache:
             raise BadValueError("pin_memory=True needs a CUDA GPU, and torch finds none. Leave it out.")
         check_fits_memory(self.max_size_in_bytes, f"A cache of {self.shape[0]:,} rows", "Ask for a smaller one.")
         self.total_queries = self.total_miss = 0
-        self._rows = torch.empty(self.shape, dtype=dtype, device="cpu")
+        memory = np.empty(self.max_size_in_bytes + dtype.itemsize, np.uint8)  # unlike torch, asks for huge pages
+        self._rows = torch.from_numpy(memory).view(dtype)[:-1].view(self.shape)
         self._slots = Slots(self.shape[0], self.policy)
         self._lock = threading.Lock()
         self._updates = 0

@@ -47,7 +47,7 @@ class DiskBasedFeature(Feature):
         self._foreign_dtype = None if torch_can_share(array.dtype) else array.dtype
         self._table = TorchBasedFeature(array if self._foreign_dtype is None else array.view(f"i{array.itemsize}"))
         self._mapping: Any = array.base
-        self._cold = True
+        self._file, self._cold = os.stat(self._path), True
 
     def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
         """The rows at ``ids``, on their device, or a copy of the whole table in memory."""
@@ -63,7 +63,8 @@ class DiskBasedFeature(Feature):
     def _gather(self, ids: torch.Tensor) -> torch.Tensor:
         if os.name != "posix":
             return self._table.read(ids)
-        # A request costs a system call a row, so they stop once a read has needed no disk.
+        # Left to page faults, the disk works on one row at a time and reads far ahead of each. But a request
+        # costs a system call a row, so requests stop once a read has needed no disk.
         before = _disk_reads()
         if self._cold:
             request_rows(self._table._tensor, ids)
@@ -142,6 +143,8 @@ class MappedFeature(DiskBasedFeature):
             self._table.update(value, ids)
         elif self._foreign_dtype is not None:
             raise BadTypeError(f"{self._path} has dtype {self._foreign_dtype}, which torch cannot write.")
+        elif not os.path.samestat(self._file, os.stat(self._path)):
+            raise OSError(f"{self._path} has been replaced since it was opened. Load the dataset again.")
         else:
             with torch.no_grad():
                 TorchBasedFeature(map_npy(self._path, "r+")).update(value, ids)

@@ -115,6 +115,14 @@ def test_a_mapped_feature_has_the_methods_of_both_dialects(path):  # C18
     assert path.read_bytes() == before
 
 
+def test_an_update_never_goes_to_another_file_of_the_same_name(path):
+    feature = store_of(path, in_memory=False)["node", None, "x"]
+    path.unlink()
+    np.save(path, VALUES)
+    with pytest.raises(OSError, match="has been replaced"):
+        feature.update(torch.zeros(1, 3, 2).long(), torch.tensor([2]))
+
+
 def test_mapping_never_opens_the_file_for_writing(path, monkeypatch):  # T26
     modes, real_open = [], open
     monkeypatch.setattr("builtins.open", lambda file, mode="r": modes.append(mode) or real_open(file, mode))
