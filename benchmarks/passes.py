@@ -47,6 +47,7 @@ KERNELS = {
     **dict.fromkeys(("_list_edges", "_count_eligible", "_rank_edges", "_choose_by_rank", "_emit"), ("draw", None)),
     "read_sources": ("sources", lambda a: (lines(a[0], a[1].itemsize), 0, 0)),
     "compact_direct": ("relabel", lambda a: (0, len(a[0]) + len(a[1]), 0)),
+    "compact_hashed": ("relabel", lambda a: (0, 0, a[3].nbytes)),
     "_sample_hops": ("fused hops", lambda a: (0.7 * a[3][:, 0].sum(), a[3][:, 0].sum(), 0)),  # 0.7 lines an edge
     "_insert_pairs": ("exclude", None),
     "_find_listed": ("exclude", lambda a: (0, 0, a[0].nbytes + a[3].nbytes)),

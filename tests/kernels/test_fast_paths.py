@@ -18,10 +18,11 @@ def epoch(graph, fanouts, name):
 def test_fused_vectorised_and_direct_kernels_match_the_general_ones(monkeypatch, fanouts, name):
     graph = random_graph(200, 6000)
     expected = epoch(graph, fanouts, name)
-    for module, limit in ((hops, "_MOST_ROWS"), (pick, "FEW"), (relabel, "MOST_DIRECT")):
+    unfused, scalar, hashed = (hops, "_MOST_ROWS"), (pick, "FEW"), (relabel, "MOST_DIRECT")
+    for limits in ([unfused], [unfused, scalar], [unfused, hashed], [hashed]):
         with monkeypatch.context() as patch:
-            patch.setattr(hops, "_MOST_ROWS", 0)
-            patch.setattr(module, limit, 0)
+            for module, limit in limits:
+                patch.setattr(module, limit, 0)
             assert_same(epoch(graph, fanouts, name), expected)
 
 

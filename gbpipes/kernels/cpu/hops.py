@@ -11,10 +11,11 @@ from gbpipes.kernels.cpu.buffers import empty_array, idle_tables
 from gbpipes.kernels.cpu.jit import Array, kernel
 from gbpipes.kernels.cpu.pick import FEW, LANES, count_picks, pick_few, read_sources
 from gbpipes.kernels.cpu.ranges import read_offsets
-from gbpipes.kernels.cpu.relabel import MOST_DIRECT, compact_direct, direct_table
+from gbpipes.kernels.cpu.relabel import compact_direct, compact_hashed, direct_table, hash_table, suits_direct
 from gbpipes.kernels.rules import STREAMS_PER_HOP
 
 _MOST_ROWS = 1 << 18  # outputs are allocated for the worst case
+_NO_TABLE = np.empty(0, np.uint32)
 
 Hop = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 """Offsets, edge positions, rows, and each edge's row."""
@@ -30,12 +31,16 @@ def _sample_hops(
     last_copy: bool,
     table: Array,
     base: int,
+    hashed: Array,
     scratch: Array,
     edge_memory: Array,
     node_memory: Array,
 ) -> bool:
     """Each row of ``hops`` brings a fanout, and receives the hop's numbers of edges and rows. False on bad data."""
     nodes, columns, edge_at, node_at = len(indptr) - 1, seeds, 0, 0
+    widest = max(len(seeds), 1)
+    for hop in range(len(hops)):
+        widest *= 1 + hops[hop, 0]
     lanes = scratch[: (FEW + 1) * LANES // 2].view(np.int32).reshape(FEW + 1, LANES)
     for hop in range(len(hops)):
         fanout, count = hops[hop, 0], len(columns)
@@ -51,7 +56,11 @@ def _sample_hops(
         pick_few(ranges, fanout, key, hop * STREAMS_PER_HOP, lanes, offsets, positions)
         if read_sources(positions, indices, 0, nodes, places) >= 0:
             return False
-        found = compact_direct(columns, places, nodes, last_copy, table, base, rows, places)
+        if len(hashed):
+            size = (len(hashed) * (count + edges) // widest + 2) & ~1  # as full as it would be at the worst
+            found = compact_hashed(columns, places, last_copy, hashed[:size], rows, places)
+        else:
+            found = compact_direct(columns, places, nodes, last_copy, table, base, rows, places)
         if found < 0:
             return False
         hops[hop, 0], hops[hop, 1] = edges, found
@@ -76,16 +85,19 @@ def sample_hops(
         total += rows + 1
         if not 0 < fanout <= FEW or rows > _MOST_ROWS:
             return None
-    if len(offsets) > MOST_DIRECT or not fanouts:
+    if not fanouts:
         return None
     hops = np.array([(fanout, 0) for fanout in fanouts], np.int64)
     scratch = empty_array((FEW + 1) * LANES // 2 + 2 * widest, np.int64)
     edge_memory, node_memory = empty_array(total, offsets.dtype), empty_array(2 * total, columns.dtype)
-    table, base = direct_table(len(offsets) - 1, total)
+    direct = suits_direct(len(offsets) - 1, rows)
+    table, base = direct_table(len(offsets) - 1, total) if direct else (_NO_TABLE, 0)
+    hashed = columns[:0] if direct else hash_table(rows, columns.dtype)
     sound = _sample_hops(
-        offsets, indices.numpy(), columns, hops, key, last_copy, table, base, scratch, edge_memory, node_memory
+        offsets, indices.numpy(), columns, hops, key, last_copy, table, base, hashed, scratch, edge_memory, node_memory
     )
-    idle_tables.append((table, base + total))
+    if direct:
+        idle_tables.append((table, base + total))
     if not sound:
         return None
     results, wrap = [], torch.from_numpy

@@ -13,6 +13,7 @@ from gbpipes.kernels.cpu.jit import Array, helper, i64, kernel, u64
 from gbpipes.kernels.rules import bad_id
 
 MOST_DIRECT = 12 << 20  # nodes, at 4 bytes each, for which a thread keeps an entry each
+_FITS_CACHE = 1 << 13  # IDs whose hash table stays in the processor's second cache
 _AHEAD = 48
 
 
@@ -61,7 +62,7 @@ def _slot_of(table: Array, node: Any) -> Any:
 
 
 @kernel
-def _compact_hashed(known: Array, ids: Array, last_copy: bool, table: Array, rows: Array, out: Array) -> int:
+def compact_hashed(known: Array, ids: Array, last_copy: bool, table: Array, rows: Array, out: Array) -> int:
     for i in range(len(table)):
         table[i] = -1
     count = len(known)
@@ -98,8 +99,8 @@ def compact(
     if most >= 2**31 and new.dtype == np.int32:
         return compact(known.long(), ids.long(), bound, last_copy)
     rows, places = empty_array(most, new.dtype), empty_array(len(new), new.dtype)
-    if bound is None or bound > MOST_DIRECT or most >= 2**31:
-        count = _compact_hashed(old, new, last_copy, empty_array(4 * most + 2, new.dtype), rows, places)
+    if bound is None or not suits_direct(bound, most):
+        count = compact_hashed(old, new, last_copy, hash_table(most, new.dtype), rows, places)
     else:
         table, base = direct_table(bound, most)
         count = compact_direct(old, new, bound, last_copy, table, base, rows, places)
@@ -108,6 +109,16 @@ def compact(
             both = np.concatenate([old, new])
             raise bad_id("Node", int(both[(both < 0) | (both >= bound)][0]), bound)
     return torch.from_numpy(rows[:count]), torch.from_numpy(places)
+
+
+def suits_direct(bound: int, most: int) -> bool:
+    """Whether to number up to ``most`` IDs through an entry for each node, or else through a hash table."""
+    return bound <= MOST_DIRECT and most < 2**31 and (most > _FITS_CACHE or bound <= 16 * _FITS_CACHE)
+
+
+def hash_table(most: int, dtype: Any) -> Array:
+    """Room for ``most`` IDs. A small table is kept emptier, since a collision then costs more than the space."""
+    return empty_array((8 if most <= _FITS_CACHE else 4) * most + 2, dtype)
 
 
 def direct_table(bound: int, most: int) -> tuple[Array, int]:
