@@ -60,8 +60,9 @@ class SampledSubgraph(Record):
     rows_mask: Any = None
     columns_mask: Any = None
 
-    _static = ("_ids_are_positions",)
+    _static = ("_ids_are_positions", "_out_edges")
     _ids_are_positions = False  # and the positions are not in the order of the user's edge features
+    _out_edges = False  # sampled against the graph's direction: there, an edge runs from its column to its row
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__

@@ -8,14 +8,17 @@ from typing import Any
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe
-from gbpipes._types import Tensors, TypeName, as_id_vector, by_type, ends_of, of_type, restore, type_name
+from gbpipes._types import Tensors, TypeName, as_id_vector, by_type, ends_of, etype_str_to_tuple, of_type, restore, type_name
 from gbpipes.batch.links import typed_pairs
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import CSCFormatBase, Finished, SampledSubgraph
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
+from gbpipes.sampling.reverse import reversed_pairs
 
 Pairs = dict[TypeName, tuple[torch.Tensor, torch.Tensor]]
+
+_PADDED = "Edges cannot be excluded from a padded layer. Put pad_to_fixed_size after the exclusion."
 
 
 def add_reverse_edges(edges: Any, reverse_etypes_mapping: Mapping[str, str] | None = None) -> Any:
@@ -116,11 +119,19 @@ def exclude_seed_edges(
     batch = check_minibatch(minibatch, "exclude_seed_edges")
     if batch.sampled_subgraphs is None:
         raise BadValueError("exclude_seed_edges needs sampled layers. Put it after the subgraph sampler.")
+    if batch.input_nodes_mask is not None:
+        raise BadValueError(_PADDED)
     pairs = _as_int64(seed_edges(batch, include_reverse_edges, reverse_etypes_mapping))
     layers, features = [], list(batch.edge_features or ())
     for i, layer in enumerate(batch.sampled_subgraphs):
-        check_reverse_types(reverse_etypes_mapping, by_type(layer.sampled_csc))
-        kept, removed = _without(layer, pairs)
+        if "visit_counts" in vars(layer):
+            raise BadValueError(
+                "These neighbours were found by walks that may have crossed the seed links. "
+                "Pass exclude_seed_edges=True to the sampler instead."
+            )
+        names = by_type(layer.sampled_csc)
+        check_reverse_types(reverse_etypes_mapping, [*map(_unreversed, names)] if layer._out_edges else names)
+        kept, removed = _without(layer, reversed_pairs(pairs) if layer._out_edges else pairs)
         layers.append(Finished(kept) if async_op else kept)
         if features:
             features[i] = {
@@ -133,6 +144,14 @@ def exclude_seed_edges(
     return batch
 
 
+def _unreversed(edge_type: TypeName) -> TypeName:
+    """The graph's ``a:r:b``, which a layer of out-edges calls ``b:rev_r:a``."""
+    if edge_type is None:
+        return None
+    destination, relation, source = etype_str_to_tuple(edge_type)
+    return f"{source}:{relation.removeprefix('rev_')}:{destination}"
+
+
 def _as_int64(pairs: Pairs) -> Pairs:
     return {key: (as_id_vector("edges", s).long(), as_id_vector("edges", d).long()) for key, (s, d) in pairs.items()}
 
@@ -140,7 +159,7 @@ def _as_int64(pairs: Pairs) -> Pairs:
 def _without(layer: SampledSubgraph, pairs: Pairs) -> tuple[SampledSubgraph, Tensors]:
     """The layer without ``pairs``, and the positions that they had, by type."""
     if layer.edges_mask is not None:
-        raise BadValueError("Edges cannot be excluded from a padded layer. Put pad_to_fixed_size after the exclusion.")
+        raise BadValueError(_PADDED)
     edges = dict(by_type(layer.sampled_csc))
     if pairs and (None in pairs) != (None in edges):
         typed, untyped = ("layer", "edges") if None in pairs else ("edges", "layer")
