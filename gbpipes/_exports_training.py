@@ -1,5 +1,6 @@
 from gbpipes.shapes.dense import dense_adjacency
 from gbpipes.shapes.flat import FlatBatch
+from gbpipes.training.inference import layerwise_inference
 from gbpipes.training.losses import (
     masked_binary_cross_entropy_with_logits,
     masked_cross_entropy,
@@ -13,6 +14,7 @@ __all__ = [
     "FlatBatch",
     "MaskedBatchNorm",
     "dense_adjacency",
+    "layerwise_inference",
     "masked_binary_cross_entropy_with_logits",
     "masked_cross_entropy",
     "masked_l1_loss",

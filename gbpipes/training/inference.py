@@ -1,0 +1,177 @@
+"""Exact inference over a whole graph, one layer at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, check_flag, check_int, describe
+from gbpipes._types import Tensors, TypeName, by_type, of_type, restore
+from gbpipes.batch.subgraph import SampledSubgraph
+from gbpipes.features.base import Feature
+from gbpipes.features.memory import TorchBasedFeature
+from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
+from gbpipes.kernels.rules import Draw
+from gbpipes.sampling.layers import Layout, sample_layers
+from gbpipes.sampling.seeds import Seeds
+
+Layer = Callable[[SampledSubgraph, Any], Any]
+
+
+@torch.no_grad()
+def layerwise_inference(
+    graph: FusedCSCSamplingGraph,
+    x: Any,
+    layers: Iterable[Layer],
+    *,
+    batch_size: int = 16384,
+    max_edges: int = 1 << 18,
+    device: torch.device | str | None = None,
+    spill_to: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Any:
+    """A model's output for every node, equal to that of a forward pass over the whole graph.
+
+    Each layer is applied to all nodes, in batches and with all their in-edges, before the next one starts. So an
+    edge is read once a layer, and memory holds one batch and the rows of two layers. Layers that are modules run in
+    evaluation mode; for functions, call ``model.eval()`` first. A batch does not have all the edges of its *source*
+    nodes, so a layer that needs their degrees must look them up by ID.
+
+    Args:
+        graph: The graph.
+        x: A row for each node, as a tensor, an array or a `Feature`. On a typed graph, a dict for the types that
+            have any.
+        layers: Each is called as ``layer(subgraph, x)``, where ``x`` is at the subgraph's rows, and returns a row for
+            each of its columns. On a typed graph it returns a dict, and a type that it leaves out has no rows in the
+            next layer. Edge features can be read at ``subgraph.original_edge_ids``.
+        batch_size, max_edges: The most nodes and edges in a batch. A node with more edges is a batch of its own.
+        device: Where the layers run. By default, where the graph is.
+        spill_to: A folder. Each layer's rows then go to a mapped, nameless file in it, so they can exceed memory.
+        progress: Show a bar for each layer that takes more than a moment.
+
+    Returns:
+        A CPU tensor with a row for each node, or a dict of them by type.
+
+    >>> import gbpipes as gb
+    >>> def add_neighbours(subgraph, x):
+    ...     return gb.dense_adjacency(subgraph) @ x
+    >>> layerwise_inference(gb.from_edges(([0, 1, 0], [1, 2, 2])), torch.ones(3, 1), [add_neighbours] * 2).tolist()
+    [[0.0], [0.0], [1.0]]
+    """
+    from gbpipes.datasets.progress import Progress
+
+    inputs = _checked_inputs(check_graph(graph), x)
+    listed = list(layers) if isinstance(layers, Iterable) else []
+    if not listed or not all(map(callable, listed)):
+        raise BadTypeError(f"layers must be a list of one or more callables, but is {describe(layers)}.")
+    limits = check_int("batch_size", batch_size, 1), check_int("max_edges", max_edges, 1)
+    progress = check_flag("progress", progress)
+    if spill_to is not None and not os.path.isdir(spill_to):
+        raise NotADirectoryError(f"spill_to must be a folder that exists, but is {os.fspath(spill_to)!r}.")
+    device = graph.indices.device if device is None else device
+    for number, layer in enumerate(listed):
+        outputs = _Outputs(graph, number, spill_to)
+        title = f"Layer {number + 1} of {len(listed)}"
+        with Progress(title, graph.total_num_nodes, " nodes", progress) as bar, _evaluating(layer):
+            for node_type, span in _spans(graph, *limits):
+                outputs.put(node_type, span, _apply(layer, graph, inputs, node_type, span, device))
+                bar.add(len(span))
+        inputs = {name: TorchBasedFeature(table) for name, table in outputs.tables.items()}
+    return restore(outputs.tables)
+
+
+def _checked_inputs(graph: FusedCSCSamplingGraph, x: Any) -> dict[TypeName, Feature]:
+    nodes, inputs = graph._schema.nodes, {}
+    for name, table in (x if isinstance(x, Mapping) else {None: x}).items():
+        if name not in nodes:
+            wanted = f"a dict by node type, from {list(nodes)}" if graph._schema.typed else "one table"
+            raise BadValueError(f"x must be {wanted}, but has rows{of_type(name) or ' without a type'}.")
+        inputs[name] = table if isinstance(table, Feature) else TorchBasedFeature(table)
+        with contextlib.suppress(NotImplementedError):  # a user's feature needs only read()
+            if inputs[name].count() != nodes[name].size:
+                raise BadValueError(
+                    f"x has {inputs[name].count()} rows{of_type(name)}, but there are {nodes[name].size} such nodes."
+                )
+    return inputs
+
+
+def _spans(graph: FusedCSCSamplingGraph, batch_size: int, max_edges: int) -> Iterator[tuple[TypeName, range]]:
+    """Runs of nodes of one type. A type without nodes has an empty one, which shows the shape of its rows."""
+    for name, (first, size) in graph._schema.nodes.items():
+        start = 0
+        while start < size:
+            offsets = graph.csc_indptr[first + start : first + min(start + batch_size, size) + 1].long()
+            count = max(int((offsets[1:] - offsets[0] <= max_edges).sum()), 1)
+            yield name, range(start, start + count)
+            start += count
+        if not size:
+            yield name, range(0)
+
+
+def _apply(
+    layer: Layer, graph: Any, inputs: dict[TypeName, Feature], node_type: TypeName, span: range, device: Any
+) -> Any:
+    columns = torch.arange(span.start, span.stop, dtype=graph.indices.dtype, device=graph.indices.device)
+    sampled = sample_layers(graph, Seeds({node_type: columns}, {}), [(-1,)], Draw(-1, False, 0, 0), Layout())
+    x = {name: feature.read(sampled.rows[name]).to(device) for name, feature in inputs.items()}
+    return layer(sampled.subgraphs[0].to(device), restore(x))
+
+
+@contextlib.contextmanager
+def _evaluating(layer: Any) -> Iterator[None]:
+    module = layer if isinstance(layer, torch.nn.Module) else getattr(layer, "__self__", None)
+    modes = {part: part.training for part in module.modules()} if isinstance(module, torch.nn.Module) else {}
+    try:
+        if modes:
+            module.eval()  # type: ignore[union-attr]
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+class _Outputs:
+    """The rows that one layer gives, by type."""
+
+    def __init__(self, graph: FusedCSCSamplingGraph, number: int, folder: Any) -> None:
+        self._schema, self._name, self._folder = graph._schema, f"layers[{number}]", folder
+        self.tables: Tensors = {}
+
+    def put(self, node_type: TypeName, span: range, result: Any) -> None:
+        if not isinstance(result, dict if self._schema.typed else torch.Tensor):
+            wanted = "a dict by node type" if self._schema.typed else "a tensor"
+            raise BadTypeError(f"{self._name} must return {wanted}, but returned {describe(result)}.")
+        rows, table = by_type(result).get(node_type), self.tables.get(node_type)
+        if rows is None and table is None:
+            return
+        if not isinstance(rows, torch.Tensor) or rows.shape[:1] != (len(span),):
+            raise BadValueError(
+                f"{self._name} must return a row for each of its {len(span)} columns{of_type(node_type)}, but returned "
+                f"{describe(rows)}. The columns are the first rows of x."
+            )
+        if span.start == 0:
+            shape = (self._schema.nodes[node_type].size, *rows.shape[1:])
+            table = self.tables[node_type] = self._allocate(shape, rows.dtype)
+        if table is None or (table.shape[1:], table.dtype) != (rows.shape[1:], rows.dtype):
+            raise BadValueError(
+                f"{self._name} must return rows of one shape and dtype{of_type(node_type)} in every batch, but "
+                f"returned {describe(rows)} for {describe(table)}."
+            )
+        table[span.start : span.stop] = rows
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if self._folder is None or not size:
+            check_fits_memory(size, f"The output of {self._name}", "Pass a folder as spill_to.")
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        with tempfile.TemporaryFile(dir=self._folder) as file:
+            if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process at some later write
+                os.posix_fallocate(file.fileno(), 0, size)
+            return torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=size)).view(dtype).view(shape)

@@ -1,0 +1,124 @@
+"""Layer-wise inference equals a forward pass over the whole graph."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+import gbpipes as gb
+from tests.shapes.pipelines import WIDTH, World, ends, typed
+
+
+class Layer(torch.nn.Module):
+    """A weighted sum over each relation's edges, with dropout, which inference must turn off."""
+
+    def __init__(self, world):
+        super().__init__()
+        self.world = world
+        self.linear = torch.nn.ModuleDict({str(key): torch.nn.Linear(WIDTH, WIDTH) for key in world.edges})
+        self.dropout = torch.nn.Dropout()
+
+    def combine(self, own, x, edges):
+        out = {key: rows.clone() for key, rows in own.items()}
+        for key, (sources, destinations, ids) in edges.items():
+            messages = self.linear[str(key)](x[ends(key)[0]][sources]) * self.world.w[key][ids, :1]
+            out[ends(key)[1]].index_add_(0, destinations.long(), messages)
+        return {key: self.dropout(rows.tanh()) for key, rows in out.items()}
+
+    def forward(self, layer, x):
+        own = {key: typed(x)[key][: len(ids)] for key, ids in typed(layer.original_column_node_ids).items()}
+        edges = {
+            key: (csc.indices, gb.expand_indptr(csc.indptr), typed(layer.original_edge_ids)[key])
+            for key, csc in typed(layer.sampled_csc).items()
+        }
+        return self.world.spelled(self.combine(own, typed(x), edges))
+
+    def whole(self, x):
+        edges = {key: (*pairs.T, torch.arange(len(pairs))) for key, pairs in self.world.edges.items()}
+        return self.eval().combine(x, x, edges)
+
+
+@pytest.mark.parametrize("is_typed", [False, True])
+@pytest.mark.parametrize("options", [{}, {"batch_size": 7}, {"max_edges": 3}, {"batch_size": 50, "spill_to": True}])
+def test_it_equals_a_full_pass(is_typed, options, tmp_path):
+    torch.manual_seed(0)
+    world = World(is_typed)
+    layers = [Layer(world) for _ in range(3)]
+    options = {**options, "spill_to": tmp_path} if "spill_to" in options else options
+    actual = gb.layerwise_inference(world.graph, world.spelled(world.x), layers, **options)
+    assert all(layer.dropout.training for layer in layers) and not list(tmp_path.iterdir())
+    assert not any(rows.requires_grad for rows in typed(actual).values())
+    torch.testing.assert_close(typed(actual), functools.reduce(lambda x, layer: layer.whole(x), layers, world.x))
+
+
+def test_it_equals_pygs_full_pass():
+    nn = pytest.importorskip("torch_geometric.nn")
+    torch.manual_seed(0)
+    world, convs = World(typed=False), [nn.SAGEConv(WIDTH, 8), nn.GATConv(8, 4, add_self_loops=False)]
+
+    def apply(conv, layer, x):
+        pair, edge_index, size = layer.to_pyg(x)
+        return conv(pair, edge_index, size=size)
+
+    layers = [functools.partial(apply, conv) for conv in convs]
+    actual = gb.layerwise_inference(world.graph, world.store["node", None, "x"], layers, batch_size=30)
+    torch.testing.assert_close(actual, convs[1](convs[0](world.x[None], world.edges[None].T), world.edges[None].T))
+
+
+def test_batches_are_bounded_and_cover_each_node_once():
+    degrees = torch.tensor([3, 3, 0, 40, 1, 0, 0, 0, 0, 0, 0, 9, 1])
+    graph = gb.from_edges((torch.zeros(57, dtype=torch.int64), torch.arange(13).repeat_interleave(degrees)))
+    seen = []
+
+    def count(layer, x):
+        seen.append(layer.original_column_node_ids.tolist())
+        return layer.sampled_csc.indptr.diff()
+
+    assert gb.layerwise_inference(graph, degrees, [count], batch_size=4, max_edges=10).tolist() == degrees.tolist()
+    assert seen == [[0, 1, 2], [3], [4, 5, 6, 7], [8, 9, 10, 11], [12]]
+
+
+def test_types_may_lack_features_outputs_or_nodes():
+    graph = gb.from_edges({"a:r:b": ([0, 1, 1], [0, 0, 1])}, {"a": 2, "b": 2, "none": 0})
+
+    def layer(subgraph, x):
+        assert x.keys() == {"a"}
+        return {"b": gb.dense_adjacency(subgraph)["a:r:b"] @ x["a"], "none": torch.empty(0, 3)}
+
+    result = gb.layerwise_inference(graph, {"a": torch.tensor([[1.0], [10.0]])}, [layer])
+    torch.testing.assert_close(result, {"b": torch.tensor([[11.0], [10.0]]), "none": torch.empty(0, 3)})
+
+
+@pytest.mark.parametrize("progress", [False, True])
+def test_progress(progress, monkeypatch, capsys):
+    clock = itertools.count(step=10.0)
+    monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
+    world = World(typed=False)
+    gb.layerwise_inference(world.graph, world.x[None], [Layer(world)] * 2, batch_size=100, progress=progress)
+    shown = capsys.readouterr().err
+    assert ("Layer 2 of 2: 100%" in shown) if progress else not shown
+
+
+def own_rows(layer, x):
+    return x[: len(layer.original_column_node_ids)]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"x": torch.ones(5)}, ValueError, "5 rows, but there are 200"),
+        ({"x": {"u": torch.ones(200)}}, ValueError, "one table"),
+        ({"layers": own_rows}, TypeError, "list of one or more"),
+        ({"layers": [own_rows, lambda layer, x: x]}, ValueError, r"layers\[1\] must return a row for each of its 64"),
+        ({"layers": [lambda layer, x: None]}, TypeError, "must return a tensor"),
+        ({"layers": [lambda layer, x: own_rows(layer, x).outer(x)]}, ValueError, "one shape and dtype"),
+        ({"layers": [lambda layer, x: own_rows(layer, x)[:, None].expand(-1, 10**11)]}, MemoryError, "spill_to"),
+        ({"spill_to": "no such folder"}, NotADirectoryError, "no such folder"),
+        ({"max_edges": 0}, ValueError, "max_edges"),
+    ],
+)
+def test_bad_input(change, error, words):
+    arguments = {"x": torch.ones(200), "layers": [own_rows], "batch_size": 64, **change}
+    with pytest.raises(error, match=words):
+        gb.layerwise_inference(World(typed=False).graph, **arguments)
