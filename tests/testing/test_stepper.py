@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import gbpipes as gb
 from gbpipes.testing import TrainingStepper
@@ -133,7 +132,7 @@ class DenseGCN(torch.nn.Module):
     def __init__(self, sizes=(50, 32, 10)):
         super().__init__()
         torch.manual_seed(90)
-        shapes = list(zip(sizes, sizes[1:]))
+        shapes = [sizes[:2], sizes[1:]]
         self.weights = torch.nn.ParameterList(torch.nn.init.xavier_uniform_(torch.empty(shape)) for shape in shapes)
         self.biases = torch.nn.ParameterList(torch.zeros(shape[1]) for shape in shapes)
 
@@ -148,8 +147,8 @@ def test_a_dense_gcn_is_the_same_static_eager_and_reseeded(options):
     ones = torch.ones(1, 100, 100)
     batch = torch.ones(1, 100, 50), ones, ones, torch.ones(100, 1, dtype=torch.int64)
     static, again = TrainingStepper(DenseGCN(), options=options, rtol=1e-5, atol=0.1), eager(DenseGCN())
-    before = F.cross_entropy(static.reference(*batch)[0], batch[3][:, 0], reduction="sum").item()
-    loss = static._copies[1].forward(static.candidate, batch)[1].item()
+    before = DenseGCN()(*batch)[1].item()
+    loss = torch.compile(DenseGCN(), fullgraph=True, dynamic=False, **options or {})(*batch)[1].item()
     assert loss == (before if options else pytest.approx(before, rel=1e-5))  # Inductor may reorder sums
     assert static.step(batch) == again.step(batch) == before > 0
     torch.testing.assert_close(static.candidate.weights[0], static.reference.weights[0], rtol=1e-5, atol=0)

@@ -12,7 +12,10 @@ FORMS = pytest.mark.parametrize("flat", [False, True], ids=["layers", "flat"])
 
 
 def model_for(world, name="GraphSAGE", **options):
-    return TypedModel() if world.typed else pyg_model(name, (WIDTH, 8, 3), world.graph.csc_indptr.diff(), **options)
+    model = TypedModel() if world.typed else pyg_model(name, (WIDTH, 8, 3), world.graph.csc_indptr.diff(), **options)
+    for parameter in model.parameters():
+        parameter.data += 0.05  # with biases of 0, padding rows would stay 0 and could do no harm
+    return model
 
 
 def exact_stepper(model, flat):
