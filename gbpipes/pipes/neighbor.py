@@ -58,6 +58,8 @@ class NeighborSampler(SubgraphSampler):
     """
 
     _labor = False
+    _needs_edge_ids = False
+    """Whether a later stage reads edge features, so that the old dialect gets edge IDs too."""
     layer_dependency = False
     batch_dependency = 1
     node_timestamp_attr_name: str | None = None
@@ -188,7 +190,9 @@ class NeighborSampler(SubgraphSampler):
     def _layout(self, batch: MiniBatch) -> Layout:
         timed = self.node_timestamp_attr_name is not None or self.edge_timestamp_attr_name is not None
         old = is_old(batch)
-        return Layout(self.deduplicate, self.disjoint or timed, last_copy=old, positions_as_ids=not old)
+        return Layout(
+            self.deduplicate, self.disjoint or timed, last_copy=old, positions_as_ids=not old or self._needs_edge_ids
+        )
 
     def _filters(self) -> Filters | None:
         return attribute_filters(
