@@ -269,7 +269,9 @@ def _none_of(items: Any) -> Any:
     if not isinstance(items, ItemSet):
         return items._take(torch.empty(0, dtype=torch.int64, device="cpu"))
     one = _collated(items._take(torch.zeros(1, dtype=torch.int64, device="cpu")))
-    columns = [c[:0] if isinstance(c, torch.Tensor) else [] for c in (one if isinstance(one, tuple) else [one])]
+    columns: list[Any] = [
+        c[:0] if isinstance(c, torch.Tensor) else [] for c in (one if isinstance(one, tuple) else [one])
+    ]
     return tuple(columns) if isinstance(one, tuple) else columns[0]
 
 

@@ -78,7 +78,7 @@ class PlainColumns:
     @classmethod
     def of(cls, item_set: Any) -> PlainColumns | None:
         """A reader of ``item_set``, if it is that simple."""
-        sets = item_set._itemsets if isinstance(item_set, HeteroItemSet) else {None: item_set}
+        sets: Any = item_set._itemsets if isinstance(item_set, HeteroItemSet) else {None: item_set}
         if not all(type(items) is ItemSet and all(map(_is_plain, items._columns)) for items in sets.values()):
             return None
         return cls(sets) if item_set.names and _UNDERSTOOD - {"node_pairs"} >= set(item_set.names) else None

@@ -30,6 +30,9 @@ class Epochs(IterDataPipe):
         self.made_in_worker = get_worker_info() is not None
         self.counted_by_parent = self.made_in_worker
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
     def set_seed(self, seed: int) -> None:
         """Torch calls this before it starts workers, in each worker, and from ``_reset`` once they begin a pass."""
         walk = sys._getframe(1)
