@@ -1,0 +1,357 @@
+"""Calls every public function with one argument at a time replaced by nonsense.
+
+The call may succeed, since nonsense for one parameter is sense for another. If it fails, the error must be one that
+the library wrote, and not one from deep inside Python, NumPy or torch. To list every finding:
+
+    python -m tests.stress.arguments [NAME ...]
+"""
+
+import contextlib
+import dis
+import enum
+import functools
+import inspect
+import io
+import itertools
+import os
+import signal
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import gbpipes as gb
+from tests.sampling.frequencies import only, source
+from tests.support import small_graph
+
+NONSENSE = {
+    "None": lambda: None,
+    "a string": lambda: "nonsense",
+    "-7": lambda: -7,
+    "2**62": lambda: 2**62,
+    "2**70": lambda: 2**70,
+    "NaN": lambda: float("nan"),
+    "an object": object,
+    "a list of None": lambda: [None, None],
+    "a dict": lambda: {"x": 1},
+    "a float cube": lambda: torch.full((2, 3, 2), 0.5),
+    "wild IDs": lambda: torch.tensor([2**40, -7]),
+}
+
+_PATIENCE = 60  # enough to compile any kernel
+
+NOT_CALLED = {
+    "BuiltinDataset": "would download whatever it is given",
+    "ShardedFeature": "needs a process group",
+    "gb_warning": "is warnings.warn",
+    "functional_datapipe": "changes every pipe",
+    "batch_generator": "has no arguments",
+    "from_ogb": "takes another library's dataset",
+    "LegacyDataset": "takes another library's dataset",
+}
+
+
+def graph():
+    return small_graph(node_attributes={"born": torch.arange(5)}, edge_attributes={"t": torch.arange(6)})
+
+
+def feature():
+    return gb.TorchBasedFeature(torch.zeros(5, 2))
+
+
+def store():
+    return gb.BasicFeatureStore({("node", None, "x"): feature()})
+
+
+def links():
+    return source([[3, 0], [4, 2]])
+
+
+def sampled():
+    return links().sample_neighbor(graph(), [2])
+
+
+def graph_set():
+    return gb.GraphSet.from_arrays(**{"num_nodes": [2, 1], **graph_arrays()})
+
+
+def graph_arrays():
+    edge_index, x = torch.tensor([[0], [1]]), torch.zeros((3, 1), dtype=torch.int64)
+    return {"num_edges": [1, 0], "edge_index": edge_index, "node_attributes": {"x": x}}
+
+
+def written(name, write):
+    if not os.path.exists(name):
+        write(name)
+    return name
+
+
+def text_file(name, text):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(text)
+    return name
+
+
+def on_disk():
+    text_file("disk/e.csv", "0,1\n")
+    text_file("disk/metadata.yaml", "graph: {nodes: [{num: 2}], edges: [{format: csv, path: e.csv}]}")
+    return "disk"
+
+
+def tu_folder():
+    text_file("T/T_A.txt", "1,2\n")
+    text_file("T/T_graph_indicator.txt", "1\n1\n")
+    return "T"
+
+
+def other_library(module, build):
+    return build(__import__(module, fromlist=["_"]))
+
+
+_folders = (f"new-{i}" for i in itertools.count())
+
+# What is valid for a parameter of this name, unless VALID_FOR says otherwise. It is used where there is no default.
+VALID = {
+    "datapipe iterable": links,
+    "graph": graph,
+    "fanouts": lambda: [2],
+    "fanout negative_ratio batch_size length steps max_cache_size_in_bytes num_graphs num_features": lambda: 2,
+    "seed_size": lambda: 2,
+    "cache_capacity_in_bytes num_nodes": lambda: 64,
+    "val layer_id": lambda: 0,
+    "deduplicate": lambda: True,
+    "item_set": lambda: gb.ItemSet(4, names="seeds"),
+    "itemsets": lambda: {"u": gb.ItemSet(4, names="seeds")},
+    "seeds nodes ids keys index elements test_elements items dst_nodes unique_dst_nodes": lambda: torch.tensor([1, 0]),
+    "seeds_timestamp": lambda: torch.tensor([3, 3]),
+    "edges node_pairs": lambda: torch.tensor([[3, 0], [4, 2]]),
+    "indptr csc_indptr": lambda: torch.tensor([0, 1, 2]),
+    "indices batch": lambda: torch.tensor([1, 0]),
+    "csc_formats": lambda: gb.CSCFormatBase(torch.tensor([0, 1, 2]), torch.tensor([1, 0])),
+    "output target values value x torch_feature single_item": lambda: torch.full((2, 2), 0.5),
+    "tensor": lambda: torch.zeros(5, 2),
+    "mask": lambda: torch.tensor([True, False]),
+    "fallback_feature fallback_features": feature,
+    "feature_store": store,
+    "features": lambda: {("node", None, "x"): feature()},
+    "feat_data": list,
+    "cache": lambda: gb.CPUFeatureCache((2, 2), torch.float32),
+    "cache_shape": lambda: (2, 2),
+    "cached_feature_type": lambda: gb.CPUCachedFeature,
+    "dtype": lambda: torch.float32,
+    "device ids_device": lambda: torch.device("cpu"),
+    "domain": lambda: "node",
+    "type_name edge_type": lambda: None,
+    "feature_name name": lambda: "x",
+    "c_etype seed_type": lambda: "a:r:b",
+    "fn filter_fn step": lambda: lambda batch: batch,
+    "reader_fn": lambda: lambda ids: torch.zeros(len(ids), 2),
+    "loss": lambda: torch.nn.functional.mse_loss,
+    "sampler": lambda: graph().sample_neighbors,
+    "minibatch": lambda: only(sampled()),
+    "graph_set dataset": graph_set,
+    "options": lambda: gb.FixedSizeOptions(8, 8, 4),
+    "folder file": lambda: next(_folders),
+    "dataset_dir": on_disk,
+    "names": lambda: ["a", "b"],
+    "arr": lambda: np.zeros(3),
+}
+VALID = {name: make for names, make in VALID.items() for name in names.split()}
+
+
+def graph_batches():
+    return gb.ItemSampler(graph_set(), 2)
+
+
+def timed():
+    return {"datapipe": source([1, 0], timestamp=[3, 3]), "edge_timestamp_attr_name": "t"}
+
+
+def shared_name():
+    return f"gbpipes-arguments-{os.getpid()}"
+
+
+VALID_FOR = {
+    "TemporalNeighborSampler TemporalLayerNeighborSampler": timed,
+    "graph.temporal_sample_neighbors graph.temporal_sample_layer_neighbors": lambda: {
+        **{name: VALID[name]() for name in ("seeds", "seeds_timestamp", "fanouts")},
+        "edge_timestamp_attr_name": "t",
+    },
+    "graph.sample_neighbors graph.sample_layer_neighbors": lambda: {"seeds": torch.tensor([1, 0]), "fanouts": [2]},
+    "graph.node_attribute": lambda: {"name": "born"},
+    "graph.edge_attribute": lambda: {"name": "t"},
+    "graph.add_edge_attribute": lambda: {"tensor": torch.zeros(6)},
+    "graph.copy_to_shared_memory": lambda: {"shared_memory_name": shared_name()},
+    "load_from_shared_memory": lambda: {
+        "shared_memory_name": shared_name(),
+        "_keep": graph().copy_to_shared_memory(shared_name()),
+    },
+    "RandomWalkSampler": lambda: {"datapipe": source([1, 0])},
+    "SeedEdgeExcluder FixedSizePadder CopyTo": lambda: {"datapipe": sampled()},
+    "FeatureFetcher": lambda: {"datapipe": sampled(), "node_feature_keys": ["x"]},
+    "CompactPerLayer": lambda: {"datapipe": links().sample_per_layer(graph().sample_neighbors, 2)},
+    "GraphPacker": lambda: {"datapipe": graph_batches()},
+    "FeatureCorrupter": lambda: {"datapipe": graph_batches(), "vocabularies": {"x": [3]}},
+    "DistributedItemSampler DistributedPackedSampler": lambda: {"rank": 0, "world_size": 2, "seed": 0},
+    "GeneratedGraphData": lambda: {"total_num_graphs": 2, "nodes_per_graph": 3, "edges_per_graph": 2},
+    "GraphSet.from_arrays": lambda: {"num_nodes": [2, 1], **graph_arrays()},
+    "GraphSet.load": lambda: {"folder": written("graphs", graph_set().save)},
+    "FixedSizes": lambda: {"nodes": [8, 4], "edges": [8]},
+    "FixedSizes.load": lambda: {"path": written("sizes.json", gb.FixedSizes([8, 4], [8]).save)},
+    "FixedSizes.from_dict": lambda: {"data": gb.FixedSizes([8, 4], [8]).to_dict()},
+    "FixedSizeOptions.from_dict": lambda: {"data": VALID["options"]().to_dict()},
+    "FixedSizeOptions.from_loader": lambda: {"loader": graph_batches()},
+    "GPUCachedFeature": lambda: {"cache": 2},
+    "DiskBasedFeature": lambda: {"path": written("x.npy", lambda name: np.save(name, np.zeros((5, 2))))},
+    "SparseFeature": lambda: {"matrix": torch.eye(3).to_sparse_csr()},
+    "OnDiskDataset": lambda: {"path": on_disk()},
+    "load_graph": lambda: {"folder": written("graph", graph().save)},
+    "load_dataset": lambda: {"folder": written("dataset", gb.ArrayDataset(graph()).save)},
+    "read_edges": lambda: {"path": text_file("e.csv", "0,1\n1,2\n"), "progress": False},
+    "read_nodes": lambda: {"path": text_file("n.csv", "id,x\n0,0.5\n1,1.5\n"), "progress": False},
+    "convert_files": lambda: {"edges": text_file("e.csv", "0,1\n1,2\n"), "progress": False},
+    "read_tu": lambda: {"folder": tu_folder()},
+    "from_edges": lambda: {"edges": ([0, 1], [1, 2])},
+    "from_scipy": lambda: {"matrix": other_library("scipy.sparse", lambda sparse: sparse.eye(3))},
+    "from_dglgraph": lambda: {"g": other_library("dgl", lambda dgl: dgl.graph(([0], [1])))},
+    "from_pyg": lambda: {"data": pyg_graph()},
+    "GraphSet.from_pyg": lambda: {"graphs": [pyg_graph()]},
+    "GraphSet.from_dgl": lambda: {"graphs": [other_library("dgl", lambda dgl: dgl.graph(([0], [1])))]},
+    "etype_tuple_to_str": lambda: {"c_etype": ("a", "r", "b")},
+    "unique_and_compact": lambda: {"nodes": [torch.tensor([1, 0])]},
+    "minibatcher_default": lambda: {"names": ("seeds",)},
+    "masked_cross_entropy": lambda: {"target": torch.tensor([1, 0])},
+    "dense_adjacency": lambda: {"graph": only(graph_batches())},
+    "split_nodes": lambda: {"nodes": 20},
+    "feature.update store.update": lambda: {"ids": torch.tensor([1, 0])},
+    "pipe.load_state_dict": lambda: {"state_dict": links().state_dict()},
+    "layer.to_pyg": lambda: {"x": torch.zeros(5, 2)},
+    "batch.set_node_features": lambda: {"node_features": {}},
+    "batch.set_edge_features": lambda: {"edge_features": []},
+}
+VALID_FOR = {name: make for names, make in VALID_FOR.items() for name in names.split()}
+
+INSTANCES = {
+    "graph": graph,
+    "feature": feature,
+    "store": store,
+    "cache": VALID["cache"],
+    "batch": lambda: only(sampled()),
+    "layer": lambda: only(sampled()).sampled_subgraphs[0],
+    "graph_set": graph_set,
+    "pipe": links,
+}
+_PIPE_METHODS = {"load_state_dict", "map", "filter", "prefetch"}  # the other forms hand their arguments to a class
+
+
+def pyg_graph():
+    edge_index = torch.tensor([[0], [1]])
+    return other_library("torch_geometric.data", lambda pyg: pyg.Data(x=torch.zeros(2, 1), edge_index=edge_index))
+
+
+def _is_record(value):
+    """Tuples, enums, exceptions and results hold what they are given."""
+    results = gb.OnDiskTask, gb.PaddingStats, gb.EdgeList, gb.NodeTable
+    return inspect.isclass(value) and issubclass(value, (tuple, enum.Enum, Exception, *results))
+
+
+def public_callables():
+    """By name, a function that returns the callable, bound to a new instance if it is a method."""
+    found = {}
+    for name in dir(gb):
+        value = getattr(gb, name)
+        if name[0] == "_" or not callable(value) or name in NOT_CALLED or _is_record(value):
+            continue
+        found[name] = functools.partial(getattr, gb, name)
+        for method, member in vars(value).items() if inspect.isclass(value) else ():
+            if isinstance(member, (classmethod, staticmethod)) and method[0] != "_":
+                found[f"{name}.{method}"] = functools.partial(getattr, value, method)
+    for owner, make in INSTANCES.items():
+        kind = type(make())
+        for method in _PIPE_METHODS if owner == "pipe" else dir(kind):
+            if method[0] != "_" and inspect.isfunction(inspect.getattr_static(kind, method)):
+                found[f"{owner}.{method}"] = lambda make=make, method=method: getattr(make(), method)
+    return {name: found[name] for name in sorted(found) if _parameters(found[name]())}
+
+
+def _parameters(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
+def _call(name, find, changes):
+    function = find()
+    arguments = VALID_FOR.get(name, dict)()
+    arguments |= {
+        p.name: VALID[p.name]() for p in _parameters(function) if p.default is p.empty and p.name not in arguments
+    }
+    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        warnings.simplefilter("ignore")
+        result = function(**{key: value for key, value in (arguments | changes).items() if key[0] != "_"})
+        if isinstance(result, gb.Pipe) and name not in ("Waiter", "FutureWaiter"):  # those want futures
+            with contextlib.suppress(NotImplementedError):  # a base class
+                list(itertools.islice(result, 2))
+
+
+@contextlib.contextmanager
+def _interrupting_a_hang():
+    def interrupt(*_):
+        raise TimeoutError(f"still running after {_PATIENCE} s of CPU")
+
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _PATIENCE)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+def _is_deliberate(error):
+    """Whether the library's own ``raise`` statement made it, or the system refused a path."""
+    frame = error.__traceback__
+    while frame.tb_next:
+        frame = frame.tb_next
+    raised = dis.opname[frame.tb_frame.f_code.co_code[frame.tb_lasti]] == "RAISE_VARARGS"
+    ours = frame.tb_frame.f_globals.get("__name__", "").startswith("gbpipes") and str(error)
+    return bool(raised and ours) or isinstance(error, FileNotFoundError)
+
+
+def findings(name, find):
+    """The nonsense that ``name`` answers with someone else's error. It writes to the current folder."""
+    _call(name, find, {})
+    found = {}
+    for parameter in _parameters(find()):
+        for label, make in NONSENSE.items():
+            if parameter.name == "shared_memory_name" and isinstance(make(), str):
+                continue  # a valid name, and not this process's own
+            try:
+                with _interrupting_a_hang():
+                    _call(name, find, {parameter.name: make()})
+            except Exception as error:
+                if not _is_deliberate(error):
+                    found[parameter.name, label] = f"{type(error).__name__}: {error}".split("\n")[0][:90]
+    return found
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for name, find in public_callables().items():
+            if sys.argv[1:] and name not in sys.argv:
+                continue
+            try:
+                found = findings(name, find)
+            except Exception as error:
+                print(f"{name}: the valid call failed with {error!r}", flush=True)
+                continue
+            for parameter, group in itertools.groupby(found, lambda key: key[0]):
+                labels = [label for _, label in group]
+                print(f"{name}({parameter}= {', '.join(labels)}) {found[parameter, labels[0]]}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
