@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
 from gbpipes._errors import BadTypeError, check_int, gb_warning
 from gbpipes._types import type_name
-from gbpipes.batch.links import pair_ends
-from gbpipes.batch.subgraph import Finished, SampledSubgraphImpl
 from gbpipes.kernels.keys import fresh_key
 from gbpipes.kernels.rules import Draw
+
+if TYPE_CHECKING:
+    from gbpipes.batch.subgraph import SampledSubgraphImpl
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -82,6 +83,7 @@ class SamplingMethods:
             async_op: Return an object whose ``wait()`` gives the result.
             nodes: The old name of ``seeds``.
         """
+        from gbpipes.batch.subgraph import Finished
         from gbpipes.sampling.hop import attribute_filters
         from gbpipes.sampling.one_hop import plain_draw, sample_once
 
@@ -109,6 +111,7 @@ class SamplingMethods:
             random_seed: One integer that keys the draw, or two to mix.
             seed2_contribution: How far the variates have moved from the first seed's (0) to the second's (1).
         """
+        from gbpipes.batch.subgraph import Finished
         from gbpipes.sampling.hop import attribute_filters
         from gbpipes.sampling.one_hop import labor_draw, sample_once
 
@@ -181,6 +184,7 @@ class SamplingMethods:
         For (N, 2) pairs the result stacks the negatives under them. For ``(sources, destinations)`` it is
         ``(None, the new destinations)``.
         """
+        from gbpipes.batch.links import pair_ends
         from gbpipes.sampling.negatives import stack_negatives, uniform_destinations
 
         ends, ratio = pair_ends("node_pairs", node_pairs), check_int("negative_ratio", negative_ratio, 0)

@@ -48,8 +48,8 @@ def from_pyg(
             edges[key] = torch.as_tensor(store.edge_index).as_subclass(torch.Tensor)
         elif "adj_t" in store or "adj" in store:
             raise BadValueError(
-                f"The edges{of_type(key)} are a sparse matrix, but from_pyg needs edge_index. Leave out ToSparseTensor, "
-                "or give it remove_edge_index=False."
+                f"The edges{of_type(key)} are a sparse matrix, but from_pyg needs edge_index. "
+                "Leave out ToSparseTensor, or give it remove_edge_index=False."
             )
         for name, value in store.items():
             if name not in ("edge_index", "adj_t", "adj") and isinstance(value, (torch.Tensor, np.ndarray)):
@@ -104,7 +104,9 @@ def to_pyg_data(batch: MiniBatch) -> Any:
     """`MiniBatch.to_pyg_data`."""
     pyg = import_extra("torch_geometric.data", "pyg")
     layers = batch.sampled_subgraphs
-    typed = any(isinstance(part, dict) for part in (batch.input_nodes, layers[0].sampled_csc if layers else batch.seeds))
+    typed = any(
+        isinstance(part, dict) for part in (batch.input_nodes, layers[0].sampled_csc if layers else batch.seeds)
+    )
     data = pyg.HeteroData() if typed else pyg.Data()
 
     def put(name: str, values: Any) -> None:

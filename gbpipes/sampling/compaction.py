@@ -11,8 +11,7 @@ from gbpipes._errors import BadTypeError, BadValueError, describe
 from gbpipes._types import Tensors, TypeName, as_id_vector, as_ids, by_type, ends_of, of_type, restore
 from gbpipes.batch.subgraph import CSCFormatBase, Finished
 from gbpipes.kernels import backend
-
-_OWNER_SHIFT = 36  # a node and its owner share one int64
+from gbpipes.kernels.vectors import converted, count_up, ids_and_owners, join, with_owners
 
 
 def add_rows(
@@ -26,12 +25,11 @@ def add_rows(
     if not sources:
         return columns, []
     if deduplicate:
-        joined = sources[0] if len(sources) == 1 else torch.cat(list(sources))
+        joined = sources[0] if len(sources) == 1 else join(sources)
         rows, places = backend(columns).compact(columns, joined, bound, last_copy)
     else:
-        rows = torch.cat([columns, *sources])
-        dtype = rows.dtype if rows.shape[0] < 2**31 else torch.int64
-        places = torch.arange(columns.shape[0], rows.shape[0], dtype=dtype, device=rows.device)
+        rows = join([columns, *sources])
+        places = count_up(columns.shape[0], rows.shape[0], rows)
     return rows, [places] if len(sources) == 1 else places.split([ids.shape[0] for ids in sources])
 
 
@@ -45,14 +43,10 @@ def add_owned_rows(
     """`add_rows`, where nodes with different int64 owners are different rows. Also returns the rows' owners."""
     if not deduplicate:
         rows, places = add_rows(columns, sources, False)
-        return rows, torch.cat([column_owners, *owners]), places
-    known, *new = (
-        torch.add(ids, owner, alpha=1 << _OWNER_SHIFT)
-        for ids, owner in zip([columns, *sources], [column_owners, *owners])
-    )
+        return rows, join([column_owners, *owners]), places
+    known, *new = map(with_owners, [columns, *sources], [column_owners, *owners])
     both, places = add_rows(known, new, True)
-    rows = (both & ((1 << _OWNER_SHIFT) - 1)).to(columns.dtype)
-    return rows, both >> _OWNER_SHIFT, [place.to(columns.dtype) for place in places]
+    return *ids_and_owners(both, columns.dtype), [converted(place, columns.dtype) for place in places]
 
 
 def unique_and_compact(

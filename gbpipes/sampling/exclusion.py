@@ -8,17 +8,28 @@ from typing import Any
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe
-from gbpipes._types import Tensors, TypeName, as_id_vector, by_type, ends_of, etype_str_to_tuple, of_type, restore, type_name
+from gbpipes._types import (
+    Tensors,
+    TypeName,
+    as_id_vector,
+    by_type,
+    ends_of,
+    etype_str_to_tuple,
+    of_type,
+    restore,
+    type_name,
+)
 from gbpipes.batch.links import typed_pairs
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import CSCFormatBase, Finished, SampledSubgraph
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
+from gbpipes.kernels.vectors import converted
 from gbpipes.sampling.reverse import reversed_pairs
 
 Pairs = dict[TypeName, tuple[torch.Tensor, torch.Tensor]]
 
-_PADDED = "Edges cannot be excluded from a padded layer. Put pad_to_fixed_size after the exclusion."
+_PADDED = "Edges cannot be excluded once they are padded. Put pad_to_fixed_size after the exclusion."
 
 
 def add_reverse_edges(edges: Any, reverse_etypes_mapping: Mapping[str, str] | None = None) -> Any:
@@ -60,6 +71,8 @@ def _with_reverses(pairs: Pairs, mapping: Mapping[Any, Any] | None) -> Pairs:
 
 def seed_edges(batch: MiniBatch, include_reverse: bool, mapping: Mapping[Any, Any] | None) -> Pairs:
     """The pairs that must not be among the batch's edges."""
+    if "_real_rows" in vars(batch):
+        raise BadValueError(_PADDED)
     if batch.node_pairs is None and batch.seeds is None:
         raise BadValueError("Excluding seed edges needs links as seeds, but the batch has no seeds.")
     if mapping and not include_reverse:
@@ -119,8 +132,6 @@ def exclude_seed_edges(
     batch = check_minibatch(minibatch, "exclude_seed_edges")
     if batch.sampled_subgraphs is None:
         raise BadValueError("exclude_seed_edges needs sampled layers. Put it after the subgraph sampler.")
-    if batch.input_nodes_mask is not None:
-        raise BadValueError(_PADDED)
     pairs = _as_int64(seed_edges(batch, include_reverse_edges, reverse_etypes_mapping))
     layers, features = [], list(batch.edge_features or ())
     for i, layer in enumerate(batch.sampled_subgraphs):
@@ -153,7 +164,10 @@ def _unreversed(edge_type: TypeName) -> TypeName:
 
 
 def _as_int64(pairs: Pairs) -> Pairs:
-    return {key: (as_id_vector("edges", s).long(), as_id_vector("edges", d).long()) for key, (s, d) in pairs.items()}
+    def widened(ids: torch.Tensor) -> torch.Tensor:
+        return converted(as_id_vector("edges", ids), torch.int64)
+
+    return {key: (widened(sources), widened(destinations)) for key, (sources, destinations) in pairs.items()}
 
 
 def _without(layer: SampledSubgraph, pairs: Pairs) -> tuple[SampledSubgraph, Tensors]:
@@ -177,7 +191,7 @@ def _without(layer: SampledSubgraph, pairs: Pairs) -> tuple[SampledSubgraph, Ten
         if targets.shape[0] != count:
             raise BadValueError(f"The layer has {len(targets)} column IDs for the {count} columns{of_type(name)}.")
         sources = None if rows.get(source) is None else as_id_vector("The rows", rows[source])
-        listed = (ends.to(device) for ends in pairs[name])
+        listed = (ends if ends.device == device else ends.to(device) for ends in pairs[name])
         indptr, removed[name] = backend(indptr).find_edges(indptr, indices, sources, targets, *listed)
         if ids.get(name) is not None:
             ids[name] = _delete(ids[name], removed[name], layer, (name, "original_edge_ids"))

@@ -22,6 +22,7 @@ from gbpipes._types import (
 from gbpipes.batch.links import Links, links_of
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.kernels.vectors import converted
 from gbpipes.sampling.compaction import add_owned_rows, add_rows
 from gbpipes.sampling.hop import BadDtypeError, node_ids
 
@@ -57,7 +58,7 @@ def find_seeds(batch: MiniBatch, graph: FusedCSCSamplingGraph | None = None, dis
     Node seeds are used as given. The ends of links are merged in order of first appearance: not at all if the
     batch has a ``timestamp``, and only within a link if ``disjoint``.
     """
-    if batch.input_nodes_mask is not None:
+    if batch.input_nodes_mask is not None or "_real_rows" in vars(batch):
         raise BadValueError("A padded batch cannot be sampled again. Put pad_to_fixed_size after the sampler.")
     pieces, rows = _old_pieces(batch) if batch.node_pairs is not None else _pieces(batch.seeds)
     timestamp = vars(batch).get("timestamp")
@@ -72,7 +73,7 @@ def find_seeds(batch: MiniBatch, graph: FusedCSCSamplingGraph | None = None, dis
     for node_type in dict.fromkeys(piece.node_type for piece in pieces):
         members = [i for i, piece in enumerate(pieces) if piece.node_type == node_type]
         dtype = ids[members[0]].dtype if all(ids[i].dtype == ids[members[0]].dtype for i in members) else torch.int64
-        flat = [ids[i].view(-1).to(dtype) for i in members]
+        flat = [converted(ids[i] if ids[i].ndim == 1 else ids[i].view(-1), dtype) for i in members]
         if owners is None:
             bound = None if graph is None else graph._schema.nodes[node_type].size
             nodes[node_type], found = add_rows(flat[0][:0], flat, True, bound)
@@ -168,7 +169,8 @@ def checked_times(name: str, value: Any) -> torch.Tensor:
 
 
 def _like(places: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    return places.view(ids.shape).to(ids.dtype if ids.dtype in ID_DTYPES else torch.int64)
+    places = converted(places, ids.dtype if ids.dtype in ID_DTYPES else torch.int64)
+    return places if ids.ndim == 1 else places.view(ids.shape)
 
 
 def _fields(pieces: list[_Piece], compacted: list[torch.Tensor]) -> dict[str, Any]:

@@ -96,13 +96,19 @@ def test_pairs_without_negatives_or_labels_have_no_labelled_view():
         ({"seeds": tensor([2]), "labels": tensor([1])}, set()),
         ({"seed_nodes": tensor([2]), "labels": tensor([1])}, {"seed_nodes", "input_nodes", "extra"}),
         ({"seed_nodes": tensor([2])}, {"input_nodes", "extra"}),
-        ({"node_pairs": PAIRS, "negative_dsts": NEGATIVES % 5}, {"node_pairs", "negative_dsts", "input_nodes", "extra"}),
+        (
+            {"node_pairs": PAIRS, "negative_dsts": NEGATIVES % 5},
+            {"node_pairs", "negative_dsts", "input_nodes", "extra"},
+        ),
     ],
 )
 def test_the_old_dialect_moves_only_what_a_model_reads(fields, expected):
     (moved,) = gb.pipe([sampled(**fields)]).copy_to("meta")
     assert left_behind(moved) == expected
-    for stage in (lambda p: p.copy_to("meta", ["input_nodes"]), lambda p: p.copy_to("meta", extra_attrs=["input_nodes"])):
+    for stage in (
+        lambda p: p.copy_to("meta", ["input_nodes"]),
+        lambda p: p.copy_to("meta", extra_attrs=["input_nodes"]),
+    ):
         (moved,) = stage(gb.pipe([sampled(**fields)]))
         assert left_behind(moved) == expected - {"input_nodes"}
     batch = sampled(**fields)

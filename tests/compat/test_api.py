@@ -173,7 +173,9 @@ def test_signature(name):
 
 @pytest.mark.parametrize("form", [*FORMS, *FORMS_OF_UNEXPORTED_STAGES])
 def test_signature_of_functional_form(form):
-    check_accepts(getattr(gb.Pipe, form), FORMS_OF_UNEXPORTED_STAGES.get(form) or SIGNATURES[FORMS[form]], exactly=False)
+    check_accepts(
+        getattr(gb.Pipe, form), FORMS_OF_UNEXPORTED_STAGES.get(form) or SIGNATURES[FORMS[form]], exactly=False
+    )
 
 
 @pytest.mark.filterwarnings("ignore:No timestamp attribute")

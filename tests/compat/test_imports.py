@@ -18,7 +18,8 @@ sys.modules.update(dict.fromkeys(["dgl", "torchdata", "torch_geometric", "scipy"
 
 def state():
     threads = torch.get_num_threads(), threading.active_count()
-    return dict(os.environ), set(IterDataPipe.functions), warnings.formatwarning, threads, torch.get_rng_state().tolist()
+    generator = torch.get_rng_state().tolist()
+    return dict(os.environ), set(IterDataPipe.functions), warnings.formatwarning, threads, generator
 
 before = state()
 import gbpipes as gb

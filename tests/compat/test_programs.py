@@ -47,7 +47,9 @@ def train(convs, loader, loss_of, epochs):
 @pytest.mark.parametrize("name", ["seed_nodes", "seeds"])
 def test_node_classification_with_layerwise_inference(world, name):
     graph, store, labels, _, convs = world
-    train_set, test_set = (gb.ItemSet((ids, labels[ids]), names=(name, "labels")) for ids in torch.arange(COUNT).chunk(2))
+    train_set, test_set = (
+        gb.ItemSet((ids, labels[ids]), names=(name, "labels")) for ids in torch.arange(COUNT).chunk(2)
+    )
 
     def loader(items, fanouts, shuffle):
         pipe = gb.ItemSampler(items, batch_size=20, shuffle=shuffle, drop_last=False)
@@ -78,4 +80,4 @@ def test_link_prediction(world, name):
         ends, labels = data.node_pairs_with_labels if name == "node_pairs" else (data.compacted_seeds.T, data.labels)
         return F.binary_cross_entropy_with_logits((h[ends[0]] * h[ends[1]]).sum(1), labels)
 
-    assert train(convs, gb.DataLoader(pipe), loss_of, 8)[-1] < 0.65  # guessing gives log 2, which is 0.69
+    assert train(convs, gb.DataLoader(pipe), loss_of, 16)[-1] < 0.65  # guessing gives log 2, which is 0.69

@@ -213,7 +213,11 @@ def test_temporal_arguments_in_both_positional_orders(timed, tail, options, expe
 def test_temporal_arguments_that_fit_both_orders_warn(timed):
     timed.add_edge_attribute("born", timed.edge_attribute("when"))
     with pytest.warns(gb.GBWarning, match="Use keywords"):
-        assert sources(timed.temporal_sample_neighbors(tensor([0]), tensor([5]), -1, False, None, None, "born")) == [2, 3, 4]
+        assert sources(timed.temporal_sample_neighbors(tensor([0]), tensor([5]), -1, False, None, None, "born")) == [
+            2,
+            3,
+            4,
+        ]
 
 
 def test_old_temporal_keywords(timed):

@@ -51,7 +51,12 @@ def test_a_plain_graph_is_typed_unless_called_homogeneous():
     g = dgl.graph(([0, 1, 2], [2, 1, 0]))
     typed, untyped = gb.from_dglgraph(DGLGraphInstance=g), gb.from_dglgraph(g, True)
     assert (typed.num_nodes, typed.num_edges) == ({"_N": 3}, {"_N:_E:_N": 3})
-    assert (untyped.num_nodes, untyped.type_per_edge, untyped.node_attributes, untyped.edge_attributes) == (3, None, {}, {})
+    assert (untyped.num_nodes, untyped.type_per_edge, untyped.node_attributes, untyped.edge_attributes) == (
+        3,
+        None,
+        {},
+        {},
+    )
     g.edata["w"] = tensor([10, 11, 12])
     graph = gb.from_dglgraph(g, True)
     assert plain([graph.indices, graph.edge_attributes]) == [[2, 1, 0], {"w": [12, 11, 10]}]
@@ -86,7 +91,11 @@ def test_edge_features_are_right_or_refused(travel, name, tmp_path):
         graph = travel(gb.from_dglgraph(dgl.graph((sources, destinations)), True, keep_ids), tmp_path)
         graph.add_node_attribute("added", torch.ones(3))
         store = gb.BasicFeatureStore({("edge", None, "source"): tensor(sources)})
-        (batch,) = gb.pipe([gb.MiniBatch(**{name: tensor([0])})]).sample_neighbor(graph, [-1]).fetch_feature(store, None, ["source"])
+        (batch,) = (
+            gb.pipe([gb.MiniBatch(**{name: tensor([0])})])
+            .sample_neighbor(graph, [-1])
+            .fetch_feature(store, None, ["source"])
+        )
         return batch.edge_features[0]["source"].tolist()
 
     assert fetch([2, 0, 1], [0, 1, 0], True) == fetch([2, 1, 0], [0, 0, 1], False) == [2, 1]
@@ -113,7 +122,11 @@ def test_typed_blocks_have_every_type():
         (block,) = batch.blocks
         assert plain(block.srcdata[dgl.NID]) == {"u": [0, 1], "i": [0]}
         assert [block.num_dst_nodes(name) for name in "ui"] == [0, 1]
-        assert {name: block.edges[name].data[dgl.EID].tolist() for name in block.etypes} == {"f": [], "b": [3, 4], "r": []}
+        assert {name: block.edges[name].data[dgl.EID].tolist() for name in block.etypes} == {
+            "f": [],
+            "b": [3, 4],
+            "r": [],
+        }
 
 
 def test_blocks_are_kept_until_their_layer_changes():

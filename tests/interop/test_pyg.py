@@ -32,8 +32,19 @@ def test_data_becomes_a_graph_and_a_store():
     data.edge_label_index, data.center, data.count = EDGES, torch.ones(1, 2), tensor(3)
     data.words = torch.eye(3).to_sparse()
     graph, store = gb.from_pyg(data, node_attributes=["y"], edge_attributes=["edge_weight"])
-    assert plain([graph.indices, graph.edge_attribute("edge_weight"), graph.node_attribute("y")]) == [[2, 1, 0], [10, 12, 11], [4, 5, 6]]
-    domains = {"x": "node", "y": "node", "words": "node", "edge_weight": "edge", "edge_label_index": "graph", "center": "graph"}
+    assert plain([graph.indices, graph.edge_attribute("edge_weight"), graph.node_attribute("y")]) == [
+        [2, 1, 0],
+        [10, 12, 11],
+        [4, 5, 6],
+    ]
+    domains = {
+        "x": "node",
+        "y": "node",
+        "words": "node",
+        "edge_weight": "edge",
+        "edge_label_index": "graph",
+        "center": "graph",
+    }
     assert {key.name: key.domain for key in store.keys()} == domains  # noqa: SIM118
     assert store.read("node", None, "x").data_ptr() == x.data_ptr()
     (batch,) = sampled(graph, seeds=tensor([0])).fetch_feature(store, ["words"], ["edge_weight"])

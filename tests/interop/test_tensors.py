@@ -28,7 +28,11 @@ def test_indptr_edge_ids():
     for ids, values, dtype in [
         (gb.indptr_edge_ids(indptr), [0, 1, 0, 1, 2], torch.int32),
         (gb.indptr_edge_ids(indptr, torch.int64, indptr[:-1], 5), [0, 1, 2, 3, 4], torch.int64),
-        (gb.indptr_edge_ids(indptr, offset=tensor([10, 20, 2**40])), [10, 11, 2**40, 2**40 + 1, 2**40 + 2], torch.int64),
+        (
+            gb.indptr_edge_ids(indptr, offset=tensor([10, 20, 2**40])),
+            [10, 11, 2**40, 2**40 + 1, 2**40 + 2],
+            torch.int64,
+        ),
     ]:
         assert (ids.tolist(), ids.dtype) == (values, dtype)
     with pytest.raises(ValueError, match="3 columns"):

@@ -22,7 +22,9 @@ def sampled(graph, fanouts, **fields):
 @pytest.mark.parametrize("name", ["seeds", "seed_nodes"])
 def test_features_are_read_at_the_input_nodes_and_each_layers_edges(name):
     graph = random_graph()
-    (batch,) = sampled(graph, [3, 3], **{name: torch.arange(9)}).fetch_feature(store_for(graph), ["id", "minus"], ["id"])
+    (batch,) = sampled(graph, [3, 3], **{name: torch.arange(9)}).fetch_feature(
+        store_for(graph), ["id", "minus"], ["id"]
+    )
     assert plain(batch.node_features) == plain({"id": batch.input_nodes[:, None], "minus": -batch.input_nodes})
     assert plain(batch.edge_features) == plain([{"id": batch.edge_ids(i)[:, None]} for i in range(2)])
 
@@ -99,7 +101,11 @@ def test_bad_arguments():
         (lambda: pipe.fetch_feature({"id": torch.ones(5)}, ["id"]), TypeError, "BasicFeatureStore"),
         (lambda: pipe.fetch_feature(store, {"u": ["id"]}), TypeError, "no types"),
         (lambda: pipe.fetch_feature(store, ["id"], cooperative=True), NotImplementedError, "Cooperative"),
-        (lambda: pipe.fetch_feature(gb.BasicFeatureStore({("node", None, "x"): torch.ones(4)}), ["x"]), IndexError, "4"),
+        (
+            lambda: pipe.fetch_feature(gb.BasicFeatureStore({("node", None, "x"): torch.ones(4)}), ["x"]),
+            IndexError,
+            "4",
+        ),
     ]:
         with pytest.raises(error, match=message):
             list(build())

@@ -100,6 +100,7 @@ def test_a_built_in_sampler_can_be_extended():
         assert_same(batch.sampled_subgraphs[::-1], whole.sampled_subgraphs)
 
 
+@pytest.mark.filterwarnings("ignore:To choose fixed sizes")
 def test_users_layers_can_be_fetched_excluded_and_padded():
     store = gb.BasicFeatureStore({("node", None, "x"): torch.arange(200.0), ("edge", None, "e"): torch.arange(1500.0)})
 

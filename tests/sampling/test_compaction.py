@@ -18,13 +18,19 @@ def test_ids_are_numbered_by_first_appearance(dtype, scale, size):
 
 def test_types_are_numbered_apart_and_shapes_kept():
     nodes = {"a": [tensor([5, 2], dtype=torch.int32), tensor([[2**35, 2]])], "b": [tensor([2, 2])]}
-    assert plain(gb.unique_and_compact(nodes)) == [{"a": [5, 2, 2**35], "b": [2]}, {"a": [[0, 1], [[2, 1]]], "b": [[0, 0]]}]
+    assert plain(gb.unique_and_compact(nodes)) == [
+        {"a": [5, 2, 2**35], "b": [2]},
+        {"a": [[0, 1], [[2, 1]]], "b": [[0, 0]]},
+    ]
 
 
 def test_offsets_come_only_with_a_rank():
     seeds = tensor([2, 0])
     edges = small_graph().in_subgraph(seeds).sampled_csc
-    for function, arguments, count in [(gb.unique_and_compact, [[seeds]], 2), (gb.unique_and_compact_csc_formats, [edges, seeds], 5)]:
+    for function, arguments, count in [
+        (gb.unique_and_compact, [[seeds]], 2),
+        (gb.unique_and_compact_csc_formats, [edges, seeds], 5),
+    ]:
         assert len(function(*arguments)) == len(function(*arguments, async_op=True).wait()) == 2
         assert function(*arguments, rank=0)[2].tolist() == function(*arguments, 0, 1)[2].tolist() == [0, count]
         with pytest.raises(NotImplementedError, match="Cooperative"):

@@ -40,7 +40,9 @@ def test_exactly_the_listed_edges_go_from_every_layer(typed, reverse, deduplicat
 
 @pytest.mark.parametrize("spell", [lambda pairs: pairs, lambda pairs: tuple(pairs.T)])
 def test_a_layer_without_node_ids_holds_them_itself(spell):
-    layer = gb.SampledSubgraphImpl(gb.CSCFormatBase(tensor([0, 2, 3]), tensor([1, 1, 0])), None, None, tensor([5.0, 6, 7]))
+    layer = gb.SampledSubgraphImpl(
+        gb.CSCFormatBase(tensor([0, 2, 3]), tensor([1, 1, 0])), None, None, tensor([5.0, 6, 7])
+    )
     rest = layer.exclude_edges(spell(tensor([[1, 0], [9, 9]])))
     assert type(rest) is gb.SampledSubgraphImpl and len(layer.sampled_csc.indices) == 3
     assert plain(rest) == {"sampled_csc": {"indptr": [0, 0, 1], "indices": [0]}, "original_edge_ids": [7]}
@@ -61,7 +63,9 @@ def test_a_users_layer_class_is_kept():
         sampled_csc = property(lambda self: self.parts[0])
         original_edge_ids = property(lambda self: self.parts[3])
 
-    rest = Layer(gb.CSCFormatBase(tensor([0, 2]), tensor([3, 4])), None, None, tensor([8, 9])).exclude_edges(tensor([[3, 0]]))
+    rest = Layer(gb.CSCFormatBase(tensor([0, 2]), tensor([3, 4])), None, None, tensor([8, 9])).exclude_edges(
+        tensor([[3, 0]])
+    )
     assert type(rest) is Layer and plain([rest.sampled_csc.indices, rest.original_edge_ids]) == [[4], [9]]
 
 
@@ -94,7 +98,11 @@ def test_seed_links_go_from_layers_of_out_edges(typed):
 
 def test_reverse_edges_answer_in_kind():
     pairs = tensor([[0, 1], [2, 3]])
-    assert gb.add_reverse_edges(pairs).tolist() == gb.add_reverse_edges_2(pairs).tolist() == [[0, 1], [2, 3], [1, 0], [3, 2]]
+    assert (
+        gb.add_reverse_edges(pairs).tolist()
+        == gb.add_reverse_edges_2(pairs).tolist()
+        == [[0, 1], [2, 3], [1, 0], [3, 2]]
+    )
     both = gb.add_reverse_edges(tuple(pairs.T))
     assert isinstance(both, tuple) and plain(both) == [[0, 2, 1, 3], [1, 3, 0, 2]]
     with pytest.raises(AssertionError, match=r"\(N, 2\)"):

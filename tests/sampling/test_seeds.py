@@ -118,7 +118,11 @@ class ShowTimes(gb.SubgraphSampler):
     [
         ({"seeds": PAIRS[:2]}, [3, 0, 4, 2], [10, 10, 20, 20]),
         ({"node_pairs": tuple(PAIRS[:2].T)}, [3, 4, 0, 2], [10, 20, 10, 20]),
-        ({"node_pairs": tuple(PAIRS[:2].T), "negative_dsts": PAIRS[1:]}, [3, 4, 0, 2, 4, 2, 0, 2], [10, 20, 10, 20, 10, 10, 20, 20]),
+        (
+            {"node_pairs": tuple(PAIRS[:2].T), "negative_dsts": PAIRS[1:]},
+            [3, 4, 0, 2, 4, 2, 0, 2],
+            [10, 20, 10, 20, 10, 10, 20, 20],
+        ),
         ({"seeds": PAIRS.repeat(2, 1)}, PAIRS.flatten().tolist() * 2, [10, 10, 20, 20] + [10] * 4 + [20] * 4),
     ],
 )
@@ -168,7 +172,9 @@ def test_the_old_way_to_choose_labor_and_arguments_without_effect():
     labor = first_epoch(gb.LayerNeighborSampler)
     assert_same(first_epoch(gb.NeighborSampler, sampler=graph.sample_layer_neighbors), labor)
     assert_same(first_epoch(gb.NeighborSampler, False, None, True, graph.sample_layer_neighbors), labor)
-    assert_same(first_epoch(gb.NeighborSampler, False, None, True, True, 9, 2, False, True), first_epoch(gb.NeighborSampler))
+    assert_same(
+        first_epoch(gb.NeighborSampler, False, None, True, True, 9, 2, False, True), first_epoch(gb.NeighborSampler)
+    )
     with pytest.raises(NotImplementedError, match="Cooperative"):
         source.sample_layer_neighbor(graph, [3], cooperative=True)
     state = torch.get_rng_state()
