@@ -54,7 +54,7 @@ class GPUFeatureCache:
             self._rows = torch.zeros((max(self.shape[0], 1), *self.shape[1:]), dtype=dtype, device=self.device)
             # Way w of set s is row w * sets + s. Ways beyond the last row are never the least recently used.
             self._keys = torch.full((self._sets, _WAYS), _EMPTY, dtype=torch.int64, device=self.device)
-            beyond = torch.arange(_WAYS * self._sets, device=self.device).view(_WAYS, -1).T >= self.shape[0]
+            beyond = self.shape[0] <= torch.arange(_WAYS * self._sets, device=self.device).view(_WAYS, -1).T
             self._used = torch.zeros_like(self._keys).masked_fill_(beyond, _NEVER)
         self._clock = self._updates = 0
         self._lock = threading.Lock()
@@ -172,7 +172,7 @@ class GPUFeatureCache:
             self._used.masked_fill_(gone, 0)
 
     def _like(self, cache_shape: Sequence[int], dtype: torch.dtype) -> GPUFeatureCache:
-        with streams.on(streams.current(self.device)):
+        with streams.using(self.device):
             return type(self)(cache_shape, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -10,14 +10,11 @@ import torch
 
 from gbpipes.kernels import cpu
 
-_for_host: Any = cpu
-"""Tests put the GPU kernels here, to run them in Triton's interpreter."""
-
 
 def backend(tensor: torch.Tensor) -> Any:
     """The kernels for the device that holds ``tensor``."""
     if tensor.is_cpu:
-        return _for_host
+        return cpu
     if tensor.is_cuda:
         return gpu_kernels()
     raise NotImplementedError(

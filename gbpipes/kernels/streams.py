@@ -1,7 +1,4 @@
-"""Every use of CUDA streams, events, graphs and pinned memory.
-
-Callers write ``streams.name``, so that tests can put a simulated card in place of these functions.
-"""
+"""Every use of CUDA streams, events, graphs and pinned memory. So tests can put a simulated card under this module."""
 
 from __future__ import annotations
 
@@ -37,6 +34,11 @@ def resolve(device: torch.device) -> torch.device:
 def is_readable(tensor: torch.Tensor, device: torch.device) -> bool:
     """Whether kernels on ``device`` can read ``tensor`` where it is."""
     return tensor.device == device or not tensor.numel() or (tensor.is_cpu and tensor.is_pinned())
+
+
+def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """A context in which ``device`` is the current one."""
+    return torch.cuda.device(device)
 
 
 def current(device: torch.device) -> Any:
@@ -95,7 +97,7 @@ def version(value: Any) -> int:
 
 def record(work: Callable[[], _T], stream: Any) -> tuple[Callable[[], None], _T]:
     """Record ``work`` as a CUDA graph without running it. Returns the replay, and the results that it fills."""
-    with _recording, torch.cuda.device(stream.device):
+    with _recording, using(stream.device):
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # freeing an older graph is not allowed meanwhile
         try:

@@ -24,6 +24,7 @@ from gbpipes.pipes.transform import Mapper, MiniBatchTransformer
 from gbpipes.sampling.exclusion import exclude_seed_edges
 from gbpipes.shapes.bounded import Place, pad_bounded
 from gbpipes.shapes.rows import pad_value
+from gbpipes.shapes.sizes import FixedSizes
 
 Wanted = tuple[int | None, TypeName]
 """The IDs that features are read at: a layer's edges, or for ``None`` the input nodes, of one type."""
@@ -75,7 +76,7 @@ class BoundedStages:
         while rest and (_excludes(rest[0]) or (fetcher is None and _tables(rest[0], device) is not None)):
             stage = rest.pop(0)
             fetcher = fetcher if _excludes(stage) else stage
-        if not rest or type(padder := rest.pop(0)) is not FixedSizePadder or padder._sizes is None:
+        if not rest or type(padder := rest.pop(0)) is not FixedSizePadder or not isinstance(padder._sizes, FixedSizes):
             return None
         if rest and fetcher is None and _tables(rest[0], device) is not None:
             fetcher = rest.pop(0)
@@ -169,7 +170,7 @@ def _is_bounded(sampler: Any) -> bool:
         return False
     if sampler._labor and (sampler.replace or sampler.batch_dependency != 1):
         return False
-    return sampler.deduplicate and not (sampler.disjoint or sampler.excludes_seed_edges)
+    return sampler.deduplicate and not (sampler.disjoint or sampler.induced or sampler.excludes_seed_edges)
 
 
 def _excludes(stage: Any) -> bool:

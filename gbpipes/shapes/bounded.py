@@ -52,6 +52,8 @@ def pad_bounded(batch: MiniBatch, sizes: FixedSizes, pad_values: Mapping[Any, fl
     lengths = [padder.real[path] for path in paths]
     padder.changes["_padded_fields",] = tuple(paths)
     padder.changes["_real_rows",] = torch.cat([padder.number(n) if isinstance(n, int) else n for n in lengths])
+    if pad_values:
+        padder.changes["_pad_values",] = tuple(pad_values.items())
     limits = [slots[axis][key] - axis.startswith("nodes") for axis, key in padder.counts]
     return Padded(replaced(batch, padder.changes), padder.counts, limits)
 
@@ -178,7 +180,7 @@ class _BoundedPadder:
 
 
 def _extended(tensor: torch.Tensor, rows: int, fill: float | torch.Tensor) -> torch.Tensor:
-    """``tensor`` followed by rows of ``fill``. A number becomes a kernel's argument, which needs no copy to the card."""
+    """``tensor`` followed by rows of ``fill``. Nothing is copied from the host, not even a number."""
     shape = rows - len(tensor), *tensor.shape[1:]
     padding = fill.to(tensor.dtype).expand(shape) if isinstance(fill, torch.Tensor) else tensor.new_full(shape, fill)
     return torch.cat([tensor, padding])

@@ -40,7 +40,7 @@ def launch(function: Any, device: torch.device, size: int, *args: Any, BLOCK: in
                 "attributes, by graph.to(device) or graph.pin_memory_(), after adding the last of them."
             )
     if size:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        with streams.using(device):
             run(function, -(-size // BLOCK), size, *args, BLOCK=BLOCK, **constants)
 
 

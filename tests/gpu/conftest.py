@@ -1,0 +1,55 @@
+"""Each test here runs on a real card (marked ``cuda``) and on a simulated one (marked ``triton``).
+
+Triton reads ``TRITON_INTERPRET`` when it is imported. So the simulated tests exist only in a process that starts
+with it set, and ``test_without_card.py`` starts one.
+"""
+
+import json
+import os
+
+import pytest
+import torch
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+SIMULATED, REAL = (pytest.param(n, marks=getattr(pytest.mark, m)) for n, m in [("simulated", "triton"), ("real", "cuda")])
+
+
+@pytest.fixture(scope="session")
+def launches():
+    """Every distinct launch, written to the file ``GBPIPES_LAUNCHES`` for ``compile_kernels.py``."""
+    seen = set()
+    yield seen
+    if "GBPIPES_LAUNCHES" in os.environ:
+        with open(os.environ["GBPIPES_LAUNCHES"], "w") as file:
+            file.write("\n".join(sorted(seen)))
+
+
+@pytest.fixture(params=[SIMULATED if INTERPRETING else REAL])
+def cuda(request, monkeypatch, launches):
+    """``torch.cuda``, or what stands in for it."""
+    if request.param == "real":
+        yield torch.cuda
+        torch.cuda.set_sync_debug_mode("default")
+        return
+    from gbpipes.kernels.cuda import jit
+    from tests.gpu.simulator import simulated
+
+    run = jit.run
+
+    def launch(function, programs, size, *args, **constants):
+        kinds = [str(a.dtype) if isinstance(a, torch.Tensor) else None if a is None else 1 for a in (size, *args)]
+        launches.add(json.dumps([function.fn.__module__, function.fn.__name__, kinds, constants]))
+        if constants["BLOCK"] == 1 and size > 4:  # the interpreter takes milliseconds for each program
+            programs, constants = -(-size // 64), {**constants, "BLOCK": 64}
+        run(function, programs, size, *args, **constants)
+
+    with simulated(monkeypatch, launch) as card:
+        yield card
+
+
+@pytest.fixture
+def simulator(cuda):
+    """For tests that ask what only the simulated card knows."""
+    if cuda is torch.cuda:
+        pytest.skip("inspects the simulated card")
+    return cuda

@@ -1,0 +1,327 @@
+"""A simulated GPU, on which Triton's interpreter runs the kernels.
+
+Its tensors are CPU tensors that say they are on ``cuda:0``. Work is done at once, but the simulator knows which
+stream it was queued on, and raises where a card could go wrong:
+
+- an operation mixes tensors of the card and the host;
+- memory is used by two streams, or by a stream and the host, with no wait in between;
+- the host waits for the card while a graph is being recorded, or where a test forbids it.
+
+A graph is the list of operations that ran while it was recorded, with their tensors. Recording leaves no trace in
+older memory, and a replay runs none of the caller's Python.
+"""
+
+import contextlib
+import threading
+import types
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from gbpipes.kernels import streams
+from gbpipes.kernels.cuda import jit
+
+CARD = torch.device("cuda", 0)
+_HUGE = 1 << 28  # entries of a tensor that kernels only read
+_READS_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal", "is_nonzero"}
+_INDEXING = {"index", "index_put_", "index_put", "_index_put_impl_"}
+
+
+class Memory:
+    """What is known of one storage."""
+
+    def __init__(self, place="host"):
+        self.place, self.written, self.read, self.kept_for = place, {}, {}, set()
+
+
+def memory(tensor):
+    with torch._C.DisableTorchFunction():
+        return vars(tensor.untyped_storage()).setdefault("simulated", Memory())
+
+
+def on_card(value):
+    return isinstance(value, torch.Tensor) and memory(value).place == "card"
+
+
+def tensors(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+@contextlib.contextmanager
+def unobserved():
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
+
+
+def raw(tensor):
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+class Stream:
+    """``clock`` says, for each stream, how much of its work is sure to come before this one's next."""
+
+    device = CARD
+
+    def __init__(self, card):
+        self.card, self.clock = card, {}
+
+    def learn(self, clock):
+        self.clock = {s: max(self.clock.get(s, 0), clock.get(s, 0)) for s in {*self.clock, *clock}}
+
+    def record_event(self):
+        clock = dict(self.clock)
+        return types.SimpleNamespace(clock=clock, synchronize=lambda: self.card.host.learn(clock))
+
+    def wait_event(self, event):
+        self.learn(event.clock)
+
+    def wait_stream(self, other):
+        self.learn(other.clock)
+
+    def use(self, read, written):
+        self.learn(self.card.host.clock)
+        self.clock[self] = self.clock.get(self, 0) + 1
+        for known in map(memory, (*read, *written)):
+            if known.place != "host":
+                writing = any(known is memory(tensor) for tensor in written)
+                for stream, tick in [*known.written.items(), *(known.read.items() if writing else ())]:
+                    assert self.clock.get(stream, 0) >= tick, "memory is used with no wait for another stream"
+                (known.written if writing else known.read)[self] = self.clock[self]
+
+
+class Graph:
+    def __init__(self, card):
+        self.card, self.steps, self.read, self.written, self.saved = card, [], [], [], {}
+
+    def replay(self):
+        with self.card.lock, unobserved():
+            self.card.replays += 1
+            self.card.current_stream().use(self.read, self.written)
+            for step in self.steps:
+                step()
+
+
+class Card:
+    """Stands in for ``torch.cuda``, and sees every operation."""
+
+    def __init__(self, launch):
+        self.host, self.default, self.lock = Stream(self), Stream(self), threading.RLock()
+        self.local, self.launch, self.strict, self.replays = threading.local(), launch, False, 0
+
+    def is_available(self):
+        return True
+
+    def current_device(self):
+        return 0
+
+    def device(self, _):
+        return contextlib.nullcontext()
+
+    def Stream(self, _=None):
+        return Stream(self)
+
+    def current_stream(self, _=None):
+        return getattr(self.local, "stream", None) or self.default
+
+    def CUDAGraph(self):
+        return Graph(self)
+
+    def stream(self, stream):
+        return self.setting("stream", stream)
+
+    def set_sync_debug_mode(self, mode):
+        self.strict = mode == "error"
+
+    @contextlib.contextmanager
+    def setting(self, name, value):
+        outer = getattr(self.local, name, None)
+        setattr(self.local, name, value)
+        try:
+            yield
+        finally:
+            setattr(self.local, name, outer)
+
+    @contextlib.contextmanager
+    def graph(self, graph, stream, capture_error_mode):
+        self.wait("recording a graph")
+        try:
+            with self.setting("graph", graph), self.stream(stream):
+                yield
+        finally:
+            with unobserved():
+                for tensor, contents in graph.saved.values():
+                    raw(tensor).copy_(contents)
+
+    def wait(self, cause):
+        """The host waits for the current stream."""
+        if self.strict or getattr(self.local, "graph", None):
+            raise RuntimeError(f"called a synchronizing CUDA operation: {cause}")
+        self.host.learn(self.current_stream().clock)
+
+    def queue(self, step, read, written, before):
+        """Note an operation of the card. ``before`` has the contents of what it wrote to."""
+        graph = getattr(self.local, "graph", None)
+        if graph is None:
+            return self.current_stream().use(read, written)
+        graph.steps.append(step)
+        graph.read += read
+        graph.written += written
+        for tensor, contents in before:
+            graph.saved.setdefault(memory(tensor), (tensor, contents))
+        return None
+
+    def run_kernel(self, function, programs, *args, **constants):
+        given = tensors(args)
+        assert all(memory(tensor).place != "host" or not tensor.numel() for tensor in given)
+        with self.lock, unobserved():
+            before = [(tensor, raw(tensor).clone()) for tensor in given if tensor.numel() < _HUGE]
+
+            def step():
+                self.launch(function, programs, *args, **constants)
+
+            step()
+            changed = [(tensor, contents) for tensor, contents in before if not raw(tensor).equal(contents)]
+            self.queue(step, given, [tensor for tensor, _ in changed], changed)
+
+    def dispatch(self, func, types, args=(), kwargs=None):
+        kwargs, name, target = kwargs or {}, func.overloadpacket.__name__, getattr(self.local, "target", None)
+        given = tensors(args, kwargs)
+        named = {**dict(zip((a.name for a in func._schema.arguments), args)), **kwargs}
+        written = tensors([named.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write])
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        if not any(map(on_card, given)) and (target != "card" or given):
+            with self.lock:
+                self.host.use(given, written)
+            return func(*args, **kwargs)
+        with self.lock, unobserved():
+            waits = self._check(name, args, named, given)
+            before = [(t, raw(t).clone()) for t in written] if getattr(self.local, "graph", None) else []
+            result = func(*args, **kwargs)
+            new = [t for t in tensors(result) if all(memory(t) is not memory(old) for old in given)]
+            for tensor in new:
+                memory(tensor).place = "card"
+                if "empty" in name:
+                    raw(tensor).fill_(0x5A)
+
+            def step():
+                for old, fresh in zip(tensors(result), tensors(func(*args, **kwargs))):
+                    if any(old is tensor for tensor in new) and "empty" not in name:
+                        old.copy_(fresh)
+
+            self.queue(step, given, written + new, before)
+            if waits:
+                self.wait(func)
+            return result
+
+    def _check(self, name, args, named, given):
+        """Refuse an operation across devices, and say whether the host waits for this one."""
+        if name == "copy_":
+            places = {memory(tensor).place for tensor in args[:2]}
+            return "host" in places or ("pinned" in places and not named.get("non_blocking"))
+        indexes = tensors(args[1]) if name in _INDEXING else []
+        strangers = [t for t in given if not on_card(t) and t.ndim and all(t is not index for index in indexes)]
+        if strangers or (indexes and not on_card(args[0])):
+            raise RuntimeError(f"Expected all tensors to be on the same device in {name}")
+        unsized = name == "repeat_interleave" and named.get("output_size") is None
+        return name in _READS_BACK or unsized or any(t.dtype == torch.bool or not on_card(t) for t in indexes)
+
+
+class Disguise(TorchFunctionMode):
+    """Turns ``device="cuda"`` into the simulated card, and has its tensors answer as a card's do."""
+
+    def __init__(self, card):
+        super().__init__()
+        self.card = card
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        first = args[0] if args and isinstance(args[0], torch.Tensor) else None
+        if name == "__get__":
+            answer = {"device": CARD, "is_cuda": True, "is_cpu": False}.get(func.__self__.__name__)
+            return answer if answer is not None and on_card(first) else func(*args)
+        if first is not None and hasattr(self, f"_{name}"):
+            return getattr(self, f"_{name}")(*args, **kwargs)
+        device, pinned = kwargs.get("device"), kwargs.pop("pin_memory", False)
+        to_card = any(map(on_card, tensors(args))) if device is None else torch.device(device).type == "cuda"
+        if device is not None and to_card:
+            kwargs["device"] = "cpu"
+            if name in ("tensor", "as_tensor"):
+                return self._to(func(*args, **kwargs), CARD)
+        with self.card.setting("target", "card" if to_card else None):
+            result = func(*args, **kwargs)
+        if pinned:
+            memory(result).place = "pinned"
+        return result
+
+    def _to(self, tensor, *args, **kwargs):
+        copy = kwargs.pop("copy", False)
+        if args and isinstance(args[0], torch.Tensor):
+            args = (CARD if on_card(args[0]) else "cpu", args[0].dtype, *args[1:])
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        if device is None or (device.type == "cuda") == on_card(tensor):
+            return tensor.to(dtype=dtype or tensor.dtype, copy=copy)
+        with self.card.setting("target", "card" if device.type == "cuda" else None):
+            moved = torch.empty(tensor.shape, dtype=dtype or tensor.dtype)
+        return moved.copy_(tensor, non_blocking=non_blocking)
+
+    def _cpu(self, tensor):
+        return self._to(tensor, "cpu")
+
+    def _cuda(self, tensor):
+        return self._to(tensor, CARD)
+
+    def _tolist(self, tensor):
+        if on_card(tensor):
+            tensor = self._cpu(tensor)
+        self.card.host.use([tensor], [])
+        return tensor.tolist()
+
+    def _numpy(self, tensor):
+        if on_card(tensor):
+            raise TypeError("can't convert cuda:0 device type tensor to numpy")
+        return tensor.numpy()
+
+    def _is_pinned(self, tensor):
+        return memory(tensor).place == "pinned"
+
+    def _pin_memory(self, tensor):
+        pinned = tensor.clone()
+        memory(pinned).place = "pinned"
+        return pinned
+
+    def _record_stream(self, tensor, stream):
+        memory(tensor).kept_for.add(stream)
+
+
+class _Torch:
+    """Torch, with another ``cuda``."""
+
+    def __init__(self, cuda):
+        self.cuda = cuda
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
+@contextlib.contextmanager
+def simulated(monkeypatch, launch):
+    """Put a card under this thread and those that it starts. ``launch`` runs a kernel."""
+    card, run = Card(launch), threading.Thread.run
+
+    class Observer(TorchDispatchMode):  # a mode belongs to one thread
+        def __torch_dispatch__(self, *args, **kwargs):
+            return card.dispatch(*args, **kwargs)
+
+    def run_with_card(thread):
+        with Disguise(card), Observer():
+            run(thread)
+
+    monkeypatch.setattr(threading.Thread, "run", run_with_card)
+    monkeypatch.setattr(streams, "torch", _Torch(card))
+    monkeypatch.setattr(streams, "_streams", {})
+    monkeypatch.setattr(jit, "run", card.run_kernel)
+    with Disguise(card), Observer():
+        yield card

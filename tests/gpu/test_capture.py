@@ -1,0 +1,155 @@
+"""Captured steps against eager ones."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gbpipes as gb
+from tests.support import random_graph
+
+OPTIMIZERS = {
+    "adam": lambda parameters: torch.optim.Adam(parameters, lr=0.05),
+    "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=0.05, weight_decay=0.1),
+    "sgd": lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.9),
+}
+
+
+class Trainer:
+    def __init__(self, captured, optimizer="adam"):
+        self.model = torch.nn.Linear(3, 2).to("cuda")
+        with torch.no_grad():
+            self.model.weight.copy_(torch.arange(6.0).view(2, 3).cuda() / 9)
+            self.model.bias.zero_()
+        self.optimizer, self.python_calls = OPTIMIZERS[optimizer](self.model.parameters()), 0
+        self.step = gb.capture(self.plain_step, optimizers=[self.optimizer]) if captured else self.plain_step
+
+    def plain_step(self, x, scale=1.0):
+        self.python_calls += 1
+        self.optimizer.zero_grad()
+        loss = (self.model(x) - 1).square().mean() * scale
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+
+def inputs(*lengths):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.rand(length, 3, generator=generator).cuda() for length in lengths]
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(*([t.detach().cpu() for t in ts] for ts in (actual, expected)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_training_with_a_scheduler_matches(cuda, optimizer):
+    """Equal losses from the first step on show that the warm-up trains no extra step."""
+    results = []
+    for trainer in (Trainer(False, optimizer), Trainer(True, optimizer)):
+        scheduler, losses = torch.optim.lr_scheduler.StepLR(trainer.optimizer, 7, 0.1), []
+        for x in inputs(*[4] * 13):
+            losses.append(trainer.step(x))
+            scheduler.step()
+        results.append([*losses, *trainer.model.parameters(), trainer.model.weight.grad])
+    assert_close(*results)
+    assert trainer.python_calls <= 9 and trainer.optimizer.param_groups[0]["lr"] == pytest.approx(0.005)
+
+
+def test_a_graph_for_each_shape_and_plain_value(cuda):
+    eager, captured = Trainer(False), Trainer(True)
+    calls = list(zip(inputs(*[4, 6, 6] * 7), [1.0, 1.0, 2.0] * 7))
+    assert_close(*([trainer.step(x, scale=scale) for x, scale in calls] for trainer in (captured, eager)))
+    assert captured.python_calls == 1 + 3 * 4
+
+
+def test_replays_do_not_synchronise(cuda):
+    trainer, batches = Trainer(True), inputs(*[4] * 8)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer, 0.9)
+    for i, x in enumerate(batches):
+        cuda.set_sync_debug_mode("error" if i > 4 else "default")
+        trainer.step(x)
+        scheduler.step()
+    assert trainer.python_calls == 5
+
+
+def test_loading_an_optimizers_state_takes_effect(cuda):
+    results = []
+    for trainer in (Trainer(False), Trainer(True)):
+        for i, x in enumerate(inputs(*[4] * 12)):
+            trainer.step(x)
+            if i == 1:
+                state = copy.deepcopy(trainer.optimizer.state_dict())
+            if i == 6:
+                trainer.optimizer.load_state_dict(state)
+        results.append(list(trainer.model.parameters()))
+    assert_close(*results)
+
+
+def test_gradients_add_up_over_calls(cuda):
+    results = []
+    for captured in (False, True):
+        trainer = Trainer(False, "sgd")
+
+        def backward(x, model=trainer.model):
+            model(x).square().mean().backward()
+
+        backward = gb.capture(backward, optimizers=trainer.optimizer) if captured else backward
+        for i, x in enumerate(inputs(*[4] * 16)):
+            backward(x)
+            if i % 2:
+                trainer.optimizer.step()
+                trainer.optimizer.zero_grad()
+        results.append(list(trainer.model.parameters()))
+    assert_close(*results)
+
+
+def test_an_argument_that_the_step_changes(cuda):
+    step, totals = gb.capture(lambda total, x: total.add_(x)), [torch.zeros(2).cuda() for _ in range(2)]
+    for i in range(10):
+        step(totals[i % 2], torch.tensor(float(i)).cuda())
+    assert [total.tolist() for total in totals] == [[20, 20], [25, 25]]
+
+
+def test_what_a_replay_would_leave_out_is_refused(cuda):
+    trainer, (x,) = Trainer(False), inputs(4)
+    with pytest.raises(ValueError, match="optimizers="):
+        gb.capture(trainer.step)(x)
+    scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizer, 100)
+    with pytest.raises(ValueError, match="scheduler.step"):
+        gb.capture(lambda x: (trainer.step(x), scheduler.step()), optimizers=trainer.optimizer)(x)
+    with pytest.raises(TypeError, match="Adagrad"):
+        gb.capture(trainer.step, optimizers=torch.optim.Adagrad(trainer.model.parameters()))(x)
+    with pytest.raises(TypeError, match="Pass its tensors"):
+        gb.capture(lambda x, holder: x)(x, dataclasses.make_dataclass("Holder", ["x"])(x))
+
+
+def test_a_step_that_reads_back_is_explained(simulator):
+    """A real card is left in a state that could fail other tests."""
+    step, (x,) = gb.capture(lambda x: x * x.sum().item()), inputs(4)
+    with pytest.raises(RuntimeError, match="must not read values back"):
+        for _ in range(4):
+            step(x)
+
+
+def test_a_model_on_padded_batches(cuda):
+    store = gb.BasicFeatureStore({("node", None, "x"): inputs(60)[0]})
+    items = gb.ItemSet((torch.arange(26), torch.arange(26) % 2), names=("seeds", "labels"))
+    pipe = gb.ItemSampler(items, 4, seed=0).copy_to("cuda").sample_neighbor(random_graph(60, 300).to("cuda"), [3])
+    loader = gb.DataLoader(pipe.pad_to_fixed_size(gb.FixedSizes([24, 8], [16])).fetch_feature(store, ["x"]), 1)
+    eager, captured = Trainer(False), Trainer(False)
+
+    def step(batch, model, optimizer):
+        (x, own), (sources, targets), _ = batch.sampled_subgraphs[0].to_pyg(batch.node_features["x"])
+        loss = F.cross_entropy(model(own.index_add(0, targets, x.index_select(0, sources))), batch.labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    replayed = gb.capture(step, optimizers=captured.optimizer)
+    for batch in loader:
+        assert_close([replayed(batch, captured.model, captured.optimizer)], [step(batch, eager.model, eager.optimizer)])
+    assert_close(captured.model.parameters(), eager.model.parameters())

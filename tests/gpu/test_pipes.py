@@ -1,0 +1,304 @@
+"""Whole pipes on the card, against the same pipes on the CPU."""
+
+import dataclasses
+import functools
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import gbpipes as gb
+from gbpipes.batch.record import tensors_in
+from gbpipes.pipes import replay
+from gbpipes.shapes.sizes import FixedSizes
+from tests.gpu.support import assert_same_as_cpu, moved
+from tests.support import assert_same, random_graph, random_typed_graph
+
+pytestmark = pytest.mark.filterwarnings("error::gbpipes.GBWarning")  # a pipe that gives up on replaying warns
+
+NODES, EDGES = 60, 300
+REVERSES = {"u:b:i": "i:r:u"}
+
+
+def graph_of(typed=False):
+    if typed:
+        return random_typed_graph(30, 20, 60)
+    weights = torch.from_numpy(np.random.default_rng(1).integers(4, size=EDGES)).float()
+    return random_graph(NODES, EDGES, edge_attributes={"w": weights, "t": torch.arange(EDGES)})
+
+
+def store_of(typed=False):
+    nodes, edges = ("u", "u:b:i") if typed else (None, None)
+    tables = {("node", nodes, "x"): torch.arange(NODES * 3.0).view(-1, 3), ("edge", edges, "e"): torch.arange(EDGES)}
+    return gb.BasicFeatureStore(tables)
+
+
+def nodes(count=14, name="seeds"):
+    ids = torch.arange(count) * 7 % 11  # some repeat
+    return gb.ItemSet((ids, ids % 3, ids / 2), names=(name, "labels", "own"))
+
+
+def links(graph, count=14, name="seeds"):
+    return gb.ItemSet(torch.stack([graph.indices.long(), gb.expand_indptr(graph.csc_indptr).long()], 1)[:count], name)
+
+
+def build(items, stages, device, typed=False, place=None):
+    place = place or device
+    source = gb.ItemSampler(items, 4, shuffle=not typed, seed=3)
+    return stages(source.copy_to(device), graph_of(typed).to(place), store_of(typed).to(place))
+
+
+def pair(items, stages, typed=False, place=None):
+    """A pipe on the CPU and its twin on the card. Sizes are calibrated on the CPU, as the interpreter is slow."""
+    expected, actual = build(items, stages, "cpu", typed), build(items, stages, "cuda", typed, place)
+    if padder_of(expected) is not None:
+        padder_of(actual).sizes = padder_of(expected).sizes
+    return expected, actual
+
+
+def padder_of(pipe):
+    return next((part for part in pipe._upstream() if isinstance(part, gb.FixedSizePadder)), None)
+
+
+def assert_same_batches(actual, expected):
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected):
+        assert all(tensor.is_cuda for tensor in tensors_in(ours))
+        assert_same(moved(ours, "cpu"), moved(theirs, "cpu"))
+
+
+def graphs_of(pipe):
+    return [graph for part in pipe._upstream() if part in replay._memories for graph in replay._memories[part].graphs]
+
+
+UNPADDED = {
+    "fetch": (nodes(4), lambda p, g, s: p.sample_neighbor(g, [2, 3]).fetch_feature(s, ["x"], ["e"])),
+    "no_merging": (nodes(4), lambda p, g, s: p.sample_neighbor(g, [2, 2], deduplicate=False)),
+    "disjoint": (nodes(4), lambda p, g, s: p.sample_layer_neighbor(g, [2, 2], disjoint=True)),
+    "induced": (nodes(4), lambda p, g, s: p.sample_neighbor(g, [2], induced=True, direction="out")),
+    "banned": (links(graph_of(), 4), lambda p, g, s: p.sample_neighbor(g, [3], exclude_seed_edges=True)),
+    "strict": (
+        links(graph_of(), 4),
+        lambda p, g, s: p.sample_uniform_negative(g, 2, strict=True).sample_neighbor(g, [3]).exclude_seed_edges(),
+    ),
+    "borrowed": (
+        links(graph_of(), 4),
+        lambda p, g, s: p.sample_neighbor(g, [2]).sample_uniform_negative(g, 2).pad_to_fixed_size(),
+    ),
+    "temporal": (
+        gb.ItemSet((torch.arange(4), torch.arange(4) * 60 + 90), names=("seeds", "timestamp")),
+        lambda p, g, s: p.temporal_sample_neighbor(g, [2, 2], edge_timestamp_attr_name="t", window=150),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNPADDED)
+def test_stage_by_stage(cuda, case):
+    expected, actual = pair(*UNPADDED[case])
+    assert_same_batches(list(actual), list(expected))
+
+
+def test_a_graphs_own_methods(cuda):
+    graph, seeds = graph_of(typed=True), {"u": torch.tensor([3, 1]), "i": torch.tensor([2])}
+    assert_same_as_cpu(graph.to("cuda").in_subgraph(moved(seeds, "cuda")), graph.in_subgraph(seeds))
+
+
+def excluding(batch_pipe):
+    return batch_pipe.transform(functools.partial(gb.exclude_seed_edges, include_reverse_edges=True))
+
+
+PADDED = {
+    "fetch_first": (
+        nodes(),
+        lambda p, g, s: (
+            p.sample_neighbor(g, [2, 3]).fetch_feature(s, ["x"], ["e"]).pad_to_fixed_size(pad_values={"x": 0.5, "own": 9})
+        ),
+    ),
+    "labor": (nodes(), lambda p, g, s: p.sample_layer_neighbor(g, [2, 3]).pad_to_fixed_size().fetch_feature(s, ["x"])),
+    "weights": (nodes(8), lambda p, g, s: p.sample_neighbor(g, [2], prob_name="w").pad_to_fixed_size()),
+    "replace": (nodes(8, "seed_nodes"), lambda p, g, s: p.sample_neighbor(g, [-1, 0, 2], True).pad_to_fixed_size()),
+    "links": (
+        links(graph_of(), 10),
+        lambda p, g, s: (
+            excluding(p.sample_uniform_negative(g, 2).sample_neighbor(g, [4]).fetch_feature(s, ["x"], ["e"]))
+        ).pad_to_fixed_size(),
+    ),
+    "old_links": (
+        links(graph_of(), 10, "node_pairs"),
+        lambda p, g, s: p.sample_uniform_negative(g, 2).sample_neighbor(g, [2]).pad_to_fixed_size(),
+    ),
+    "typed": (
+        gb.HeteroItemSet({"i": gb.ItemSet(torch.arange(8), "seeds"), "u": gb.ItemSet(torch.arange(2), "seeds")}),
+        lambda p, g, s: p.sample_neighbor(g, [3]).pad_to_fixed_size().fetch_feature(s, {"u": ["x"]}, {"u:b:i": ["e"]}),
+    ),
+    "typed_links": (
+        gb.HeteroItemSet({"u:b:i": gb.ItemSet(torch.arange(16).view(8, 2), "seeds")}),
+        lambda p, g, s: (
+            p.sample_uniform_negative(g, 1).sample_neighbor(g, [[1, 3, 2]]).exclude_seed_edges(True, REVERSES)
+        ).pad_to_fixed_size(),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PADDED)
+def test_replayed(cuda, case):
+    """All batches are held until the end, so none may have been overwritten."""
+    expected, actual = pair(*PADDED[case], typed="typed" in case)
+    assert_same_batches(list(gb.DataLoader(actual, 1)), list(expected))
+    assert [graph.checked for graph in graphs_of(actual)] == [True]
+    assert padder_of(actual).stats == padder_of(expected).stats
+
+
+def small(pipe, graph, store, **options):
+    return pipe.sample_neighbor(graph, [3]).pad_to_fixed_size(**options).fetch_feature(store, ["x"])
+
+
+def test_pinned_graph_and_features(cuda):
+    expected, actual = pair(nodes(8), small, place="pinned")
+    assert_same_batches(list(actual), list(expected))
+    assert graphs_of(actual)
+
+
+def test_calibration_on_the_card(cuda, monkeypatch):
+    monkeypatch.setattr("gbpipes.pipes.item_sampler.CALIBRATION_BATCHES", 3)
+    assert padder_of(build(nodes(), small, "cuda")).sizes == padder_of(build(nodes(), small, "cpu")).sizes
+
+
+def test_no_synchronisation_in_steady_state(cuda):
+    """That includes the short last batch, and the start of a pass."""
+    expected, actual = pair(nodes(), small)
+    loader = gb.DataLoader(actual, 1)
+    batches = list(loader)
+    cuda.set_sync_debug_mode("error")
+    batches += loader
+    cuda.set_sync_debug_mode("default")
+    assert_same_batches(batches, [*expected, *expected])
+
+
+def test_the_host_never_waits_for_training(simulator):
+    batches = iter(gb.DataLoader(pair(nodes(32), small)[1], 1))
+    next(batches)
+    waited_for = simulator.host.clock[simulator.default]
+    from tests.gpu.simulator import memory
+
+    for batch in batches:
+        batch.node_features["x"].sum()
+        assert all(memory(tensor).kept_for == {simulator.default} for tensor in tensors_in(batch))
+    assert simulator.host.clock[simulator.default] == waited_for < simulator.default.clock[simulator.default]
+    assert simulator.replays == 7
+
+
+@pytest.mark.parametrize("sizes", [FixedSizes([13, 5], [20]), FixedSizes([30, 5], [11])], ids=["nodes", "edges"])
+@pytest.mark.parametrize("policy", ["grow", "trim", "skip", "error"])
+def test_overflow(cuda, policy, sizes):
+    items = gb.ItemSet(torch.arange(20), names="seeds")
+    expected, actual = pair(items, functools.partial(small, sizes=sizes, on_overflow=policy))
+    (ours, error), (theirs, expected_error) = until_error(gb.DataLoader(actual, 1)), until_error(expected)
+    assert_same_batches(ours, theirs)
+    assert error == expected_error and bool(error) == (policy == "error")
+    assert padder_of(actual).stats == padder_of(expected).stats
+    assert error or 0 < padder_of(actual).stats.overflows < 5
+
+
+def until_error(pipe):
+    batches = []
+    try:
+        for batch in pipe:
+            batches.append(batch)
+    except Exception as error:
+        return batches, repr(error)
+    return batches, None
+
+
+@pytest.mark.parametrize("bad", [-1, NODES, 2**32 + 1])
+def test_a_bad_seed_is_a_python_error_in_its_turn(cuda, bad):
+    batches = [gb.MiniBatch(seeds=torch.tensor([1, seed])) for seed in (2, 3, bad, 4)]
+    pipes = [
+        small(gb.pipe(batches, seed=0).copy_to(d), graph_of().to(d), store_of().to(d), sizes=FixedSizes([16, 3], [8]))
+        for d in ("cpu", "cuda")
+    ]
+    (theirs, expected_error), (ours, error) = until_error(pipes[0]), until_error(gb.DataLoader(pipes[1], 1))
+    assert_same_batches(ours, theirs)
+    assert len(ours) == 2 and error == expected_error and str(bad) in error
+
+
+def test_a_feature_table_that_is_too_short(cuda):
+    _, actual = pair(nodes(8), small)
+    list(actual)
+    actual.feature_store.update("node", None, "x", torch.ones(3, 3).cuda())
+    with pytest.raises(IndexError, match="Feature row"):
+        list(actual)
+
+
+def test_changes_between_passes_take_effect(cuda):
+    pipes, batches = pair(nodes(8), small), ([], [])
+    for pipe, seen, device in zip(pipes, batches, ("cpu", "cuda")):
+        loader, padder = gb.DataLoader(pipe, 1), padder_of(pipe)
+        seen += loader
+        pipe.feature_store.update("node", None, "x", torch.ones(NODES, 3).to(device), torch.arange(NODES))
+        seen += loader
+        padder.sizes = dataclasses.replace(padder.sizes, edges=[40])
+        seen += loader
+        padder.datapipe.graph.indices = padder.datapipe.graph.indices.flip(0)
+        seen += loader
+    assert_same_batches(batches[1], batches[0])
+
+
+def test_users_stages_and_resuming(cuda):
+    def with_draws(batch):
+        batch.drawn = torch.rand(2, generator=gb.batch_generator()).to(batch.seeds.device)
+        return batch
+
+    def stages(pipe, graph, store):
+        return small(pipe, graph, store, sizes=FixedSizes([24, 8], [16])).transform(with_draws)
+
+    expected, actual = pair(nodes(), stages)
+    loader, resumed = gb.DataLoader(actual, 1), gb.DataLoader(pair(nodes(), stages)[1], 1)
+    first = list(itertools.islice(loader, 1))
+    resumed.load_state_dict(loader.state_dict())
+    assert padder_of(actual).stats.batches == 1
+    assert_same_batches([*first, *resumed], list(expected))
+
+
+def test_a_replay_that_differs_is_noticed_and_not_delivered(cuda, monkeypatch):
+    expected, actual = pair(nodes(), small)
+    run = replay._Graph.run
+    monkeypatch.setattr(replay._Graph, "run", lambda *args: run(*args)._with(seeds=torch.zeros(8).cuda()))
+    with pytest.warns(gb.GBWarning, match="stage by stage"):
+        assert_same_batches(list(gb.DataLoader(actual, 1)), list(expected))
+
+
+def test_a_fanout_with_no_kernel_is_refused_when_the_pipe_is_built(cuda):
+    with pytest.raises(ValueError, match="at most 4,096"):
+        build(nodes(), lambda p, g, s: p.sample_neighbor(g, [5000]), "cuda")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_from_the_cpu_are_copied_without_stalling_training(cuda, workers):
+    def make():
+        return small(gb.ItemSampler(nodes(), 4, seed=0), graph_of(), store_of())
+
+    loader = gb.DataLoader(make().copy_to("cuda"), workers)
+    cuda.set_sync_debug_mode("error")
+    batches = [(batch, batch.node_features["x"] + 1) for batch in loader]
+    cuda.set_sync_debug_mode("default")
+    assert_same_as_cpu(batches, [(batch, batch.node_features["x"] + 1) for batch in make()])
+
+
+def test_copies_are_kept_for_the_consumers_stream(simulator):
+    from tests.gpu.simulator import memory
+
+    (batch,) = gb.ItemSampler(nodes(4), 4).copy_to("cuda")
+    assert all(memory(tensor).kept_for == {simulator.default} for tensor in tensors_in(batch))
+    assert simulator.default not in simulator.host.clock
+
+
+def test_the_simulated_card_notices_a_missing_wait(simulator):
+    stream = simulator.Stream()
+    with simulator.stream(stream):
+        ones = torch.ones(3, device="cuda")
+    with pytest.raises(AssertionError, match="no wait"):
+        ones.sum()
+    simulator.current_stream().wait_stream(stream)
+    assert ones.sum().item() == 3

@@ -1,0 +1,34 @@
+"""Runs the other tests here on the simulated card, and compiles what they launched."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+
+pytestmark = pytest.mark.triton
+
+
+def python(*arguments, **environment):
+    pytest.importorskip("triton")
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("options", [[], pytest.param(["--all"], marks=pytest.mark.slow)], ids=["each", "all"])
+def test_kernels_match_the_cpu_in_the_interpreter_and_compile_for_sm_90(tmp_path, options):
+    launches = str(tmp_path / "launches.jsonl")
+    tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE), "--ignore", __file__
+    assert "skipped" not in python(*tests, TRITON_INTERPRET="1", GBPIPES_LAUNCHES=launches)
+    script = str(HERE / "compile_kernels.py")
+    printed = python(script, launches, *options, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path / "cache"))
+    sources = "".join(path.read_text() for path in (ROOT / "gbpipes" / "kernels" / "cuda").glob("*.py"))
+    assert set(json.loads(printed.splitlines()[-1])) == set(re.findall(r"@kernel\ndef (\w+)", sources))
