@@ -11,7 +11,9 @@ import pytest
 import torch
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
-SIMULATED, REAL = (pytest.param(n, marks=getattr(pytest.mark, m)) for n, m in [("simulated", "triton"), ("real", "cuda")])
+SIMULATED, REAL = (
+    pytest.param(n, marks=getattr(pytest.mark, m)) for n, m in [("simulated", "triton"), ("real", "cuda")]
+)
 
 
 @pytest.fixture(scope="session")
@@ -31,16 +33,27 @@ def cuda(request, monkeypatch, launches):
         yield torch.cuda
         torch.cuda.set_sync_debug_mode("default")
         return
+    from triton.runtime import interpreter
+
     from gbpipes.kernels.cuda import jit
     from tests.gpu.simulator import simulated
 
-    run = jit.run
+    run, patch_language, patched = jit.run, interpreter._patch_lang, set()
+
+    def patch_once(function):  # the interpreter would do it for every call of a helper, which is most of its time
+        if (is_tritons := function.__module__.startswith("triton")) not in patched:
+            patched.add(is_tritons)
+            return patch_language(function)
+        return None
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
 
     def launch(function, programs, size, *args, **constants):
         kinds = [str(a.dtype) if isinstance(a, torch.Tensor) else None if a is None else 1 for a in (size, *args)]
         launches.add(json.dumps([function.fn.__module__, function.fn.__name__, kinds, constants]))
         if constants["BLOCK"] == 1 and size > 4:  # the interpreter takes milliseconds for each program
             programs, constants = -(-size // 64), {**constants, "BLOCK": 64}
+        patched.clear()
         run(function, programs, size, *args, **constants)
 
     with simulated(monkeypatch, launch) as card:

@@ -292,9 +292,6 @@ class Disguise(TorchFunctionMode):
         memory(pinned).place = "pinned"
         return pinned
 
-    def _record_stream(self, tensor, stream):
-        memory(tensor).kept_for.add(stream)
-
 
 class _Torch:
     """Torch, with another ``cuda``."""
@@ -320,6 +317,7 @@ def simulated(monkeypatch, launch):
             run(thread)
 
     monkeypatch.setattr(threading.Thread, "run", run_with_card)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: memory(tensor).kept_for.add(stream))
     monkeypatch.setattr(streams, "torch", _Torch(card))
     monkeypatch.setattr(streams, "_streams", {})
     monkeypatch.setattr(jit, "run", card.run_kernel)

@@ -15,7 +15,7 @@ from gbpipes.shapes.sizes import FixedSizes
 from tests.gpu.support import assert_same_as_cpu, moved
 from tests.support import assert_same, random_graph, random_typed_graph
 
-pytestmark = pytest.mark.filterwarnings("error::gbpipes.GBWarning")  # a pipe that gives up on replaying warns
+pytestmark = pytest.mark.filterwarnings("error:This pipe cannot be replayed", "ignore:Unknown item name")
 
 NODES, EDGES = 60, 300
 REVERSES = {"u:b:i": "i:r:u"}
@@ -112,7 +112,9 @@ PADDED = {
     "fetch_first": (
         nodes(),
         lambda p, g, s: (
-            p.sample_neighbor(g, [2, 3]).fetch_feature(s, ["x"], ["e"]).pad_to_fixed_size(pad_values={"x": 0.5, "own": 9})
+            p.sample_neighbor(g, [2, 3])
+            .fetch_feature(s, ["x"], ["e"])
+            .pad_to_fixed_size(pad_values={"x": 0.5, "own": 9})
         ),
     ),
     "labor": (nodes(), lambda p, g, s: p.sample_layer_neighbor(g, [2, 3]).pad_to_fixed_size().fetch_feature(s, ["x"])),

@@ -16,8 +16,11 @@ import triton.language as tl
 from gbpipes._errors import BadValueError, describe
 from gbpipes.kernels import streams
 
-Pointer: TypeAlias = Any
-Tile: TypeAlias = Any
+# The compiler evaluates annotations, and accepts only Triton's own objects in them.
+Pointer: TypeAlias = tl.tensor
+"""A tensor's address. Where a kernel tests for it, it may be ``None``."""
+Tile: TypeAlias = tl.tensor
+"""A number or a block of them, or several such as a result."""
 
 BLOCK = 512
 """Entries for each program of a kernel that treats them one by one."""
