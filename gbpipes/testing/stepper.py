@@ -48,7 +48,7 @@ class TrainingStepper:
     ...         output = super().forward(x)
     ...         return output, output.mean()  # wrong: counts the padding rows
     >>> x = torch.full((3, 2), 9.0)
-    >>> TrainingStepper(Model(2, 1), compile=False).run(5, x, torch.cat([x, torch.zeros(3, 2)]))
+    >>> TrainingStepper(Model(2, 1), compile=False).run(5, x, torch.cat([x, torch.zeros(3, 2)]))  # doctest: +ELLIPSIS
     Traceback (most recent call last):
     AssertionError: Step 1: the loss differs between the candidate and the reference...
     """
