@@ -117,16 +117,15 @@ def _kind(data: Any, store: Any, key: Key, value: Any, nodes: dict[TypeName, int
     )
 
 
-def to_pyg_batch(
-    batch: GraphBatch, base: type | None = None, omit: Collection[str] = (), follow: Collection[str] = ()
-) -> Any:
-    """See `GraphBatch.to_pyg`. The result is also a ``base``, lacks the attributes in ``omit``, and has
+def to_pyg_batch(batch: GraphBatch, model: Any = None, omit: Collection[str] = (), follow: Collection[str] = ()) -> Any:
+    """See `GraphBatch.to_pyg`. The result is like the graph ``model``, lacks the attributes in ``omit``, and has
     PyG's ``follow_batch`` vectors for those in ``follow``.
     """
     if batch.graph_ids.ndim > 1:
         raise BadValueError("A PyG Batch is one graph, but this is a stack of packs. Convert each of batch.unstack().")
     is_typed = isinstance(batch.ptr, dict)
-    result = copy.copy(_empty_batch(base or (pyg_data().HeteroData if is_typed else pyg_data().Data)))
+    plain = pyg_data().HeteroData if is_typed else pyg_data().Data
+    result = copy.copy(_empty_batch(plain if model is None else type(model)))
     node_ptrs, edges = by_type(batch.ptr), by_type(batch.edge_index)
     bounds: dict[Axis, torch.Tensor | None] = {(NODE, name): ptr for name, ptr in node_ptrs.items()}
     bounds.update({(EDGE, name): _edge_ptr(name, ends, node_ptrs) for name, ends in edges.items()})
@@ -146,14 +145,11 @@ def to_pyg_batch(
                     put(owner, f"{name}_batch", torch.repeat_interleave(ptr.diff()))
                     put(owner, f"{name}_ptr", ptr.clone())
 
-    counted_by: set[TypeName] = set()
     for field, tensor in batch._tensors():
         ptr = bounds[field.axis]
         if field.is_block:
             tensor, ptr = tensor.flatten(0, 1), steps * tensor.shape[1]
         put(field.owner, field.name, tensor, ptr, node_ptrs[None][:-1] if field.is_index else zeros)
-        if field.name in ("x", "pos") and field.level == NODE and field.name not in omit:
-            counted_by.add(field.owner)
     for name, ends in edges.items():
         firsts = [node_ptrs[end][:-1] for end in ends_of(name)]
         put(name, "edge_index", ends, bounds[EDGE, name], torch.stack(firsts, 1)[..., None] if is_typed else firsts[0])
@@ -166,13 +162,20 @@ def to_pyg_batch(
     for owner, numbers in by_type(batch.batch).items():
         put(owner, "batch", numbers)
         put(owner, "ptr", node_ptrs[owner])
-        if owner not in counted_by and "num_nodes" not in omit:
+        if "num_nodes" not in omit and _states_its_nodes(batch, model, owner):
             put(owner, "num_nodes", len(numbers))
             (result.stores[0] if owner is None else result[owner])._num_nodes = node_ptrs[owner].diff().tolist()
     result._num_graphs = batch.num_graphs
     if all(ptr is not None for ptr in bounds.values()):  # what to_data_list needs
         result._slice_dict, result._inc_dict = slices, shifts
     return result
+
+
+def _states_its_nodes(batch: GraphBatch, model: Any, owner: TypeName) -> bool:
+    """Whether the graphs have ``num_nodes``: if the model does, or else if PyG could not count them."""
+    if model is None:
+        return not any(field[:3] in (("x", owner, NODE), ("pos", owner, NODE)) for field in batch._layout)
+    return any(store._key == owner and "num_nodes" in store for store in model.node_stores)
 
 
 @functools.cache

@@ -29,10 +29,10 @@ _MASKS = ("nodes_mask", "edges_mask", "graphs_mask")
 
 
 class Chosen(NamedTuple):
-    """Graphs that are in columns already, and the class that they had."""
+    """Graphs that are in columns already, and one as it was, if they came from PyG."""
 
     graphs: Selection
-    base: type | None
+    model: Any
 
 
 def make_exclude_keys(include_keys: Iterable[str], data: Any) -> tuple[str, ...]:
@@ -58,7 +58,7 @@ class Collater:
                 graphs = self._in_columns(graphs)
             except UnbatchableError:  # such attributes cannot be padded, but PyG can join them
                 return pyg_data().Batch.from_data_list(graphs, [*self.follow_batch], [*self.exclude_keys])
-        return self._to_pyg(graphs.graphs.collate(), graphs.base)
+        return self._to_pyg(graphs.graphs.collate(), graphs.model)
 
     def _in_columns(self, graphs: Any, levels: dict[Any, str] | None = None) -> Chosen:
         """``levels`` learns those that are settled. Without it any will do, as they differ only in padding."""
@@ -68,10 +68,10 @@ class Collater:
         found = survey(raw, levels or {}, any_level=levels is None)
         if levels is not None:
             levels.update(found.levels)
-        return Chosen(select_all(gather(raw, found)), type(graphs[0]))
+        return Chosen(select_all(gather(raw, found)), graphs[0])
 
-    def _to_pyg(self, batch: GraphBatch, base: type | None, omit: Sequence[str] = ()) -> Any:
-        return to_pyg_batch(batch, base, {"graph_ids", *self.exclude_keys, *omit}, self.follow_batch)
+    def _to_pyg(self, batch: GraphBatch, model: Any, omit: Sequence[str] = ()) -> Any:
+        return to_pyg_batch(batch, model, {"graph_ids", *self.exclude_keys, *omit}, self.follow_batch)
 
 
 class FixedSizeCollater(Collater):
@@ -126,7 +126,7 @@ class FixedSizeCollater(Collater):
         return self._padding
 
     def _padded(self, graphs: Any) -> tuple[Any, Tally]:
-        chosen, base = graphs if isinstance(graphs, Chosen) else self._in_columns(graphs, self._levels)
+        chosen, model = graphs if isinstance(graphs, Chosen) else self._in_columns(graphs, self._levels)
         padding, tally = self._padding or self._settle_on_first(chosen.columns), Tally()
         padding.check_axes(chosen.columns)
         if not self._fits(chosen):
@@ -136,7 +136,7 @@ class FixedSizeCollater(Collater):
             count_trimmed(whole, trimmed, tally)
         count_batch(chosen.totals, padding, tally)
         batch = chosen.collate(padding)
-        return self._to_pyg(batch, base, () if self.add_masks_to_batch else _MASKS), tally
+        return self._to_pyg(batch, model, () if self.add_masks_to_batch else _MASKS), tally
 
     def _fits(self, graphs: Selection) -> bool:
         padding = self._padding

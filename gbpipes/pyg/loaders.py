@@ -31,7 +31,7 @@ class _Graphs:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._set = dataset if isinstance(dataset, GraphSet) else None
-        self._base: type | None = None
+        self._model: Any = None
 
     def _read(self, exclude: Sequence[str], levels: dict[Any, str] | None) -> tuple[Sequence[Axis], Array]:
         """Look at every graph, keep them if they are constant, and return their sizes. ``levels`` learns theirs."""
@@ -46,7 +46,7 @@ class _Graphs:
             check_known("levels", levels, found.fields)
             levels.update(found.levels)
         if self._is_constant:
-            self._set, self._base = GraphSet(gather(raw, found)), type(self._dataset[0])
+            self._set, self._model = GraphSet(gather(raw, found)), self._dataset[0]
         return [*found.counts], np.stack([*found.counts.values()], 1)
 
     @property
@@ -76,7 +76,7 @@ class _Graphs:
             return _Step(map(self.__getitems__, indices))
         if self._set is None:
             return [self._dataset[index] for index in indices]
-        return Chosen(self._set._select(self._set._positions(np.asarray(indices))), self._base)
+        return Chosen(self._set._select(self._set._positions(np.asarray(indices))), self._model)
 
 
 class _Step(list[Any]):

@@ -145,8 +145,8 @@ class FixedSizeOptions:
 
         Args:
             dataset: A `GraphSet` or a PyG dataset.
-            graphs_per_pack: About how many graphs a pack should hold on average. By default, packs hold the
-                largest graph once or twice.
+            graphs_per_pack: About how many graphs a pack should hold on average. By default, packs are up to four
+                times the size of the largest graph.
         """
         from gbpipes.shapes.sizing import least_wasteful, measure
 

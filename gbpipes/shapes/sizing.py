@@ -80,7 +80,7 @@ def least_wasteful(axes: Sequence[Axis], sizes: Array, graphs_per_pack: float | 
     mean, largest = sizes.mean(0), sizes.max(0)
     least = float((largest / np.maximum(mean, 1e-9)).max())  # the usual graphs that the largest is worth
     if graphs_per_pack is None:
-        scales = least * np.linspace(0.9, 2, 23)
+        scales = least * np.linspace(0.9, 4, 32)
     else:
         scales = min(graphs_per_pack, len(sizes)) * np.linspace(0.9, 1.1, 9)
     sample = permutation(0, len(sizes)).numpy()[: max(_TRIAL_GRAPHS, int(_TRIAL_PACKS * scales[-1]))]
