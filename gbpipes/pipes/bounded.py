@@ -166,7 +166,7 @@ class BoundedStages:
 
 
 def _is_bounded(sampler: Any) -> bool:
-    if type(sampler) not in (NeighborSampler, LayerNeighborSampler) or not sampler.fanouts:
+    if type(sampler) not in (NeighborSampler, LayerNeighborSampler) or not sampler.fanouts or sampler.direction != "in":
         return False
     if sampler._labor and (sampler.replace or sampler.batch_dependency != 1):
         return False

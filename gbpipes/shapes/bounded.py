@@ -14,8 +14,7 @@ from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.subgraph import CSCFormatBase
 from gbpipes.kernels import gpu_kernels
 from gbpipes.shapes.fields import SEED_FIELDS, Field, Path, fields_of, length_of, measure, replaced
-from gbpipes.shapes.pad import ABSENT, overflows, slots_of
-from gbpipes.shapes.rows import label_padding, pad_value
+from gbpipes.shapes.pad import ABSENT, _Padder, overflows, slots_of
 from gbpipes.shapes.sizes import FixedSizes, split_axis
 
 Place = tuple[str, TypeName]
@@ -47,7 +46,7 @@ def pad_bounded(batch: MiniBatch, sizes: FixedSizes, pad_values: Mapping[Any, fl
     for field in fields_of(batch, room, sizes.extras):
         if field.path not in padder.changes and not padder.pad_seed_field(field, room["seeds"]):
             return None
-    padder.mask_seeds(room["seeds"])
+    padder.mask_first_seeds(room["seeds"])
     paths = sorted(padder.real, key=str)
     lengths = [padder.real[path] for path in paths]
     padder.changes["_padded_fields",] = tuple(paths)
@@ -58,14 +57,16 @@ def pad_bounded(batch: MiniBatch, sizes: FixedSizes, pad_values: Mapping[Any, fl
     return Padded(replaced(batch, padder.changes), padder.counts, limits)
 
 
-class _BoundedPadder:
-    """Collects the changes that pad one batch."""
+class _BoundedPadder(_Padder):
+    """Takes its pad values and blanks from the base class, and wherever that has a count, has a tensor."""
+
+    real: dict[Any, Any]
+    first_node: dict[TypeName, Any]
 
     def __init__(self, batch: MiniBatch, slots: Any, sizes: FixedSizes, pad_values: Mapping[Any, float]) -> None:
         self.batch, self.slots, self.sizes, self.pad_values = batch, slots, sizes, pad_values
         self.layers, self.kernels = batch.sampled_subgraphs, gpu_kernels().padding
-        self.changes: dict[Path, Any] = {}
-        self.real: dict[tuple[Path, TypeName], int | torch.Tensor] = {}
+        self.changes, self.real = {}, {}
         self.counts: dict[Place, torch.Tensor] = {}
         self._numbers: dict[int, torch.Tensor] = {}
         nodes = by_type(batch.input_nodes)
@@ -132,8 +133,8 @@ class _BoundedPadder:
         (axis, multiple), padded = split_axis(field.axis), {}
         if axis != "seeds" or field.is_feature or not field.values.keys() <= self.slots[axis].keys():
             return False
-        for key, slots in self.slots[axis].items():
-            present = key in field.values
+        for key in self._types_of(field, axis):
+            present, slots = key in field.values, self.slots[axis][key]
             value = field.values[key] if present else self._blank(field, key)
             self.real[field.path, key] = ABSENT if not present else 0 if value is None else length_of(value)
             if present and value is not None and length_of(value) != seeds.get(key, 0) * multiple:
@@ -142,22 +143,12 @@ class _BoundedPadder:
         self.changes[field.path] = field.spelled(padded)
         return True
 
-    def _blank(self, field: Field, key: TypeName) -> Any:
-        like = next(iter(field.values.values()))
-        recorded = self.sizes.blanks.get(field.name, {}).get(str(key))
-        blanks = [
-            part.new_empty((0, *recorded[1:]), dtype=getattr(torch, recorded[0])) if recorded else part[:0]
-            for part in (like if isinstance(like, (tuple, list)) else [] if like is None else [like])
-        ]
-        return tuple(blanks) if isinstance(like, (tuple, list)) else next(iter(blanks), None)
-
     def _pad(self, field: Field, key: TypeName, value: Any, rows: int) -> Any:
-        name = field.path[0]
+        name = field.name
         if name == "indexes":
             return _extended(value, rows, len(value))
         if name not in SEED_FIELDS or name == "labels":
-            default = label_padding(value.dtype) if name == "labels" else 0
-            return _extended(value, rows, pad_value(self.pad_values, field.name, value.dtype, default))
+            return _extended(value, rows, self.fill_of(field, key, value.dtype))
         fills = self.first_node
         if name.startswith("compacted"):
             fills = {end: self.counts[f"nodes:{len(self.layers)}", end] for end in fills}
@@ -168,7 +159,7 @@ class _BoundedPadder:
         ends = [key] if value.ndim == 1 else column_types(key, value.shape[1])
         return _extended(value, rows, torch.cat([fills[end].long() for end in ends]))
 
-    def mask_seeds(self, seeds: Mapping[TypeName, int]) -> None:
+    def mask_first_seeds(self, seeds: Mapping[TypeName, int]) -> None:
         links = links_of(replaced(self.batch, self.changes))
         masks = {}
         for key, slots in self.slots["seeds"].items():

@@ -139,17 +139,18 @@ def test_a_model_on_padded_batches(cuda):
     items = gb.ItemSet((torch.arange(26), torch.arange(26) % 2), names=("seeds", "labels"))
     pipe = gb.ItemSampler(items, 4, seed=0).copy_to("cuda").sample_neighbor(random_graph(60, 300).to("cuda"), [3])
     loader = gb.DataLoader(pipe.pad_to_fixed_size(gb.FixedSizes([24, 8], [16])).fetch_feature(store, ["x"]), 1)
-    eager, captured = Trainer(False), Trainer(False)
+    model = pytest.importorskip("torch_geometric.nn").SAGEConv(3, 2)
+    models = [copy.deepcopy(model).to("cuda") for _ in range(2)]
+    eager, captured = ((model, OPTIMIZERS["adam"](model.parameters())) for model in models)
 
     def step(batch, model, optimizer):
-        (x, own), (sources, targets), _ = batch.sampled_subgraphs[0].to_pyg(batch.node_features["x"])
-        loss = F.cross_entropy(model(own.index_add(0, targets, x.index_select(0, sources))), batch.labels)
+        loss = F.cross_entropy(model(*batch.sampled_subgraphs[0].to_pyg(batch.node_features["x"])), batch.labels)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         return loss
 
-    replayed = gb.capture(step, optimizers=captured.optimizer)
+    replayed = gb.capture(step, optimizers=captured[1])
     for batch in loader:
-        assert_close([replayed(batch, captured.model, captured.optimizer)], [step(batch, eager.model, eager.optimizer)])
-    assert_close(captured.model.parameters(), eager.model.parameters())
+        assert_close([replayed(batch, *captured)], [step(batch, *eager)])
+    assert_close(*(model.parameters() for model in models))

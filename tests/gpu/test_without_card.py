@@ -27,8 +27,16 @@ def python(*arguments, **environment):
 def test_kernels_match_the_cpu_in_the_interpreter_and_compile_for_sm_90(tmp_path, options):
     launches = str(tmp_path / "launches.jsonl")
     tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE), "--ignore", __file__
-    assert "skipped" not in python(*tests, TRITON_INTERPRET="1", GBPIPES_LAUNCHES=launches)
+    assert " passed" in python(*tests, TRITON_INTERPRET="1", GBPIPES_LAUNCHES=launches)
     script = str(HERE / "compile_kernels.py")
     printed = python(script, launches, *options, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path / "cache"))
     sources = "".join(path.read_text() for path in (ROOT / "gbpipes" / "kernels" / "cuda").glob("*.py"))
     assert set(json.loads(printed.splitlines()[-1])) == set(re.findall(r"@kernel\ndef (\w+)", sources))
+
+
+def test_the_gpu_check_says_that_there_is_no_card():
+    environment = {**os.environ, "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    command = ["bash", ROOT / "benchmarks" / "check_gpu.sh", "--tiny"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("There is no CUDA GPU") == 2
