@@ -178,7 +178,9 @@ class GraphSet:
         return sizes if self._chosen is None else sizes[self._chosen]
 
     def _counts(self, level: str) -> Any:
-        counts = {name: torch.tensor(c) for (kind, name), c in zip(self._axes, self._sizes().T) if kind == level}
+        counts = {
+            name: torch.from_numpy(c.copy()) for (kind, name), c in zip(self._axes, self._sizes().T) if kind == level
+        }
         return spelled(counts or {None: torch.zeros(len(self), dtype=torch.int64)})
 
     def _positions(self, index: Any) -> Array:

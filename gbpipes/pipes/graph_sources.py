@@ -58,7 +58,7 @@ def graphs_in(batch: Any) -> tuple[Selection, torch.device]:
     if not isinstance(batch, GraphBatch):
         raise BadTypeError(
             f"Packing needs GraphBatches, or MiniBatches sampled with disjoint=True, but got {describe(batch)}. "
-            "Start with ItemSampler(graph_set, batch_size)."
+            "Start with ItemSampler(graph_set, batch_size), and make the set with GraphSet.from_pyg or the like."
         )
     return select_all(columns_of(batch)), batch.graph_ids.device
 

@@ -124,7 +124,7 @@ class GraphPacker(Pipe):
         self._derive_edge_limit()
         position, cursor, used = run.cursor or (0, None, 0)
         flow = without_copying(self.datapipe)._flow(dataclasses.replace(run, cursor=cursor))
-        source: Any = [part for part in self.datapipe._upstream() if part._is_source][-1]
+        source: Any = next(part for part in self.datapipe._upstream() if part._is_source)
         epoch = -1 if run.calibrating else source._epochs.upcoming - 1
         blank = Ticket(source.seed, epoch, 0, None, source.rank, source.world_size, calibrating=run.calibrating)
         return self._steps(flow, _Reader(cursor, used), blank, position)
@@ -152,9 +152,10 @@ class GraphPacker(Pipe):
                     if not (bool(step) if blank.calibrating else self._anyone_has(bool(step))):
                         break
                     step += [self._empty_pack(reader) for _ in range(count - len(step))]
-                    ticket = dataclasses.replace(blank, position=position, on_delivery=[])
+                    last = reader.ticket or blank
+                    ticket = Ticket(last.seed, last.epoch, position, None, last.rank, last.world_size)
                     ticket.cursor = [position + 1, reader.cursor, reader.used]
-                    ticket.draws = {} if reader.ticket is None else dict(reader.ticket.draws)
+                    ticket.calibrating, ticket.draws = blank.calibrating, dict(last.draws)
                     if not blank.calibrating:
                         ticket.on_delivery.append(functools.partial(self.stats._add, **reader.tally))
                     reader.tally = Tally()

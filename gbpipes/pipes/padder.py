@@ -25,6 +25,7 @@ from gbpipes.shapes.fields import measure
 from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, saved_limits, with_saved_limits
 from gbpipes.shapes.overflow import Tally, policy_of
 from gbpipes.shapes.pad import check_sizes_fit_memory, grow_to_fit, id_bytes, overflows, pad
+from gbpipes.shapes.rows import PadValues
 from gbpipes.shapes.sizes import Axes, FixedSizes
 from gbpipes.shapes.stats import PaddingStats
 from gbpipes.shapes.trim import emptied, trim
@@ -65,11 +66,7 @@ class FixedSizePadder(Stage):
         super().__init__(datapipe)
         self._policy = policy_of(on_overflow, POLICIES)
         self.on_overflow = self._policy.name
-        if pad_values is not None and not (
-            isinstance(pad_values, Mapping) and all(isinstance(value, (int, float)) for value in pad_values.values())
-        ):
-            raise BadTypeError(f"pad_values must be a dict of numbers by feature name, but is {describe(pad_values)}.")
-        self.pad_values = dict(pad_values or {})
+        self.pad_values = PadValues(pad_values)
         self.stats = PaddingStats()
         self._sizes: Any = None
         self._graphs: GraphPadder | None = None
@@ -198,6 +195,8 @@ class FixedSizePadder(Stage):
         ticket.pad_values = self.pad_values
         if not ticket.calibrating:
             ticket.on_delivery.append(functools.partial(self.stats._add, **counts))
+            if self.pad_values.unused and batch is not DROP:
+                ticket.on_delivery.append(self.pad_values.warn_of_unused)
         return batch
 
     def _trimmed(self, batch: MiniBatch, used: Axes, excess: list[Any], ticket: Ticket, counts: Any) -> MiniBatch:
