@@ -87,11 +87,15 @@ def measure(batch: MiniBatch) -> Axes:
     return used
 
 
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim > 0 and value.layout == torch.strided
+
+
 def _checked(name: str, value: Any) -> Any:
     """A field's value for one type, if it has rows that can be padded."""
     is_pair = name.endswith(("node_pairs", "seeds")) and isinstance(value, (tuple, list)) and len(value) == 2
     for part in value if is_pair else [value]:
-        if not (isinstance(part, torch.Tensor) and part.ndim and part.layout == torch.strided):
+        if not _has_rows(part):
             raise BadTypeError(
                 f"Only dense tensors with rows can be padded, but {name} is {describe(part)}. Convert it, or set it "
                 "after pad_to_fixed_size."
@@ -146,7 +150,7 @@ def own_fields_of(batch: MiniBatch) -> list[Field]:
     fields += features_of(batch)
     for field in fields:
         for value in field.values.values():
-            if value is not None:
+            if value is not None and not _has_rows(value):
                 _checked(field.name, value)
     return fields
 
@@ -208,17 +212,20 @@ def multiple_of_seeds(extra: Field, used: Axes) -> list[str]:
 
 def replaced(root: Any, changes: Mapping[Path, Any]) -> Any:
     """A copy of nested records, dicts and lists, with the values at these paths replaced or, by `REMOVE`, gone."""
-    if () in changes:
-        return changes[()]
+    is_sequence = isinstance(root, (list, tuple))
+    held = dict(enumerate(root) if is_sequence else vars(root) if isinstance(root, Record) else root)
     below: dict[Any, dict[Path, Any]] = {}
     for path, value in changes.items():
-        below.setdefault(path[0], {})[path[1:]] = value
-    if isinstance(root, (list, tuple)):
-        items = [replaced(item, below[i]) if i in below else item for i, item in enumerate(root)]
-        return type(root)(*items) if hasattr(root, "_fields") else type(root)(items)
-    held = dict(vars(root) if isinstance(root, Record) else root)
-    held.update({step: replaced(held.get(step), inner) for step, inner in below.items()})
-    held = {step: value for step, value in held.items() if value is not REMOVE}
+        if len(path) > 1:
+            below.setdefault(path[0], {})[path[1:]] = value
+        elif value is REMOVE:
+            held.pop(path[0], None)
+        else:
+            held[path[0]] = value
+    for step, inner in below.items():
+        held[step] = replaced(held[step], inner)
+    if is_sequence:
+        return type(root)(*held.values()) if hasattr(root, "_fields") else type(root)(held.values())
     return type(root)._of(**held) if isinstance(root, Record) else held
 
 

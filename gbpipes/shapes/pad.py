@@ -101,11 +101,11 @@ class _Padder:
         if first is None:
             raise BadValueError("A batch needs seeds or input_nodes to be padded, but this one has neither.")
         self.device = (first[0] if isinstance(first, (tuple, list)) else first).device
-        self.first_node = {key: int(ids[0]) for key, ids in nodes.items() if ids.shape[0]}
+        self.first_node = {key: _first(ids) for key, ids in nodes.items() if ids.shape[0]}
         self.first_edge: dict[TypeName, int] = {}
         for layer in reversed(batch.sampled_subgraphs or ()):
             self.first_edge |= {
-                key: int(ids[0]) for key, ids in by_type(layer.original_edge_ids).items() if ids.shape[0]
+                key: _first(ids) for key, ids in by_type(layer.original_edge_ids).items() if ids.shape[0]
             }
         self._masks: dict[str, Any] = {}
         self._padded_ids: dict[tuple[int, str, TypeName], torch.Tensor] = {}
@@ -142,8 +142,7 @@ class _Padder:
 
     def _types_of(self, field: Field, axis: str) -> Iterable[TypeName]:
         """The types that a field has once padded. An attribute that some type never has does not gain it."""
-        seen = self.sizes.blanks.get(field.name, {})
-        if field.is_extra and (seen or axis != "seeds"):
+        if field.is_extra and ((seen := self.sizes.blanks.get(field.name, {})) or axis != "seeds"):
             return [key for key in self.slots[axis] if key in field.values or key in seen]
         return field.values if field.is_feature else self.slots[axis]
 
@@ -216,10 +215,14 @@ class _Padder:
         masks = {}
         for key, slots in self.slots["seeds"].items():
             real, ratio = self.used["seeds"].get(key, 0), ratios.get(key, 0)
-            mask = given.get(key, torch.ones(real * (1 + ratio), dtype=torch.bool, device=self.device))
-            masks[key] = pad_rows(mask[:real], slots, False)
-            if ratio:
-                masks[key] = torch.cat([masks[key], pad_rows(mask[real:], slots * ratio, False)])
+            parts = [(0, real, slots), (real, real * ratio, slots * ratio)][: 2 if ratio else 1]
+            padded = [
+                pad_rows(given[key][first : first + count], size, False)
+                if key in given
+                else prefix_mask(count, size, self.device)
+                for first, count, size in parts
+            ]
+            masks[key] = torch.cat(padded) if ratio else padded[0]
             self.real[("seeds_mask",), key] = real if key in given else ABSENT
         self.changes["seeds_mask",] = restore(masks)
 
@@ -242,6 +245,10 @@ class _Padder:
         self.changes[(*path, "sampled_csc")] = restore(padded)
         for name, axis in (("edges_mask", f"edges:{i}"), ("rows_mask", rows), ("columns_mask", columns)):
             self.changes[(*path, name)] = self.mask(axis)
+
+
+def _first(ids: torch.Tensor) -> int:
+    return int(ids.numpy()[0] if ids.is_cpu else ids[0])
 
 
 def _check_memory(fields: list[Field], slots: Axes) -> None:
