@@ -10,6 +10,7 @@ from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, desc
 from gbpipes._types import by_type, ends_of, of_type, restore, type_name
 from gbpipes.batch.subgraph import SampledSubgraph, edge_index_of
 from gbpipes.shapes.flat import FlatBatch
+from gbpipes.shapes.union import is_compiling
 
 
 def dense_adjacency(graph: SampledSubgraph | FlatBatch, weights: Any = None, dtype: torch.dtype | None = None) -> Any:
@@ -36,6 +37,8 @@ def dense_adjacency(graph: SampledSubgraph | FlatBatch, weights: Any = None, dty
         rows, columns = by_type(graph.original_row_node_ids), by_type(graph.original_column_node_ids)
     else:
         raise BadTypeError(f"graph must be one of batch.sampled_subgraphs or batch.to_flat(), not {describe(graph)}.")
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise BadTypeError(f"dtype must be a torch dtype, but is {describe(dtype)}.")
     given, masks = {type_name(key): value for key, value in by_type(weights).items()}, by_type(graph.edges_mask)
     matrices = {}
     for key, (sources, destinations) in edges.items():
@@ -48,7 +51,8 @@ def dense_adjacency(graph: SampledSubgraph | FlatBatch, weights: Any = None, dty
         values = values.to(dtype or values.dtype)
         values = values.masked_fill(~masks[key], 0) if masks else values
         shape = [ids[end].shape[0] if end in ids else 0 for ids, end in zip((columns, rows), ends_of(name)[::-1])]
-        what = f"A dense {shape[0]} by {shape[1]} matrix"
-        check_fits_memory(shape[0] * shape[1] * values.element_size(), what, "Use smaller batches or fanouts.")
+        if not is_compiling():
+            what = f"A dense {shape[0]:,} by {shape[1]:,} matrix"
+            check_fits_memory(shape[0] * shape[1] * values.element_size(), what, "Use smaller batches or fanouts.")
         matrices[key] = values.new_zeros(shape).index_put_((destinations, sources), values, accumulate=True)
     return restore(matrices)

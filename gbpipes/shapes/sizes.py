@@ -133,7 +133,7 @@ class FixedSizes:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the record as JSON. An older file is replaced only by a complete one."""
-        partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
+        partial = Path(f"{_as_path(path)}.{os.getpid()}.partial")
         try:
             partial.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
             partial.replace(path)
@@ -144,9 +144,15 @@ class FixedSizes:
     def load(cls, path: str | os.PathLike[str]) -> FixedSizes:
         """Read what `save` wrote."""
         try:
-            return cls.from_dict(json.loads(Path(path).read_bytes()))
+            return cls.from_dict(json.loads(_as_path(path).read_bytes()))
         except (ValueError, RecursionError) as error:
             raise BadValueError(f"Cannot read fixed sizes from {os.fspath(path)}: {error}") from error
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise BadTypeError(f"path must be the name of a file, but is {describe(path)}.")
+    return Path(path)
 
 
 def split_axis(axis: str) -> tuple[str, Fraction | int]:

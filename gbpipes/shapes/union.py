@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from gbpipes.batch.subgraph import CSCFormatBase, edge_index_of
 from gbpipes.kernels.cpu.union import merge_layers
 from gbpipes.shapes.rows import count_real, prefix_mask
+
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
 
 
 class LayerEdges(NamedTuple):
@@ -40,7 +42,7 @@ def union_of(layers: Sequence[LayerEdges], rows: int, by_pair: bool = False) -> 
     """
     known = [layer.ids for layer in layers if layer.ids is not None]
     ids = torch.cat(known).long() if len(known) == len(layers) else None
-    if by_pair or not layers[0].csc.indices.is_cpu or _is_compiling():
+    if by_pair or is_compiling() or not layers[0].csc.indices.is_cpu:
         return _by_sorting(layers, ids, by_pair)
     indptrs = [
         layer.csc.indptr if layer.columns_mask is None else layer.csc.indptr[: count_real(layer.columns_mask) + 1]
@@ -50,11 +52,6 @@ def union_of(layers: Sequence[LayerEdges], rows: int, by_pair: bool = False) -> 
     sources = torch.cat([layer.csc.indices for layer in layers]).long()
     positions, edge_index, count = merge_layers(indptrs, sources, starts, ids, rows)
     return Union(positions, edge_index, prefix_mask(count, len(sources), sources.device))
-
-
-def _is_compiling() -> bool:
-    compiler: Any = torch.compiler if hasattr(torch.compiler, "is_compiling") else torch._utils
-    return compiler.is_compiling()
 
 
 def _by_sorting(layers: Sequence[LayerEdges], ids: torch.Tensor | None, by_pair: bool) -> Union:

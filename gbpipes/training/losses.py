@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from gbpipes._errors import BadTypeError, BadValueError, check_choice, describe
 from gbpipes._types import by_type, of_type
 from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, widened
 
-_Terms = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor | None]]
+_Terms = Callable[[Any, dict[str, Any], torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor | None]]
 """Gives the loss of each entry, and what each counts for in the mean if that is not 1."""
 
 
@@ -33,8 +32,8 @@ def masked_loss(
 
     Args:
         loss: A function that treats each row alone and takes ``reduction="none"``, such as ``F.huber_loss``.
-        output, target: A row for each entry of ``mask``. If they are dicts by type, the loss is over the real
-            rows of all the types of ``target`` together.
+        output, target: Of one shape, unless ``target`` holds classes, with a row for each entry of ``mask``. If they
+            are dicts by type, the loss is over the real rows of all the types of ``target`` together.
         mask: ``True`` for real rows, in the form of ``target``. ``None`` means that all are real, so the same
             code serves unpadded batches.
         reduction: ``"mean"``, or ``"sum"`` to divide by a count of your own, as over accumulated steps.
@@ -51,7 +50,7 @@ def masked_loss(
     if isinstance(loss, torch.nn.Module) or not callable(loss):
         raise BadTypeError(f"loss must be a function such as F.mse_loss, but is {describe(loss)}.")
     terms = _class_terms if loss is F.cross_entropy or loss is F.nll_loss else _plain_terms
-    return _reduce(functools.partial(terms, loss, options), output, target, mask, reduction, across_ranks)
+    return _reduce(terms, loss, output, target, mask, reduction=reduction, across_ranks=across_ranks, **options)
 
 
 def masked_cross_entropy(output: Any, target: Any, mask: Any = None, **options: Any) -> torch.Tensor:
@@ -62,36 +61,53 @@ def masked_cross_entropy(output: Any, target: Any, mask: Any = None, **options: 
     >>> masked_cross_entropy(torch.zeros(2, 3), torch.tensor([-100, -100]))
     tensor(0.)
     """
-    return masked_loss(F.cross_entropy, output, target, mask, **options)
+    return _reduce(_class_terms, F.cross_entropy, output, target, mask, **options)
 
 
 def masked_binary_cross_entropy_with_logits(output: Any, target: Any, mask: Any, **options: Any) -> torch.Tensor:
     """`masked_loss` of ``F.binary_cross_entropy_with_logits``. The target may also be integer or bool."""
-    return masked_loss(_binary_cross_entropy, output, target, mask, **options)
+    return _reduce(_paired_terms, F.binary_cross_entropy_with_logits, output, target, mask, **options)
 
 
 def masked_mse_loss(output: Any, target: Any, mask: Any, **options: Any) -> torch.Tensor:
     """`masked_loss` of ``F.mse_loss``."""
-    return masked_loss(F.mse_loss, output, target, mask, **options)
+    return _reduce(_paired_terms, F.mse_loss, output, target, mask, **options)
 
 
 def masked_l1_loss(output: Any, target: Any, mask: Any, **options: Any) -> torch.Tensor:
     """`masked_loss` of ``F.l1_loss``."""
-    return masked_loss(F.l1_loss, output, target, mask, **options)
-
-
-def _binary_cross_entropy(output: torch.Tensor, target: torch.Tensor, **options: Any) -> torch.Tensor:
-    return F.binary_cross_entropy_with_logits(output, target.to(output.dtype), **options)
+    return _reduce(_paired_terms, F.l1_loss, output, target, mask, **options)
 
 
 def _plain_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, target: torch.Tensor) -> Any:
+    if target.is_floating_point() or output.ndim == target.ndim:
+        _check_shape(target, output.shape, output)
+    else:  # perhaps class labels
+        _check_shape(target, output.shape[:1] + output.shape[2:], output)
     return loss(output, target, reduction="none", **options), None
+
+
+def _paired_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, target: torch.Tensor) -> Any:
+    _check_shape(target, output.shape, output)
+    return _plain_terms(loss, options, output, target if target.is_floating_point() else target.to(output.dtype))
+
+
+def _check_shape(target: torch.Tensor, shape: tuple[int, ...], output: torch.Tensor) -> None:
+    """Torch would broadcast (N, 1) against (N,), which pairs real rows with padding."""
+    if target.shape != shape:
+        raise BadValueError(
+            f"For an output of shape {tuple(output.shape)} the target must have shape {tuple(shape)}, but has "
+            f"{tuple(target.shape)}. Reshape one of them."
+        )
 
 
 def _class_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, target: torch.Tensor) -> Any:
     """Torch's mean over class labels leaves out the ignored ones, and counts each other by its class's weight."""
     if target.is_floating_point():
         return _plain_terms(loss, options, output, target)
+    _check_shape(target, output.shape[:1] + output.shape[2:], output)
+    if output.ndim < 2 or not output.is_floating_point():
+        raise BadValueError(f"output must have a float score for each row and class, but is {describe(output)}.")
     target = target.long()
     counts = target != options.get("ignore_index", -100)
     losses = loss(output, target, reduction="none", **options)
@@ -100,7 +116,17 @@ def _class_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, targe
     return losses, widened(options["weight"])[target * counts] * counts
 
 
-def _reduce(terms: _Terms, output: Any, target: Any, mask: Any, reduction: str, across_ranks: Any) -> torch.Tensor:
+def _reduce(
+    terms: _Terms,
+    loss: Any,
+    output: Any,
+    target: Any,
+    mask: Any,
+    *,
+    reduction: str = "mean",
+    across_ranks: Any = False,
+    **options: Any,
+) -> torch.Tensor:
     if check_choice("reduction", reduction, ("mean", "sum")) == "sum" and across_ranks is not False:
         raise BadValueError("across_ranks sets the divisor of a mean, so it does not go with reduction='sum'.")
     outputs, targets, masks = by_type(output), by_type(target), by_type(mask)
@@ -114,7 +140,8 @@ def _reduce(terms: _Terms, output: Any, target: Any, mask: Any, reduction: str, 
                 "or all as dicts with the target's types."
             )
         real = masks.get(key)
-        losses, weights = terms(real_or_zero(outputs[key], real, "output"), real_or_zero(wanted, real, "target"))
+        given = real_or_zero(outputs[key], real, "output"), real_or_zero(wanted, real, "target")
+        losses, weights = terms(loss, options, *given)
         totals.append(widened(real_or_zero(losses, real, "the loss")).sum())
         counts.append((spread(real, losses, "the loss") if weights is None else real_or_zero(weights, real, "")).sum())
     total = torch.stack(totals).sum()

@@ -6,7 +6,17 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_choice, describe
+from gbpipes._errors import (
+    BadTypeError,
+    BadValueError,
+    check_choice,
+    check_fits_memory,
+    check_flag,
+    check_int,
+    describe,
+)
+from gbpipes.kernels.cpu import check_ids
+from gbpipes.shapes.union import is_compiling
 from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, widened
 
 
@@ -24,8 +34,11 @@ def masked_mean(
     >>> masked_mean(torch.tensor([[1.0, 2.0], [3.0, 6.0], [9.0, 9.0]]), torch.tensor([True, True, False]), dim=0)
     tensor([2., 4.])
     """
+    real = spread(mask, values, "values")
+    if dim is not None and not (isinstance(dim, int) and -values.ndim <= dim < values.ndim):
+        raise BadValueError(f"dim must be None or one of the {values.ndim} dimensions, but is {describe(dim)}.")
     total = widened(real_or_zero(values, mask, "values")).sum(dim)
-    return narrowed(divided(total, spread(mask, values, "values").sum(dim), across_ranks), values)
+    return narrowed(divided(total, real.sum(dim), across_ranks), values)
 
 
 def masked_pool(
@@ -45,14 +58,16 @@ def masked_pool(
     tensor([2., 5., 0.])
     """
     check_choice("reduce", reduce, ("mean", "sum", "max", "min"))
-    if isinstance(num_graphs, torch.Tensor) or not isinstance(batch, torch.Tensor) or batch.is_floating_point():
-        raise BadTypeError(
-            f"batch must be an integer tensor and num_graphs an int, but they are {describe(batch)} and "
-            f"{describe(num_graphs)}."
-        )
+    if not isinstance(batch, torch.Tensor) or batch.is_floating_point():
+        raise BadTypeError(f"batch must be an integer tensor, but is {describe(batch)}.")
     rows = real_or_zero(x, mask, "x")
     if batch.shape != x.shape[:1]:
         raise BadValueError(f"batch must have an entry for each of {len(x)} rows, but has shape {tuple(batch.shape)}.")
+    if not is_compiling():
+        num_graphs = check_int("num_graphs", num_graphs, 1)
+        check_fits_memory(8 * num_graphs, f"Pooling into {num_graphs:,} graphs", "Check num_graphs.")
+        if batch.is_cpu:  # reading a GPU's tensor would stall it
+            check_ids(real_or_zero(batch.long(), mask, "batch").contiguous(), num_graphs, "Graph")
     # Row 0 of the result collects the padding, and is dropped.
     owners = real_or_zero(batch.long() + 1, mask, "batch")
     shape = (num_graphs + 1, *x.shape[1:])
@@ -79,6 +94,20 @@ class MaskedBatchNorm(torch.nn.BatchNorm1d):
     >>> MaskedBatchNorm(1)(torch.tensor([[1.0], [3.0], [50.0]]), torch.tensor([True, True, False])).round().tolist()
     [[-1.0], [1.0], [0.0]]
     """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        **options: Any,
+    ) -> None:
+        num_features = check_int("num_features", num_features, 1)
+        check_fits_memory(16 * num_features, f"Normalising {num_features:,} features", "Check num_features.")
+        flags = check_flag("affine", affine), check_flag("track_running_stats", track_running_stats)
+        super().__init__(num_features, eps, momentum, *flags, **options)
 
     def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         """Normalise ``x``, whose real rows are marked by the (N,) ``mask``. ``None`` means that all are real."""

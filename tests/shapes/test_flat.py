@@ -45,7 +45,7 @@ def test_an_edge_appears_as_often_as_in_the_layer_that_has_it_most(typing, optio
         flat = batch.to_flat()
         check_union(batch, flat)
         with monkeypatch.context() as patch:  # the path of GPUs and of the compiler
-            patch.setattr(union, "_is_compiling", lambda: True)
+            patch.setattr(union, "is_compiling", lambda: True)
             assert_same(batch.to_flat(), flat)
 
 
@@ -73,7 +73,7 @@ def test_the_padded_form_is_the_unpadded_one_and_then_padding_alone(typing, task
                 assert torch.equal(typed(flat.node_ids)[end][column][mask].long(), ids[mask].long())
                 assert (column[~mask] >= real_nodes[end]).all()
         with monkeypatch.context() as patch:
-            patch.setattr(union, "_is_compiling", lambda: True)
+            patch.setattr(union, "is_compiling", lambda: True)
             assert_same(padded.to_flat(), flat)
     assert all(shape == shapes[0] for shape in shapes)
 
@@ -86,6 +86,13 @@ def test_merging_by_pair_sorts_by_source():
         flat = to_flat(padded, by_pair=True)
         for edges in to_flat(batch, by_pair=True).edge_index, flat.edge_index[:, flat.edges_mask]:
             assert list(zip(*edges.tolist())) == expected
+
+
+def test_the_loader_can_flatten_and_move_batches():
+    world, build = pipeline("typed")
+    pipe = world.fetched(build()).pad_to_fixed_size().map(gb.MiniBatch.to_flat).copy_to("meta")
+    flats = list(gb.DataLoader(pipe))
+    assert len(flats) == 5 and all(flat.x["u"].is_meta and flat.edge_index["u", "b", "i"].is_meta for flat in flats)
 
 
 def test_isolated_seeds_have_no_edges():

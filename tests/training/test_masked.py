@@ -167,6 +167,10 @@ def test_all_compile_as_one_graph():
         (lambda: gb.masked_mse_loss(rand(), rand(), MASK, reduction="sum", across_ranks=True), ValueError, "divisor"),
         (lambda: gb.masked_loss(torch.nn.MSELoss(), rand(), rand(), MASK), TypeError, "F.mse_loss"),
         (lambda: gb.masked_pool(rand(), CLASSES[:3], 3, MASK), ValueError, "each of 7 rows"),
+        (lambda: gb.masked_pool(rand(), CLASSES, 3, MASK), IndexError, "-100"),
+        (lambda: gb.masked_mse_loss(rand(1), rand(), MASK), ValueError, r"must have shape \(7, 1\)"),
+        (lambda: gb.masked_cross_entropy(rand(3), CLASSES[:, None]), ValueError, r"must have shape \(7,\)"),
+        (lambda: gb.masked_mean(rand(), MASK, dim=1), ValueError, "dim must be"),
         (lambda: gb.MaskedBatchNorm(4)(rand(3), MASK), ValueError, r"\(N, 4\)"),
     ],
 )
