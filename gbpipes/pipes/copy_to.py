@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag
+from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe
 from gbpipes._types import map_leaves
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.record import Record, mover
@@ -43,19 +43,17 @@ class CopyTo(Stage):
         *,
         extra_attrs: Sequence[str] | None = None,
     ) -> None:
+        self.extra_attrs = _names(extra_attrs)
         if isinstance(non_blocking, Sequence) and not isinstance(non_blocking, str):
-            non_blocking, extra_attrs = False, [*non_blocking, *(extra_attrs or ())]
-        if isinstance(extra_attrs, str):
-            raise BadTypeError(f"extra_attrs must be a list of names, such as [{extra_attrs!r}].")
+            non_blocking, self.extra_attrs = False, _names(non_blocking) + self.extra_attrs
         try:
             self.device = torch.device(device)
-        except (RuntimeError, TypeError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             raise BadValueError(
                 f"device must be a torch device, such as 'cpu' or 'cuda', but is {device!r}."
             ) from error
         super().__init__(datapipe)
         self.non_blocking = non_blocking is not None and check_flag("non_blocking", non_blocking)
-        self.extra_attrs = tuple(extra_attrs or ())
 
     def _apply(self, batch: Any, ticket: Ticket) -> Any:
         move = mover(self.device, self.non_blocking)
@@ -97,6 +95,14 @@ class CopyTo(Stage):
             return leaf._mapped(move, leaf._movable(self.extra_attrs) if isinstance(leaf, MiniBatch) else None)
 
         return map_leaves(move_record, batch)
+
+
+def _names(names: Any) -> tuple[str, ...]:
+    if names is None:
+        return ()
+    if not isinstance(names, (list, tuple, set, frozenset)) or not all(isinstance(name, str) for name in names):
+        raise BadTypeError(f"extra_attrs must be a list of names, such as ['input_nodes'], but is {describe(names)}.")
+    return tuple(names)
 
 
 def check_gpu_fanouts(datapipe: Pipe, fanouts: Iterable[Iterable[int]]) -> None:

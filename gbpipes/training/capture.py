@@ -88,6 +88,7 @@ class _Optimizers:
     def prepare(self, device: torch.device) -> None:
         """Make the optimisers capturable, which loading a state can undo, and send the rates to the card."""
         for optimizer in self.optimizers:
+            vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True  # the warm-up is meant to run so
             for group in optimizer.param_groups:
                 if "capturable" not in group and type(optimizer) is not torch.optim.SGD:
                     raise BadTypeError(
