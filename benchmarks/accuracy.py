@@ -3,7 +3,8 @@
     python benchmarks/accuracy.py --data FOLDER
 
 FOLDER holds cora/cora.npz and acm/. Every model is mean GraphSAGE with two layers of width 64, fanouts of 10, Adam
-and dropout 0.5. It is evaluated with all neighbours, and tested at the epoch that validates best.
+and dropout 0.5. It is evaluated with all neighbours, and tested at the epoch that validates best. Cora's features
+are row-normalised.
 """
 
 import argparse
@@ -72,9 +73,8 @@ def read(folder, task):
         graph, x, suffix = gb.from_edges(edges, undirected=True), dense(arrays, "paper_feat"), "_60"
     else:
         arrays = np.load(folder / "cora" / "cora.npz")
-        graph, x, suffix = gb.from_edges(arrays["edge_index"]), dense(arrays, "feat"), ""
+        graph, x, suffix = gb.from_edges(arrays["edge_index"]), F.normalize(dense(arrays, "feat"), p=1), ""
     splits = [torch.from_numpy(arrays[f"{part}_idx{suffix}"]).long() for part in ("train", "val", "test")]
-    x = F.normalize(x, p=1) if task == "cora" else x
     return Data(graph, x, torch.from_numpy(arrays["labels"]).long(), splits, "paper" if task == "acm" else None)
 
 

@@ -111,8 +111,9 @@ def to_flat(batch: MiniBatch, by_pair: bool = False) -> FlatBatch:
 
 
 def _edges_of(layer: Any, key: TypeName) -> LayerEdges:
-    csc, ids, mask = (by_type(x).get(key) for x in (layer.sampled_csc, layer.original_edge_ids, layer.edges_mask))
-    return LayerEdges(csc, ids, mask, by_type(layer.columns_mask).get(ends_of(key)[1]))
+    csc, ids = by_type(layer.sampled_csc)[key], by_type(layer.original_edge_ids).get(key)
+    mask = by_type(layer.edges_mask).get(key)
+    return LayerEdges(csc.indptr, csc.indices, ids, mask, by_type(layer.columns_mask).get(ends_of(key)[1]))
 
 
 def _padding_rows(mask: torch.Tensor, count: int) -> torch.Tensor:

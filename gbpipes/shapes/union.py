@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from gbpipes.batch.subgraph import CSCFormatBase, edge_index_of
+from gbpipes.batch.subgraph import edge_index_of
 from gbpipes.kernels.cpu.union import merge_layers
 from gbpipes.shapes.rows import count_real, prefix_mask
 
@@ -18,7 +18,8 @@ is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_
 class LayerEdges(NamedTuple):
     """One layer's edges of one type. The masks are ``None`` if it is not padded."""
 
-    csc: CSCFormatBase
+    indptr: torch.Tensor
+    indices: torch.Tensor
     ids: torch.Tensor | None
     edges_mask: torch.Tensor | None
     columns_mask: torch.Tensor | None
@@ -42,22 +43,22 @@ def union_of(layers: Sequence[LayerEdges], rows: int, by_pair: bool = False) -> 
     """
     known = [layer.ids for layer in layers if layer.ids is not None]
     ids = torch.cat(known).long() if len(known) == len(layers) else None
-    if by_pair or is_compiling() or not layers[0].csc.indices.is_cpu:
+    if by_pair or is_compiling() or not layers[0].indices.is_cpu:
         return _by_sorting(layers, ids, by_pair)
     indptrs = [
-        layer.csc.indptr if layer.columns_mask is None else layer.csc.indptr[: count_real(layer.columns_mask) + 1]
+        layer.indptr if layer.columns_mask is None else layer.indptr[: count_real(layer.columns_mask) + 1]
         for layer in layers
     ]
-    starts = [*itertools.accumulate((len(layer.csc.indices) for layer in layers), initial=0)]
-    sources = torch.cat([layer.csc.indices for layer in layers]).long()
+    starts = [*itertools.accumulate((len(layer.indices) for layer in layers), initial=0)]
+    sources = torch.cat([layer.indices for layer in layers]).long()
     positions, edge_index, count = merge_layers(indptrs, sources, starts, ids, rows)
     return Union(positions, edge_index, prefix_mask(count, len(sources), sources.device))
 
 
 def _by_sorting(layers: Sequence[LayerEdges], ids: torch.Tensor | None, by_pair: bool) -> Union:
     """No shape here depends on a value, so a GPU is not stalled and the compiler can follow."""
-    edges = torch.cat([edge_index_of(layer.csc) for layer in layers], 1)
-    layer_of = torch.cat([torch.full_like(layer.csc.indices, i, dtype=torch.int64) for i, layer in enumerate(layers)])
+    edges = torch.cat([edge_index_of(layer) for layer in layers], 1)  # type: ignore[arg-type]
+    layer_of = torch.cat([torch.full_like(layer.indices, i, dtype=torch.int64) for i, layer in enumerate(layers)])
     pairs = edges[0] * 2**32 + edges[1]
     masks = [layer.edges_mask for layer in layers if layer.edges_mask is not None]
     pairs = torch.where(torch.cat(masks), pairs, -1) if masks else pairs

@@ -159,15 +159,15 @@ def test_a_dense_gcn_is_the_same_static_eager_and_reseeded(options):
 def test_batches_feed_a_dense_gcn(flat):
     class OnBatches(DenseGCN):
         def forward(self, batch):
-            if not flat:
-                outer, inner = map(gb.dense_adjacency, batch.sampled_subgraphs)
-            else:
-                outer = gb.dense_adjacency(batch.to_flat())
+            if flat:
+                outer = gb.dense_adjacency(batch)
                 inner = outer[: len(batch.labels)]
+            else:
+                outer, inner = map(gb.dense_adjacency, batch.sampled_subgraphs)
             return super().forward(batch.node_features["x"], outer, inner, batch.labels)
 
     world, build = pipeline()
     stepper = TrainingStepper(OnBatches((WIDTH, 8, 3)), 0.001, torch.optim.SGD, TRACED, 1e-5, 1e-4)
     for batch in world.fetched(build()).pad_to_fixed_size():
-        stepper.step(batch.unpad(), batch)
+        stepper.step(*(one.to_flat() if flat else one for one in (batch.unpad(), batch)))
     assert stepper.steps == 3

@@ -107,6 +107,17 @@ def test_two_epochs_with_short_batches_compile_once(typing, task, dialect, form)
     assert count_compilations(Harness(model_for(world), form != "layers"), batches) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("typing", "task"), [("untyped", "nodes"), ("typed", "negatives before")])
+@FORMS
+def test_padded_batches_through_inductor_train_as_unpadded_ones_do_eagerly(typing, task, flat):
+    world, build = pipeline(typing, task)
+    stepper = TrainingStepper(Harness(model_for(world), flat), 0.01, torch.optim.SGD, rtol=1e-4, atol=1e-5)
+    for batch in world.fetched(build()).pad_to_fixed_size():
+        stepper.step(batch.unpad(), batch)
+    assert stepper.steps >= 3
+
+
 def test_without_padding_every_batch_compiles():
     world, build = pipeline(count=6, batch_size=4)
     assert count_compilations(Harness(model_for(world), flat=False), world.fetched(build())) == 2
