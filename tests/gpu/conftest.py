@@ -10,7 +10,8 @@ import os
 import pytest
 import torch
 
-INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+from tests.gpu.support import INTERPRETING
+
 SIMULATED, REAL = (
     pytest.param(n, marks=getattr(pytest.mark, m)) for n, m in [("simulated", "triton"), ("real", "cuda")]
 )

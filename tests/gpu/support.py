@@ -1,9 +1,13 @@
 """Comparing what a card gives with what the CPU gives."""
 
+import os
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support import assert_same
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def moved(value, device):

@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 
 import gbpipes as gb
+from tests.gpu.support import INTERPRETING
 from tests.support import random_graph
 
 OPTIMIZERS = {
     "adam": lambda parameters: torch.optim.Adam(parameters, lr=0.05),
     "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=0.05, weight_decay=0.1),
+    "fused": lambda parameters: torch.optim.Adam(parameters, lr=0.05, fused=not INTERPRETING),  # not simulated
     "sgd": lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.9),
 }
 

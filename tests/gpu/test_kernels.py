@@ -6,7 +6,7 @@ import torch
 
 from gbpipes.kernels import cpu, gpu_kernels
 from gbpipes.kernels.rules import Draw, Filters
-from tests.gpu.support import assert_same_as_cpu, moved
+from tests.gpu.support import INTERPRETING, assert_same_as_cpu, moved
 
 NODES = 90
 KEY = 0x7EDC_BA98_7654_3210
@@ -120,7 +120,7 @@ def test_labor_with_a_program_for_each_column_and_wide_ids(cuda):
 
 def sparse(shape, dtype):
     """A huge tensor that kernels can read. On the simulated card its untouched pages take no memory."""
-    if torch.cuda.is_available():
+    if not INTERPRETING:
         return torch.empty(shape, dtype=dtype, device="cuda")
     from tests.gpu.simulator import memory
 
