@@ -16,6 +16,7 @@ from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.graph.methods import warn_if_untimed
 from gbpipes.kernels.keys import Ticket, current_ticket, derive_key, fresh_key
 from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.pipes.copy_to import check_gpu_fanouts
 from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides
 from gbpipes.sampling.exclusion import banned_edges, check_reverse_types, seed_edges
 from gbpipes.sampling.hop import attribute_filters, parse_fanouts
@@ -89,7 +90,7 @@ class NeighborSampler(SubgraphSampler):
         direction: str = "in",
         induced: bool = False,
     ) -> None:
-        if cooperative:
+        if check_flag("cooperative", cooperative):
             raise NotImplementedError("Cooperative sampling across GPUs is not supported. Leave cooperative off.")
         self.graph = check_graph(graph)
         if isinstance(fanouts, (str, Mapping)) or not isinstance(fanouts, Iterable) or getattr(fanouts, "ndim", 1) == 0:
@@ -102,10 +103,10 @@ class NeighborSampler(SubgraphSampler):
         self.excludes_seed_edges = check_flag("exclude_seed_edges", exclude_seed_edges)
         self.include_reverse_edges = check_flag("include_reverse_edges", include_reverse_edges)
         self.reverse_etypes_mapping = reverse_etypes_mapping
-        if (include_reverse_edges or reverse_etypes_mapping) and not exclude_seed_edges:
-            raise BadValueError("Reverse edges are excluded only with exclude_seed_edges=True. Pass that too.")
         if not isinstance(reverse_etypes_mapping, (Mapping, type(None))):
             raise BadTypeError(f"reverse_etypes_mapping must be a dict, but is {describe(reverse_etypes_mapping)}.")
+        if (include_reverse_edges or reverse_etypes_mapping) and not exclude_seed_edges:
+            raise BadValueError("Reverse edges are excluded only with exclude_seed_edges=True. Pass that too.")
         check_reverse_types(reverse_etypes_mapping, graph._schema.edges)
         self._choose_method(overlap_fetch if callable(overlap_fetch) else sampler)
         self._filters()  # refuses a bad attribute now
@@ -123,6 +124,8 @@ class NeighborSampler(SubgraphSampler):
         self._customised = overrides(self, "sample_subgraphs") or overrides(self, "sampling_stages")
         staged = (self.graph, fanouts, replace, prob_name, deduplicate, self.sampler)
         super().__init__(datapipe, *(staged if overrides(self, "sampling_stages") else ()))
+        if not self._labor and (self.replace or prob_name is None):
+            check_gpu_fanouts(self.datapipe, self.fanouts)
 
     def _choose_method(self, sampler: Any) -> None:
         if sampler is not None and sampler not in (self.graph.sample_neighbors, self.graph.sample_layer_neighbors):
