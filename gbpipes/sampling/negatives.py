@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -200,22 +200,28 @@ def stack_negatives(
     pairs: torch.Tensor, destinations: torch.Tensor | None, sources: torch.Tensor | None = None
 ) -> torch.Tensor:
     """(N + N * R, 2): the pairs, and then the R negatives of each. An end that is not given is the positive's."""
-    given = [(end, ids) for end, ids in enumerate((sources, destinations)) if ids is not None]
-    count, ratio = given[0][1].shape
-    dtype = functools.reduce(torch.promote_types, (ids.dtype for _, ids in given), pairs.dtype)
+    given = [ids for ids in (sources, destinations) if ids is not None]
+    count, ratio = given[0].shape
+    dtype = functools.reduce(torch.promote_types, (ids.dtype for ids in given), pairs.dtype)
     stacked = pairs.new_empty((count * (1 + ratio), 2), dtype=dtype)
-    stacked[:count] = pairs
-    negatives = stacked[count:].view(count, ratio, 2)
-    if len(given) == 1:
-        negatives.copy_(pairs.unsqueeze(1))
-    for end, ids in given:
-        negatives.select(2, end).copy_(ids)
+    out, positives = _sliceable(stacked), _sliceable(pairs)
+    out[:count] = positives
+    negatives = out[count:].reshape(count, ratio, 2)
+    for end, ids in enumerate((sources, destinations)):
+        negatives[:, :, end] = positives[:, end, None] if ids is None else _sliceable(ids)
     return stacked
 
 
 def labels_and_indexes(count: int, ratio: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """For stacked links: float32 ones and zeros, and the positive that each belongs to."""
     labels = torch.zeros(count * (1 + ratio), dtype=torch.float32, device=device)
-    labels[:count] = 1
-    positives = torch.arange(count, device=device)
-    return labels, torch.cat([positives, positives.unsqueeze(1).expand(count, ratio).reshape(-1)])
+    indexes = torch.arange(count * (1 + ratio), device=device)
+    _sliceable(labels)[:count] = 1
+    rows = _sliceable(indexes)
+    rows[count:].reshape(count, ratio)[:] = rows[:count, None]
+    return labels, indexes
+
+
+def _sliceable(tensor: torch.Tensor) -> Any:
+    """The same memory. At the size of a batch the overhead is all, and NumPy's is a fraction of torch's."""
+    return tensor.numpy() if tensor.is_cpu else tensor
