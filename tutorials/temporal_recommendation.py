@@ -85,7 +85,7 @@ def loader(rows, strategy, shuffle=False):
     return gb.DataLoader(
         gb.ItemSampler(gb.HeteroItemSet({RATES: pairs}), 1024, shuffle=shuffle, seed=0)
         .sample_uniform_negative(graph, 1, node_timestamp_attr_name="first_seen")
-        .temporal_sample_neighbor(graph, [{RATED: 5, RATES: 5}], edge_timestamp_attr_name="time", strategy=strategy)
+        .temporal_sample_neighbor(graph, [{RATED: 5, RATES: 20}], edge_timestamp_attr_name="time", strategy=strategy)
     )
 
 
@@ -101,10 +101,10 @@ def loader(rows, strategy, shuffle=False):
 
 # %%
 class Recommender(torch.nn.Module):
-    def __init__(self, width=32):
+    def __init__(self, width=16):
         super().__init__()
         self.films = torch.nn.Embedding(graph.num_nodes["film"], width)
-        torch.nn.init.normal_(self.films.weight, std=0.1)
+        torch.nn.init.normal_(self.films.weight, std=0.03)
         self.fashion = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
 
     def forward(self, batch):
@@ -125,9 +125,9 @@ class Recommender(torch.nn.Module):
 def fit_and_test(strategy):
     """The share of test ratings that score above their negative."""
     model = Recommender()
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02, weight_decay=1e-4)
     batches = loader(train, strategy, shuffle=True)
-    for _ in range(3):
+    for _ in range(max(60 // len(batches), 1)):  # any longer, and the embeddings learn the ratings by heart
         for batch in batches:
             optimizer.zero_grad()
             F.binary_cross_entropy_with_logits(model(batch), batch.labels[RATES]).backward()
@@ -138,7 +138,10 @@ def fit_and_test(strategy):
 
 
 # %% [markdown]
-# ## Any five earlier ratings, or the last five?
+# ## Any earlier ratings, or the latest?
+#
+# That depends on the data. Our users' tastes move, so the latest win. On MovieTweetings a uniform sample does a
+# little better.
 
 # %%
 results = {strategy: fit_and_test(strategy) for strategy in ("uniform", "last")}

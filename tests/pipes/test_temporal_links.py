@@ -19,9 +19,13 @@ def lesson(data_dir):
         return runpy.run_path(str(TUTORIAL))
 
 
-def test_the_model_ranks_later_ratings_above_their_negatives(lesson):
+def test_the_model_beats_recommending_what_was_popular_in_training(lesson):
     assert lesson["graph"].num_nodes == {"film": 10_506, "user": 16_554}
-    assert lesson["results"]["last"] > 0.85
+    popularity = torch.bincount(lesson["films"][lesson["train"]], minlength=10_506)
+    batches = lesson["loader"](lesson["test"], "last")
+    scores = torch.cat([popularity[batch.seeds[lesson["RATES"]][:, 1]].view(2, -1) for batch in batches], 1)
+    baseline = float((scores[0] - scores[1]).sign().double().mean() + 1) / 2
+    assert min(lesson["results"].values()) > baseline > 0.8
 
 
 @pytest.mark.parametrize("options", [{}, {"strategy": "last"}, {"window": 86_400, "disjoint": True}])

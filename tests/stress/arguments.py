@@ -1,7 +1,8 @@
 """Calls every public function with one argument at a time replaced by nonsense.
 
-The call may succeed, since nonsense for one parameter is sense for another. If it fails, the error must be one that
-the library wrote, and not one from deep inside Python, NumPy or torch. To list every finding:
+The call may succeed, since nonsense for one parameter is sense for another. If it fails, the error should be one that
+the library wrote. Of the others, those that still name the mistake are *borrowed*, and the rest *obscure*.
+To list both:
 
     python -m tests.stress.arguments [NAME ...]
 """
@@ -49,6 +50,7 @@ NOT_CALLED = {
     "gb_warning": "is warnings.warn",
     "functional_datapipe": "changes every pipe",
     "batch_generator": "has no arguments",
+    **dict.fromkeys(["GPUCache", "GPUFeatureCache", "GPUCachedFeature", "gpu_cached_feature"], "needs a GPU"),
     "from_ogb": "takes another library's dataset",
     "LegacyDataset": "takes another library's dataset",
 }
@@ -196,7 +198,7 @@ VALID_FOR = {
     "GraphPacker": lambda: {"datapipe": graph_batches()},
     "FeatureCorrupter": lambda: {"datapipe": graph_batches(), "vocabularies": {"x": [3]}},
     "DistributedItemSampler DistributedPackedSampler": lambda: {"rank": 0, "world_size": 2, "seed": 0},
-    "GeneratedGraphData": lambda: {"total_num_graphs": 2, "nodes_per_graph": 3, "edges_per_graph": 2},
+    "GeneratedGraphData": lambda: {"total_num_graphs": 2, "nodes_per_graph": 3, "edges_per_graph": 4},
     "GraphSet.from_arrays": lambda: {"num_nodes": [2, 1], **graph_arrays()},
     "GraphSet.load": lambda: {"folder": written("graphs", graph_set().save)},
     "FixedSizes": lambda: {"nodes": [8, 4], "edges": [8]},
@@ -204,7 +206,11 @@ VALID_FOR = {
     "FixedSizes.from_dict": lambda: {"data": gb.FixedSizes([8, 4], [8]).to_dict()},
     "FixedSizeOptions.from_dict": lambda: {"data": VALID["options"]().to_dict()},
     "FixedSizeOptions.from_loader": lambda: {"loader": graph_batches()},
-    "GPUCachedFeature": lambda: {"cache": 2},
+    "PackedBatchGenerator": lambda: {
+        **{"n_packs_per_batch": 1, "n_graphs_per_pack": 2, "n_nodes_per_pack": 9, "n_edges_per_pack": 12},
+        "dataset": gb.GeneratedGraphData(2, 3, 4),
+    },
+    "layerwise_inference": lambda: {"x": torch.zeros(5, 2), "layers": [lambda layer, x: layer.to_pyg(x).x[1]]},
     "DiskBasedFeature": lambda: {"path": written("x.npy", lambda name: np.save(name, np.zeros((5, 2))))},
     "SparseFeature": lambda: {"matrix": torch.eye(3).to_sparse_csr()},
     "OnDiskDataset": lambda: {"path": on_disk()},
@@ -224,7 +230,7 @@ VALID_FOR = {
     "unique_and_compact": lambda: {"nodes": [torch.tensor([1, 0])]},
     "minibatcher_default": lambda: {"names": ("seeds",)},
     "masked_cross_entropy": lambda: {"target": torch.tensor([1, 0])},
-    "dense_adjacency": lambda: {"graph": only(graph_batches())},
+    "dense_adjacency": lambda: {"graph": only(sampled()).sampled_subgraphs[0]},
     "split_nodes": lambda: {"nodes": 20},
     "feature.update store.update": lambda: {"ids": torch.tensor([1, 0])},
     "pipe.load_state_dict": lambda: {"state_dict": links().state_dict()},
@@ -265,7 +271,8 @@ def public_callables():
         value = getattr(gb, name)
         if name[0] == "_" or not callable(value) or name in NOT_CALLED or _is_record(value):
             continue
-        found[name] = functools.partial(getattr, gb, name)
+        if value is not gb.GraphSet:  # users build one by its class methods
+            found[name] = functools.partial(getattr, gb, name)
         for method, member in vars(value).items() if inspect.isclass(value) else ():
             if isinstance(member, (classmethod, staticmethod)) and method[0] != "_":
                 found[f"{name}.{method}"] = functools.partial(getattr, value, method)
@@ -320,6 +327,17 @@ def _is_deliberate(error):
     return bool(raised and ours) or isinstance(error, FileNotFoundError)
 
 
+def _names_the_mistake(error, parameter):
+    """Whether Python or torch said which type it could not use, or torch refused a device or a tensor as a flag."""
+    if isinstance(parameter.default, bool) and "Boolean value of Tensor" in str(error):
+        return True
+    if parameter.name in ("input_col", "output_col", "target"):  # torch's own, with torch's own checks
+        return isinstance(error, (TypeError, ValueError, IndexError))
+    return isinstance(error, TypeError) or (
+        parameter.name == "device" and isinstance(error, (RuntimeError, ValueError))
+    )
+
+
 def findings(name, find):
     """The nonsense that ``name`` answers with someone else's error. It writes to the current folder."""
     _call(name, find, {})
@@ -333,7 +351,8 @@ def findings(name, find):
                     _call(name, find, {parameter.name: make()})
             except Exception as error:
                 if not _is_deliberate(error):
-                    found[parameter.name, label] = f"{type(error).__name__}: {error}".split("\n")[0][:90]
+                    kind = "borrowed" if _names_the_mistake(error, parameter) else "obscure"
+                    found[kind, parameter.name, label] = f"{type(error).__name__}: {error}".split("\n")[0][:90]
     return found
 
 
@@ -348,9 +367,11 @@ def main():
             except Exception as error:
                 print(f"{name}: the valid call failed with {error!r}", flush=True)
                 continue
-            for parameter, group in itertools.groupby(found, lambda key: key[0]):
-                labels = [label for _, label in group]
-                print(f"{name}({parameter}= {', '.join(labels)}) {found[parameter, labels[0]]}", flush=True)
+            for (kind, parameter), group in itertools.groupby(sorted(found), lambda key: key[:2]):
+                labels = [label for _, _, label in group]
+                print(
+                    f"{kind}: {name}({parameter}={' | '.join(labels)}) {found[kind, parameter, labels[0]]}", flush=True
+                )
 
 
 if __name__ == "__main__":

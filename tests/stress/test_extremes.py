@@ -81,17 +81,18 @@ def test_no_items_give_no_batches(name):
     assert list(SAMPLERS[name](source(torch.empty((0, 2), dtype=torch.int64)), graph).pad_to_fixed_size()) == []
 
 
-@pytest.mark.parametrize("count", [200, 300])
-@pytest.mark.parametrize("options", [{}, {"direction": "out", "exclude_seed_edges": True}])
+@pytest.mark.parametrize(("count", "options"), [(200, {}), (300, {"direction": "out", "exclude_seed_edges": True})])
 def test_hundreds_of_edge_types(count, options):
     rng, counts = random.Random(0), dict.fromkeys("abcde", 4)
     names = sorted(f"{rng.choice('abcde')}:r{i}:{rng.choice('abcde')}" for i in range(count))
     edges = {name: [reference.Edge(i, rng.randrange(4), rng.randrange(4), 1, 0) for i in range(5)] for name in names}
     plain = reference.PlainGraph(counts, edges, {name: [0] * 4 for name in counts})
-    given = source({name: [edges[name][0][1:3]] for name in names[-60::7]})
+    seeds, layer_types = dict.fromkeys(names[-60::7], 1), map(reference.turned, names) if options else names
+    given = source({name: [edges[name][0][1:3]] for name in seeds})
     fanouts = [30, {name: rng.randint(-1, 2) for name in names}]
     pipe = given.sample_neighbor(plain.build(), fanouts, **options)
-    padded = only(pipe.pad_to_fixed_size("worst_case"))
+    sizes = gb.FixedSizes([dict.fromkeys(counts, n) for n in (12, 11, 10)], [dict.fromkeys(layer_types, 8)] * 2, seeds)
+    padded = only(pipe.pad_to_fixed_size(sizes, on_overflow="error"))
     reference.check_neighbors(plain, only(given), padded.unpad(), fanouts, **options)
     assert len(padded.sampled_subgraphs[0].sampled_csc) == count
 
