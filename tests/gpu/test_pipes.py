@@ -13,7 +13,8 @@ from gbpipes.batch.record import tensors_in
 from gbpipes.pipes import replay
 from gbpipes.shapes.sizes import FixedSizes
 from tests.gpu.support import assert_same_as_cpu, moved
-from tests.support import assert_same, random_graph, random_typed_graph
+from tests.shapes.pipelines import KINDS, World
+from tests.support import assert_same, random_graph, random_typed_graph, small_graph
 
 pytestmark = pytest.mark.filterwarnings("error:This pipe cannot be replayed", "ignore:Unknown item name")
 
@@ -150,6 +151,33 @@ def test_replayed(cuda, case):
     assert_same_batches(list(gb.DataLoader(actual, 1)), list(expected))
     assert [graph.checked for graph in graphs_of(actual)] == [True]
     assert padder_of(actual).stats == padder_of(expected).stats
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("typing, task, dialect", KINDS)
+def test_every_kind_of_batch(cuda, typing, task, dialect):
+    pipes = []
+    for device in ("cpu", "cuda"):
+        world = World(typing == "typed")
+        world.graph, world.store = world.graph.to(device), world.store.to(device)
+        source = gb.ItemSampler(world.items(task, dialect == "old", 7), 3, seed=1).copy_to(device)
+        sampled = world.fetched(world.sampling(source, task, [2]))
+        pipes.append(sampled.pad_to_fixed_size(pipes[0].sizes if pipes else "auto"))
+    assert_same_batches(list(gb.DataLoader(pipes[1], 1)), list(pipes[0]))
+    assert bool(graphs_of(pipes[1])) == (task != "negatives after")
+
+
+def test_batches_without_seeds_on_a_graph_without_edge_ids(cuda):
+    batches = [gb.MiniBatch(seeds=torch.tensor(seeds, dtype=torch.int32)) for seeds in ([], [], [3], [3], [0, 2])]
+    expected, actual = (
+        gb.pipe(batches, seed=0)
+        .copy_to(device)
+        .sample_neighbor(small_graph().to(device), [1])
+        .pad_to_fixed_size(FixedSizes([6, 3], [4]))
+        for device in ("cpu", "cuda")
+    )
+    assert_same_batches(list(actual), list(expected))
+    assert len(graphs_of(actual)) == 2
 
 
 def small(pipe, graph, store, **options):

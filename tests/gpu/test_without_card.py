@@ -27,6 +27,7 @@ def python(*arguments, **environment):
 def test_kernels_match_the_cpu_in_the_interpreter_and_compile_for_sm_90(tmp_path, options):
     launches = str(tmp_path / "launches.jsonl")
     tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE), "--ignore", __file__
+    tests += ("-m", "triton") if options else ()  # the slow ones too
     assert " passed" in python(*tests, TRITON_INTERPRET="1", GBPIPES_LAUNCHES=launches)
     script = str(HERE / "compile_kernels.py")
     printed = python(script, launches, *options, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path / "cache"))
