@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gbpipes._errors import BadValueError
-from gbpipes._types import TypeName, by_type, column_types, restore
+from gbpipes._types import TypeName, by_type, column_types, ends_of, restore
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.shapes.fields import extras_of, is_node_batch, measure, multiple_of_seeds, own_fields_of, possible_axes
@@ -109,14 +109,20 @@ class Survey:
 
     def _sizes(self, needed: Axes) -> FixedSizes:
         """Add padding nodes and round up. Several padding nodes keep the padding edges off one hot row."""
-        depth = sum(axis.startswith("edges") for axis in needed)
+        depth = max(sum(axis.startswith("nodes") for axis in needed) - 1, 0)
         nodes: list[Counts] = []
         inner = self._seeds if self._of_nodes else {}
+        # A user's sampler may leave out the types that a layer lacks.
+        types, edge_types = (
+            [key for axis, counts in needed.items() if axis.startswith(kind) for key in counts]
+            for kind in ("nodes", "edges")
+        )
+        types += [end for key in edge_types for end in ends_of(key)]
         for i in range(depth, -1, -1) if "nodes:0" in needed else ():
-            real = {key: max(count, inner.get(key, 0)) for key, count in needed[f"nodes:{i}"].items()}
+            real = {key: max(needed[f"nodes:{i}"].get(key, 0), inner.get(key, 0)) for key in types}
             nodes.insert(0, {key: _round_up(count + 1 + min(count // 32, 63)) for key, count in real.items()})
             inner = real
-        edges = [{key: _round_up(count) for key, count in needed[f"edges:{i}"].items()} for i in range(depth)]
+        edges = [{key: _round_up(needed.get(f"edges:{i}", {}).get(key, 0)) for key in edge_types} for i in range(depth)]
         sizes = FixedSizes([*map(restore, nodes)], [*map(restore, edges)], restore(self._seeds))
         extras = {name: self._axis_of(name) for name in sorted(self._axes)}
         blanks = {name: rows for name, rows in self._blanks.items() if extras.get(name) != "constant"}

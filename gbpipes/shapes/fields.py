@@ -213,7 +213,7 @@ def multiple_of_seeds(extra: Field, used: Axes) -> list[str]:
 def replaced(root: Any, changes: Mapping[Path, Any]) -> Any:
     """A copy of nested records, dicts and lists, with the values at these paths replaced or, by `REMOVE`, gone."""
     is_sequence = isinstance(root, (list, tuple))
-    held = dict(enumerate(root) if is_sequence else vars(root) if isinstance(root, Record) else root)
+    held: Any = dict(enumerate(root) if is_sequence else vars(root) if isinstance(root, Record) else root)
     below: dict[Any, dict[Path, Any]] = {}
     for path, value in changes.items():
         if len(path) > 1:

@@ -96,11 +96,7 @@ class _Padder:
         self.batch, self.used, self.slots, self.sizes, self.pad_values = batch, used, slots, sizes, pad_values
         self.changes: dict[Path, Any] = {}
         self.real: dict[tuple[Path, TypeName], int] = {}
-        nodes, seeds = by_type(batch.input_nodes), seeds_of(batch)
-        first: Any = next(iter((nodes or seeds).values()), None)
-        if first is None:
-            raise BadValueError("A batch needs seeds or input_nodes to be padded, but this one has neither.")
-        self.device = (first[0] if isinstance(first, (tuple, list)) else first).device
+        nodes, self.device = by_type(batch.input_nodes), _some_ids(batch).device
         self.first_node = {key: _first(ids) for key, ids in nodes.items() if ids.shape[0]}
         self.first_edge: dict[TypeName, int] = {}
         for layer in reversed(batch.sampled_subgraphs or ()):
@@ -121,7 +117,7 @@ class _Padder:
         axis, multiple = split_axis(field.axis)
         if not field.values.keys() <= self.slots.get(axis, {}).keys():
             raise BadValueError(f"{field.name} has the types {list(field.values)}, which the batch's {axis} do not.")
-        padded = {}
+        padded: dict[TypeName, Any] = {}
         for key in self._types_of(field, axis):
             value = field.values[key] if key in field.values else self._blank(field, key)
             if not field.is_feature:
@@ -196,7 +192,7 @@ class _Padder:
 
     def _blank(self, field: Field, key: TypeName) -> Any:
         """No rows, for a type that the field lacks in this batch."""
-        like = next(iter(field.values.values()))
+        like = next(iter(field.values.values())) if field.values else _some_ids(self.batch).flatten()
         if like is None:
             return None
         recorded = self.sizes.blanks.get(field.name, {}).get(key or "")
@@ -234,7 +230,8 @@ class _Padder:
             if key in edges:
                 indptr, indices = edges[key].indptr, edges[key].indices
             else:
-                like = next(iter(edges.values()))
+                ids = _some_ids(self.batch)
+                like = next(iter(edges.values()), CSCFormatBase._of(indptr=ids, indices=ids))
                 indptr, indices = like.indptr.new_zeros(self.used[columns].get(destination, 0) + 1), like.indices[:0]
             self.real[(*path, "sampled_csc"), key] = indices.shape[0] if key in edges else ABSENT
             real_rows = self.used[rows].get(source, 0)
@@ -245,6 +242,14 @@ class _Padder:
         self.changes[(*path, "sampled_csc")] = restore(padded)
         for name, axis in (("edges_mask", f"edges:{i}"), ("rows_mask", rows), ("columns_mask", columns)):
             self.changes[(*path, name)] = self.mask(axis)
+
+
+def _some_ids(batch: MiniBatch) -> torch.Tensor:
+    """A tensor with the device and dtype of the batch's IDs."""
+    first = next(iter((by_type(batch.input_nodes) or seeds_of(batch)).values()), None)
+    if first is None:
+        raise BadValueError("A batch needs seeds or input_nodes to be padded, but this one has neither.")
+    return first[0] if isinstance(first, (tuple, list)) else first
 
 
 def _first(ids: torch.Tensor) -> int:

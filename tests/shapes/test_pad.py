@@ -115,6 +115,27 @@ def test_a_type_without_edges_and_seeds_without_neighbours(dialect):
             assert len(layer.to_pyg({key: ids[:, None] for key, ids in batch.input_nodes.items()}).edge_index) == 3
 
 
+def test_a_sampler_that_leaves_out_empty_types():
+    def without_empty_types(batch):
+        def kept(values, size=len):
+            return {key: value for key, value in values.items() if size(value)}
+
+        batch.input_nodes = kept(batch.input_nodes)
+        for layer in batch.sampled_subgraphs:
+            layer.sampled_csc = kept(layer.sampled_csc, lambda csc: len(csc.indices))
+            for name in "original_row_node_ids", "original_column_node_ids", "original_edge_ids":
+                setattr(layer, name, kept(getattr(layer, name)))
+        return batch
+
+    graph = gb.from_edges({"b:r:a": ([0], [1]), "c:s:b": ([0], [0])}, {"a": 3, "b": 1, "c": 1})
+    source = gb.ItemSampler(gb.HeteroItemSet({"a": gb.ItemSet(3, names="seeds")}), 1)
+    pipe = source.sample_neighbor(graph, [2, 2]).transform(without_empty_types)
+    padded = list(pipe.pad_to_fixed_size())
+    assert_same([batch.unpad() for batch in padded], list(pipe))
+    assert all(signature(batch) == signature(padded[1]) for batch in padded)
+    assert [int(batch.to_flat().edges_mask["c", "s", "b"].sum()) for batch in padded] == [0, 1, 0]
+
+
 def test_no_items_give_no_batches():
     source = gb.ItemSampler(gb.ItemSet(torch.arange(0), names="seeds"), 4)
     for sizes in "auto", "worst_case", gb.FixedSizes([9, 5], [8]):
