@@ -15,6 +15,8 @@ from gbpipes.pipes.base import Pipe, Stage, as_pipe
 from gbpipes.pipes.execution import Flow, Pass, close, torch_modes
 from gbpipes.pipes.threads import Job, Threads
 
+_MOST_AT_ONCE = 256  # a larger buffer fills over several steps, so that a huge one costs a short pipe nothing
+
 
 class Bufferer(Pipe):
     """Keeps the order, and runs the pipe so far ``buffer_size`` batches ahead. Functional form: ``buffer``.
@@ -64,17 +66,21 @@ class Prefetcher(Bufferer):
     def _in_background(self, flow: Flow) -> Flow:
         modes, context = torch_modes(), contextvars.copy_context()
         pending: collections.deque[Job] = collections.deque()
-        thread = Threads(1)
+        thread, ended = Threads(1), False
 
         def advance() -> tuple[Ticket, Any] | None:
+            nonlocal ended
             with modes():
-                return None if thread.stopped else next(flow, None)
+                pair = None if thread.stopped else next(flow, None)
+            ended = pair is None
+            return pair
 
         try:
             with thread:
                 while True:
                     thread.check_process()
-                    while len(pending) <= self.buffer_size:
+                    missing = 0 if ended else self.buffer_size + 1 - len(pending)
+                    for _ in range(min(missing, _MOST_AT_ONCE)):
                         pending.append(thread.submit(functools.partial(context.run, advance)))
                     pair = pending.popleft().result()
                     if pair is None:

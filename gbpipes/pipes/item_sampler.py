@@ -14,6 +14,7 @@ import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
 from gbpipes._types import TypeName
+from gbpipes.batch.graph_set import GraphSet
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.kernels.cpu.buffers import release_idle
 from gbpipes.kernels.cpu.random import permutation
@@ -42,7 +43,7 @@ class ItemSampler(Source):
         seed: Seeds the order and every later stage. By default it is drawn now, from `seed` or else from
             torch's global generator.
         use_indexing: If ``False``, iterate the set instead of indexing it. A set without a length is
-            always iterated.
+            always iterated, and a `GraphSet` always indexed.
         buffer_size: Shuffle only within runs of this many items, rounded up to whole batches. -1 means the
             whole set, or 10 batches of one without a length.
 
@@ -80,7 +81,9 @@ class ItemSampler(Source):
         self._minibatcher = minibatcher or minibatcher_default
         self._drop_last = check_flag("drop_last", drop_last)
         self._shuffle = check_flag("shuffle", shuffle)
-        self._indexed = check_flag("use_indexing", use_indexing) and item_set._seekable
+        self._indexed = (
+            check_flag("use_indexing", use_indexing) or isinstance(item_set, GraphSet)
+        ) and item_set._seekable
         if check_int("buffer_size", buffer_size, -1) == 0:
             raise BadValueError("buffer_size must be positive, or -1 for the whole set, but is 0.")
         self._window = None if buffer_size == -1 else -(-buffer_size // self._batch_size) * self._batch_size
@@ -183,6 +186,8 @@ class ItemSampler(Source):
         count, digest = len(self._item_set), hashlib.blake2b(digest_size=6)
         if count:
             places = torch.tensor(sorted({(count - 1) * i // 63 for i in range(64)}), device="cpu")
+            if isinstance(self._item_set, GraphSet):
+                digest.update(repr(self._item_set._select(places).sizes().tolist()).encode())
             for columns in self._take(places)[0].values():
                 for column in columns if isinstance(columns, tuple) else [columns]:
                     if isinstance(column, torch.Tensor) and not column.is_floating_point():

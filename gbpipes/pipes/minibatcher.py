@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import default_collate
 
-from gbpipes._errors import gb_warning, import_extra
+from gbpipes._errors import BadTypeError, gb_warning, import_extra
 from gbpipes._types import TypeName, restore
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet, _Counted
 from gbpipes.batch.links import pair_ends
@@ -31,6 +31,9 @@ def minibatcher_default(batch: Any, names: Sequence[str | None] | None) -> Any:
         gb_warning("The ItemSet has no names, so its batches stay raw. Pass names, such as names='seeds'.")
         return batch
     groups = batch if isinstance(batch, dict) else {None: batch}
+    widths = {len(columns) if isinstance(columns, (tuple, list)) else 1 for columns in groups.values()}
+    if not isinstance(names, (tuple, list)) or (len(names) > 1 and not widths <= {len(names)}):
+        raise BadTypeError(f"names must be a tuple with a name for each of the batch's columns, but is {names!r}.")
     fields = {}
     for i, name in enumerate(names):
         if name is None:

@@ -56,6 +56,10 @@ def test_waiters_wait_in_order():
         assert list(futures.buffer().wait_future()) == list(gb.FutureWaiter(futures)) == [0, 1, 4, 9]
 
 
+def test_a_huge_buffer_costs_a_short_pipe_nothing():
+    assert list(gb.pipe(range(1000)).prefetch(2**62).buffer(2**62)) == list(range(1000))
+
+
 def test_markers_do_nothing():
     assert list(gb.EndMarker(gb.FeatureFetcherStartMarker("abc"))) == list("abc")
 

@@ -202,6 +202,17 @@ def test_columns_that_numpy_cannot_read_come_through():
         assert_same([batch.labels for batch in gb.ItemSampler(gb.ItemSet(column, "labels"), 2)], column.split(2))
 
 
+def test_a_graph_set_is_always_indexed():
+    (batch,) = gb.ItemSampler(gb.GraphSet.from_arrays(num_nodes=[2, 3]), 2, use_indexing=False)
+    assert batch.graph_ids.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("names", ["seeds", -7, ("seeds", "labels")])
+def test_names_must_match_the_columns(names):
+    with pytest.raises(TypeError, match="a name for each"):
+        gb.minibatcher_default(torch.arange(2), names)
+
+
 def test_an_unnamed_column_is_left_out():
     with pytest.warns(UserWarning, match="Column 1"):
         assert plain(list(gb.ItemSampler(gb.ItemSet((2, 2), ("seeds", None)), 2))) == [{"seeds": [0, 1]}]

@@ -178,6 +178,12 @@ def test_a_damaged_state_is_refused(damage, words):
         items().load_state_dict(json.dumps(items().state_dict()))
 
 
+def test_another_set_of_as_many_graphs_is_refused():
+    state = gb.ItemSampler(small_graphs(), 5, use_indexing=False).state_dict()
+    with pytest.raises(ValueError, match="digest"):
+        gb.ItemSampler(gb.GraphSet.from_arrays(num_nodes=[2] * 24), 5).load_state_dict(state)
+
+
 def test_what_cannot_be_resumed_says_so():
     inner = items()
     outer = gb.DataLoader(inner)
