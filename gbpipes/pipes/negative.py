@@ -164,7 +164,7 @@ class UniformNegativeSampler(NegativeSampler):
         self.exclude_self_loops = check_flag("exclude_self_loops", exclude_self_loops)
         self.weights, self.power, self.node_timestamp_attr_name = weights, power, node_timestamp_attr_name
         self._pools = Pools(graph, weights, power, node_timestamp_attr_name)
-        self._known = None if known_positives is None else _as_graph(known_positives, graph)
+        self.known_positives = None if known_positives is None else _as_graph(known_positives, graph)
         options = weights, known_positives, node_timestamp_attr_name
         self._plain = (
             corrupt == "destination" and not (strict or exclude_self_loops) and all(o is None for o in options)
@@ -265,9 +265,10 @@ class UniformNegativeSampler(NegativeSampler):
             taboos.append(Loops())
         if borrowed or self.strict:
             taboos.append(Listed(*ends))
-        for graph in (self.graph if self.strict else None, self._known):
-            if graph is not None and name in graph._schema.edges:
-                taboos.append(Edges(on_host(graph), name))
+        if self.strict:
+            taboos.append(Edges(on_host(self.graph), name))
+        if self.known_positives is not None and name in self.known_positives._schema.edges:
+            taboos.append(Edges(self.known_positives, name))
         return taboos
 
     def _times(self, name: TypeName, timestamp: Any, count: int) -> Array | None:
@@ -283,15 +284,14 @@ class UniformNegativeSampler(NegativeSampler):
 
 @functools.lru_cache(1024)
 def _stream(edge_type: TypeName) -> int:
-    """The first of a type's streams. It goes by name, since the graph need not have edges of the type."""
+    """The first of a type's streams. It goes by name, since plain draws allow a type that the graph lacks."""
     return derive_key(str(edge_type)) // (2 * negatives.STREAMS_PER_TYPE) * negatives.STREAMS_PER_TYPE
 
 
 def _as_graph(pairs: Any, graph: FusedCSCSamplingGraph) -> FusedCSCSamplingGraph:
     edges: Mapping[Any, Any] = typed_pairs("known_positives", pairs)
     for name in edges:
-        for node_type in ends_of(name):
-            graph._schema.node_range(node_type)
+        graph._schema.edge_type(name)  # a misspelt type would filter nothing
     if not edges:
         raise BadValueError("known_positives is an empty dict. Leave it out.")
     return from_edges(restore(edges), graph.num_nodes)

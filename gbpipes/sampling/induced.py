@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from gbpipes._types import Tensors, by_type, ends_of, restore
+from gbpipes._types import Tensors, TypeName, by_type, ends_of, restore
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
 
 
@@ -27,7 +27,7 @@ def induced_layers(hop: SampledSubgraphImpl, seeds: Tensors, num_layers: int) ->
             whole_ids[name] = ids[name][inside]
             last_ids[name] = whole_ids[name][:into_seeds]
 
-    def layer(edges: dict, edge_ids: Tensors, columns: Tensors) -> SampledSubgraphImpl:
+    def layer(edges: dict[TypeName, CSCFormatBase], edge_ids: Tensors, columns: Tensors) -> SampledSubgraphImpl:
         return hop._with(
             sampled_csc=restore({name: csc._with() for name, csc in edges.items()}),
             original_row_node_ids=restore(dict(nodes)),

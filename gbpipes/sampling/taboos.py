@@ -58,7 +58,7 @@ class Edges:
 
     def __init__(self, graph: FusedCSCSamplingGraph, edge_type: TypeName) -> None:
         self.graph, self.edge_type = graph, edge_type
-        relation = graph._schema.edges[edge_type]
+        relation = graph._schema.edge_type(edge_type)
         self.nodes = graph._schema.nodes[relation.source], graph._schema.nodes[relation.destination]
 
     def holds(self, sources: Array, destinations: Array) -> Array:

@@ -231,6 +231,14 @@ def test_bad_options_are_refused(options, message):
         only(source([[3, 0]]).sample_uniform_negative(graph, **{"negative_ratio": 1, **options}))
 
 
+@pytest.mark.parametrize("options", [{"strict": True}, {"known_positives": {"u:typo:i": torch.tensor([[0, 1]])}}])
+def test_a_filter_on_a_type_that_the_graph_lacks_is_refused(options):
+    pipe = source({"u:typo:i": [[0, 1]]})
+    assert len(only(pipe.sample_uniform_negative(small_typed_graph(), 1)).seeds["u:typo:i"]) == 2
+    with pytest.raises(KeyError, match="no edge type 'u:typo:i'"):
+        only(pipe.sample_uniform_negative(small_typed_graph(), 1, **options))
+
+
 class OldStyle(gb.NegativeSampler):
     def _sample_with_etype(self, node_pairs, etype=None):
         return None, torch.tensor([1, 1, 0, 0])

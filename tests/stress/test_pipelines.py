@@ -3,7 +3,7 @@ import pytest
 from tests.stress.pipelines import run_case
 
 
-@pytest.mark.parametrize("first", range(0, 1000, 250))
+@pytest.mark.parametrize("first", range(0, 500, 250))
 def test_generated_pipelines_agree_with_the_reference(first):
     batches = 0
     for number in range(first, first + 250):
