@@ -73,6 +73,8 @@ def layerwise_inference(
         raise BadTypeError(f"layers must be a list of one or more callables, but is {describe(layers)}.")
     limits = check_int("batch_size", batch_size, 1), check_int("max_edges", max_edges, 1)
     progress = check_flag("progress", progress)
+    if spill_to is not None and not isinstance(spill_to, (str, os.PathLike)):
+        raise BadTypeError(f"spill_to must be the name of a folder, but is {describe(spill_to)}.")
     if spill_to is not None and not os.path.isdir(spill_to):
         raise NotADirectoryError(f"spill_to must be a folder that exists, but is {os.fspath(spill_to)!r}.")
     device = graph.indices.device if device is None else device

@@ -115,6 +115,7 @@ def own_rows(layer, x):
         ({"layers": [lambda layer, x: own_rows(layer, x).outer(x)]}, ValueError, "one shape and dtype"),
         ({"layers": [lambda layer, x: own_rows(layer, x)[:, None].expand(-1, 10**11)]}, MemoryError, "spill_to"),
         ({"spill_to": "no such folder"}, NotADirectoryError, "no such folder"),
+        ({"spill_to": 3}, TypeError, "name of a folder"),
         ({"max_edges": 0}, ValueError, "max_edges"),
     ],
 )
