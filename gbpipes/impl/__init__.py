@@ -2,11 +2,12 @@
 
 from typing import Any
 
-import gbpipes
 from gbpipes.impl import sampled_subgraph_impl as sampled_subgraph_impl
 
 
 def __getattr__(name: str) -> Any:
+    import gbpipes
+
     value = None if name.startswith("_") else getattr(gbpipes, name, None)
     if not callable(value):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
