@@ -24,6 +24,7 @@ from gbpipes.datasets.readers.streams import Block, text_blocks
 _DELIMITERS = ("\t", ";", ",", "::", "|")  # the earlier wins a tie
 _SAMPLE_LINES, _FEWEST_LINES, _SAMPLE_BYTES = 300, 40, 1 << 16
 _MOST_TITLE_LINES = 30
+_IN_QUOTES = re.compile(r'(?<![^,;|\t\n]) *"(?:[^"]|"")*" *(?![^,;|\t\n])')  # a field, whatever the delimiter
 
 
 class Row(NamedTuple):
@@ -69,6 +70,7 @@ def sniff(path: Path, lines: list[str], options: TextOptions, wanted: Collection
     is_comment = re.compile(comment if options.comment != "" else "(?!)").match
     if delimiter is None:
         texts = [text for text in lines[skipped:] if text.strip() and not is_comment(text)]
+        texts = _IN_QUOTES.sub(lambda field: field[0].replace("\n", " "), "\n".join(texts)).split("\n")
         delimiter = _delimiter(path, [*itertools.compress(texts, ~_marked(texts))] or texts)
     layout = Layout(path, delimiter, first_line=skipped + 1, comment=options.comment)
 

@@ -1,0 +1,112 @@
+"""OGB's folders, and objects with the layouts that its three dataset classes return."""
+
+import gzip
+
+import numpy as np
+import pytest
+import torch
+
+import gbpipes as gb
+from tests.datasets.files import parts_of
+from tests.support import assert_same, plain
+
+PLAIN = {
+    "raw/edge": "0,1\n2,1\n",
+    "raw/num-node-list": "4\n",
+    "raw/num-edge-list": "2\n",
+    "raw/node-feat": "0.5,1\n2,3\n4,5\n6,7\n",
+    "raw/edge-feat": "0.5\n1.5\n",
+    "raw/node_year": "2001\n2002\n2003\n2004\n",
+    "raw/node-label": "1\n0\n2\n0\n",
+    "split/time/train": "2\n0\n",
+    "split/time/valid": "1\n",
+    "split/time/test": "3\n",
+}
+TYPED = {
+    "raw/num-node-dict": "author,paper\n3,2\n",
+    "raw/triplet-type-list": "author,writes,paper\n",
+    "raw/relations/author___writes___paper/edge": "0,1\n1,1\n",
+    "raw/relations/author___writes___paper/num-edge-list": "2\n",
+    "raw/relations/author___writes___paper/edge_reltype": "0\n0\n",
+    "raw/node-feat/paper/node-feat": "0.5\n1.5\n",
+    "raw/node-label/paper/node-label": "1\n0\n",
+    "raw/nodetype-has-label": "author,paper\nFalse,True\n",
+    "split/time/nodetype-has-split": "author,paper\nFalse,True\n",
+    **{f"split/time/paper/{part}": "1\n" for part in ("train", "valid", "test")},
+}
+
+
+def unpack(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.csv.gz").write_bytes(gzip.compress(text.encode()))
+    return folder
+
+
+def contents(dataset):
+    features = {tuple(key): plain(dataset.feature.read(*key)) for key in dataset.feature.keys()}  # noqa: SIM118
+    task = dataset.tasks[0]
+    return features, [plain(items[:]) for items in (task.train_set, task.validation_set, task.test_set)], task.metadata
+
+
+def test_a_folder(tmp_path):
+    dataset = gb.from_ogb(unpack(tmp_path / "ogbn_arxiv", PLAIN))
+    assert_same(parts_of(dataset.graph), parts_of(gb.from_edges(([0, 2], [1, 1]), 4)))
+    features, splits, metadata = contents(dataset)
+    assert features == {
+        ("node", None, "feat"): [[0.5, 1], [2, 3], [4, 5], [6, 7]],
+        ("node", None, "year"): [[2001], [2002], [2003], [2004]],
+        ("node", None, "label"): [1, 0, 2, 0],
+        ("edge", None, "feat"): [[0.5], [1.5]],
+    }
+    assert splits == [[[2, 0], [2, 1]], [[1], [0]], [[3], [0]]] and metadata["num_classes"] == 3
+    assert gb.from_ogb(unpack(tmp_path / "ogbn_products", PLAIN)).graph.num_edges == 4
+
+
+def test_a_binary_folder_with_unlabelled_nodes(tmp_path):
+    unpack(tmp_path, {name: text for name, text in PLAIN.items() if name.startswith("split")})
+    (tmp_path / "raw").mkdir()
+    np.savez(tmp_path / "raw/data.npz", edge_index=[[0], [1]], num_nodes_list=[5], node_feat=np.ones((5, 2), "f4"))
+    np.savez(tmp_path / "raw/node-label.npz", node_label=[[1], [0], [2], [0], [np.nan]])
+    assert contents(gb.from_ogb(tmp_path))[0]["node", None, "label"] == [1, 0, 2, 0, -1]
+
+
+def test_a_typed_folder_survives_saving(tmp_path):
+    dataset = gb.from_ogb(unpack(tmp_path / "mag", TYPED), undirected=True)
+    assert dataset.graph.num_nodes == {"author": 3, "paper": 2} and dataset.graph.total_num_edges == 4
+    assert contents(dataset)[1][0] == {"paper": [[1], [0]]}
+    dataset.save(tmp_path / "out")
+    assert contents(gb.load_dataset(tmp_path / "out")) == contents(dataset)
+
+
+class OneGraph(list):
+    def get_idx_split(self):
+        return {"train": np.array([2, 0]), "valid": np.array([1]), "test": np.array([3])}
+
+
+@pytest.mark.parametrize("form", ["numpy", "torch_geometric", "dgl"])
+def test_an_object_equals_its_folder(tmp_path, form):
+    expected, library = gb.from_ogb(unpack(tmp_path, PLAIN)), pytest.importorskip(form)
+    x, year, y = (expected.feature.read("node", None, name) for name in ("feat", "year", "label"))
+    edges, edge_x, y = torch.tensor([[0, 2], [1, 1]]), expected.feature.read("edge", None, "feat"), y[:, None]
+    if form == "numpy":
+        arrays = {"edge_index": edges, "edge_feat": edge_x, "node_feat": x, "node_year": year}
+        item = {"num_nodes": 4, **{key: value.numpy() for key, value in arrays.items()}}, y.numpy()
+    elif form == "dgl":
+        item = library.graph(tuple(edges), num_nodes=4), y
+        item[0].ndata.update(feat=x, year=year)
+        item[0].edata.update(feat=edge_x)
+    else:
+        item = library.data.Data(x, edges, edge_x, y, node_year=year, num_nodes=4)
+    dataset = gb.from_ogb(OneGraph([item]))
+    assert contents(dataset) == contents(expected)
+    assert_same(parts_of(dataset.graph), parts_of(expected.graph))
+
+
+def test_what_is_not_a_node_dataset_is_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match="raw and split"):
+        gb.from_ogb(tmp_path)
+    with pytest.raises(ValueError, match=r"one of \['time'\]"):
+        gb.from_ogb(unpack(tmp_path, PLAIN), split="random")
+    with pytest.raises(TypeError, match="node tasks"):
+        gb.from_ogb(OneGraph([1, 2]))
