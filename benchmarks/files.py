@@ -158,10 +158,9 @@ def measure(args, inputs, results):
     for name, python in (peer.split("=", 1) for peer in args.peer):
         if name.startswith("gb"):
             theirs = run(preprocess, folder, python=python)
+            ratio = theirs["seconds"] / seconds[-1]
             shutil.rmtree(folder / "preprocessed")
-            print(
-                f"{name} preprocessing: {theirs['seconds']:.1f} s, {theirs['seconds'] / seconds[-1]:.1f}x; {memory(theirs)}"
-            )
+            print(f"{name} preprocessing: {theirs['seconds']:.1f} s, {ratio:.1f} times ours; {memory(theirs)}")
 
     arrays = list((results / "dataset").glob("*/*.npy"))
     evict(arrays)

@@ -205,15 +205,13 @@ def load_dataset(folder: PathLike, *, mmap: bool = True, verify: bool = False) -
 
 
 def _names(stored: Stored, prefix: str, is_text: bool) -> NodeNames:
-    import pyarrow as pa
+    from gbpipes.datasets.readers.cells import strings_of
+    from gbpipes.datasets.readers.tables import arrow_of
 
     if not is_text:
-        return NodeNames(pa.array(stored.arrays[prefix].numpy()))
+        return NodeNames(arrow_of(stored.arrays[prefix].numpy(), stored.files[prefix]))
     offsets, utf8 = (stored.arrays[f"{prefix}/{part}"].numpy() for part in ("offsets", "utf8"))
-    names = pa.Array.from_buffers(
-        pa.large_string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(utf8)]
-    )
-    return NodeNames(names, checked=False)
+    return NodeNames(strings_of(offsets, utf8), checked=False)
 
 
 def _feature(stored: Stored, prefix: str, entry: dict[str, Any], mmap: bool) -> Feature:

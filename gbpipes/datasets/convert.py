@@ -61,14 +61,15 @@ def convert_files(
         progress: Show progress bars for steps that take a while.
     """
     from gbpipes.datasets.readers.scan import Scan
-    from gbpipes.datasets.readers.tables import thrifty_memory
 
     shares, seed, show = checked_fractions(split), check_int("seed", seed), check_flag("progress", progress)
     adding = check_choice("on_unknown", on_unknown, ("add", *POLICIES)) == "add"
     policies = check_choice("on_missing", on_missing, POLICIES), "warn" if adding else on_unknown
     files, notes = _node_files(nodes), Notes()
+    if files and None not in files and not isinstance(edges, Mapping):
+        raise BadValueError(f"The files of nodes have the types {list(files)}, but the edges have no types.")
     listed = {key: [{k: v for k, v in file.items() if k != "name"} for file in own] for key, own in files.items()}
-    with thrifty_memory(), write_folder(folder, "dataset", VERSIONS["dataset"]) as writer:
+    with write_folder(folder, "dataset", VERSIONS["dataset"]) as writer:
         scan = Scan(
             edges,
             edge_options,

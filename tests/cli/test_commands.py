@@ -1,8 +1,10 @@
 """The command line, run in this process."""
 
 import json
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,3 +123,9 @@ def test_facebook_pages_from_their_files_to_a_classifier(run, data_dir, tmp_path
     edges, words, pages = sorted((data_dir / "musae-facebook").glob("*.gz"))
     run("convert", edges, "--undirected", "--nodes", words, "--nodes", pages, "--label", "page_type", "-o", tmp_path)
     assert run("demo", "--data", tmp_path, "--epochs", 2, "--json")["test_accuracy"] > 0.9
+
+
+@pytest.mark.slow
+def test_the_tutorial_does_so_from_python(data_dir, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["tutorial", "--data", str(data_dir / "musae-facebook")])
+    assert runpy.run_path(str(Path(__file__).parents[2] / "tutorials" / "your_own_files.py"))["accuracy"] > 0.9

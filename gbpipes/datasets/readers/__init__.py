@@ -1,1 +1,17 @@
 """Reading people's own files. These modules import PyArrow, so the public ones import them on first use."""
+
+import os
+import sys
+
+from gbpipes._mapping import private_memory_is_capped
+
+# Arrow's own allocator reserves a gigabyte at once, which a cap on private memory counts although it is never
+# touched. Arrow chooses its allocator once, as it is imported.
+if private_memory_is_capped() and "pyarrow" not in sys.modules and "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
+    os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
+    try:
+        import pyarrow
+
+        pyarrow.default_memory_pool()
+    finally:
+        del os.environ["ARROW_DEFAULT_MEMORY_POOL"]

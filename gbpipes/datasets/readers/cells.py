@@ -48,6 +48,11 @@ def offsets_of(strings: Any) -> Array:
     return np.frombuffer(strings.buffers()[1], dtype, len(strings) + 1, strings.offset * dtype.itemsize)
 
 
+def strings_of(offsets: Array, utf8: Array) -> Any:
+    """An Arrow array that shares these int64 offsets and bytes, and has not read them."""
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(utf8)])
+
+
 @dataclasses.dataclass
 class Cells:
     """An Arrow array of values, and where they came from."""

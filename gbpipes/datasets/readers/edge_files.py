@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from gbpipes._errors import BadValueError
 from gbpipes.datasets.folder import BadFileError
-from gbpipes.datasets.notes import Notes
+from gbpipes.datasets.notes import Notes, listed
 from gbpipes.datasets.readers import arrays, headings
 from gbpipes.datasets.readers.cells import Cells, as_float32, integers, looks_like_number, plain_integers
 from gbpipes.datasets.readers.options import as_list, take_text_options
@@ -85,6 +85,8 @@ class EdgeFile:
         table = TextTable(self.path, text, wanted, self._notes)
         konect = re.match(r"%\s*(sym|asym|bip)\b", table.lines[0])
         self._konect = konect[1] if konect else ""
+        if table.names and not any(map(headings.is_familiar, table.names)) and not wanted and text.header is None:
+            self._notes.fact(f"The header of {self.path} is taken to be {listed(table.names)}.")
         if table.maybe_header and len(table.columns) > 1:
             row = table.rows[0]
             self._notes.doubt(

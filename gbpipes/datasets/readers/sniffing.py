@@ -128,8 +128,13 @@ def _delimiter(path: Path, texts: list[str]) -> str:
     ranks, widths = {}, {}
     for delimiter in (*(d for d in _DELIMITERS if any(d in text for text in texts)), WHITESPACE):
         rows = _split(texts, delimiter)
-        if delimiter == WHITESPACE:  # names have spaces in them far more often than they have delimiters
-            rows = [row for row, text in zip(rows, texts) if not _has_punctuation(text)]
+        if delimiter == WHITESPACE:  # names and titles have spaces far more often than they have delimiters
+            first_tab = next((i for i, text in enumerate(texts) if "\t" in text), 0)
+            rows = [
+                row
+                for i, (row, text) in enumerate(zip(rows, texts))
+                if not _has_punctuation(text) and (i >= first_tab or all(map(looks_like_number, row)))
+            ]
         widths[delimiter], count = _usual([len(row) for row in rows if len(row) > 1])
         rows = [row for row in rows if len(row) == widths[delimiter]][-10:]
         numbers = [sum(map(looks_like_number, row)) for row in rows]

@@ -15,7 +15,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe
-from gbpipes._mapping import private_memory_is_capped
 from gbpipes.datasets.folder import BadFileError
 from gbpipes.datasets.notes import Notes, listed
 from gbpipes.datasets.readers import splitting
@@ -68,18 +67,6 @@ def format_of(path: Path) -> str:
         return "matrix market"
     is_json = b"".join(text.split())[:2] in (b'{"', b"[{", b"[[", b"{}") or ".json" in path.name.lower()[-9:]
     return "json" if is_json else "text"
-
-
-@contextlib.contextmanager
-def thrifty_memory() -> Iterator[None]:
-    """Under a cap on private memory, keep Arrow off its own allocator, which reserves a gigabyte at once."""
-    usual = pa.default_memory_pool()
-    if private_memory_is_capped():
-        pa.set_memory_pool(pa.system_memory_pool())
-    try:
-        yield
-    finally:
-        pa.set_memory_pool(usual)
 
 
 class Table:

@@ -20,8 +20,14 @@ ARRAY = np.array(EDGES)
 
 @pytest.mark.parametrize(
     "array",
-    [ARRAY, ARRAY.T, np.asfortranarray(ARRAY), ARRAY.astype(">u2"), ARRAY.astype(np.float32)]
-    + [np.array(EDGES, [("src", "i4"), ("dst", "i8")])],
+    [
+        ARRAY,
+        ARRAY.T,
+        np.asfortranarray(ARRAY),
+        ARRAY.astype(">u2"),
+        ARRAY.astype(np.float32),
+        np.array(EDGES, [("src", "i4"), ("dst", "i8")]),
+    ],
 )
 def test_npy_in_any_layout(tmp_path, array):
     np.save(tmp_path / "e.npy", array)
