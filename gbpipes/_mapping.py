@@ -44,7 +44,8 @@ class ReadOnlyTensor(torch.Tensor):
             if not isinstance(result, (torch.Tensor, np.ndarray, tuple, list)) or isinstance(result, torch.Size):
                 return result
             guarded: list[Any] = []
-            map_tensors(lambda tensor: isinstance(tensor, cls) and guarded.append(tensor), (args, kwargs))
+            map_tensors(guarded.append, (args, kwargs))
+            guarded = [tensor for tensor in guarded if isinstance(tensor, cls)]
             return map_leaves(lambda leaf: _guard_if_view(leaf, guarded), result)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:

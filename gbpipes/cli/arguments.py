@@ -7,8 +7,21 @@ import re
 from typing import Any
 
 _SWITCHES = ("relabel", "header", "undirected", "day_first", "weight", "time", "id", "label", "verify")
-_OPTIONS = (*_SWITCHES, "source", "target", "attributes", "time_unit", "delimiter", "comment", "decimal", "encoding")
-_OPTIONS += ("skip_rows", "num_nodes", "features", "fill")
+_OPTIONS = (
+    *_SWITCHES,
+    "source",
+    "target",
+    "attributes",
+    "time_unit",
+    "delimiter",
+    "comment",
+    "decimal",
+    "encoding",
+    "skip_rows",
+    "num_nodes",
+    "features",
+    "fill",
+)
 
 
 def in_flags(message: str) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -143,7 +143,7 @@ def _deal(
     bounds: Array,
     starts: Array,
     dtypes: dict[str, Any],
-    scratch: dict[str, BinaryIO],
+    scratch: Mapping[str, BinaryIO],
     progress: Progress,
 ) -> None:
     """Write each edge to its bucket's stretch of the scratch files, keeping their order."""

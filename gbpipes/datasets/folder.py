@@ -8,6 +8,7 @@ old contents or the new ones, whenever the writer stops, and other files in the 
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -271,12 +272,16 @@ def _sync(file: BinaryIO) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # not every system can open or sync a folder
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):  # others mean that this cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

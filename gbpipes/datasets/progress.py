@@ -31,4 +31,4 @@ class Progress:
     def part(self, size: int) -> Callable[[float], None]:
         """A function to call with the share done of the next ``size`` units."""
         start, self._allotted = self._allotted, self._allotted + size
-        return lambda share: self.add(start + int(share * size) - (0 if self._bar is None else self._bar.n))
+        return lambda share: self.add(start + int(share * size) - (0 if self._bar is None else int(self._bar.n)))

@@ -24,7 +24,8 @@ def from_scipy(matrix: Any, *, weight: str | None = "weight", undirected: bool =
         undirected: Add each edge's reverse, as `from_edges` does.
     """
     typed = isinstance(matrix, dict) and not hasattr(matrix, "tocoo")  # SciPy's DOK format is a dict
-    edges, values, counts = {}, {}, {}
+    edges, values = {}, {}
+    counts: dict[Any, int] = {}
     for key, given in (matrix if typed else {None: matrix}).items():
         if not hasattr(given, "tocoo") or len(given.shape) != 2:
             raise BadTypeError(

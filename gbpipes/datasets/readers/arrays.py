@@ -74,7 +74,7 @@ def sparse_entries(path: Path, arrays: Mapping[str, Array], prefix: str) -> Entr
         columns, lengths = parts["indices"], np.diff(parts["indptr"].astype(np.int64))
         if (lengths < 0).any() or lengths.sum() != len(columns):
             raise BadFileError(f"{path} is damaged: {prefix}indptr does not rise to the length of {prefix}indices.")
-        rows = np.repeat(np.arange(len(lengths)), lengths)
+        rows = np.repeat(np.arange(len(lengths)), lengths.astype(np.int64))
         if layout == "csc":
             rows, columns = columns, rows
     values = parts["data"] if "data" in parts else np.ones(len(rows), np.float32)
@@ -123,7 +123,7 @@ def edge_table(path: Path, options: TextOptions, notes: Notes) -> tuple[Table, t
     loaded = load_numpy(path)
     if not isinstance(loaded, dict):
         return _table_of_array(path, loaded, options, notes), None
-    lists = [key for key in ("edge_index", "edges", "edge_list", "edgelist") if key in loaded]
+    lists: list[str] = [key for key in ("edge_index", "edges", "edge_list", "edgelist") if key in loaded]
     lists = lists or (list(loaded) if len(loaded) == 1 else [])
     prefixes = [prefix for prefix in sparse_prefixes(loaded) if prefix in ("", "adj_", "adj_matrix.")]
     if prefixes and not lists:

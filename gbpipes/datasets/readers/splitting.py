@@ -171,12 +171,12 @@ def _open_quote(layout: Layout, line: int) -> BadFileError:
     return BadFileError(f'{layout.path}, line {line} opens a quote (") that is not closed. Close or remove it.')
 
 
-def parse(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Sequence[int]]:
+def parse(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Any]:
     """The tidied cells of ``columns`` in a block from `whole_records`, and the line number of each row."""
     return _parse_clean(block, layout, columns) or _parse_any(block, layout, columns)
 
 
-def _parse_clean(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Sequence[int]] | None:
+def _parse_clean(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Any] | None:
     data, delimiter = block.data, layout.delimiter
     signs = (b'"', b"{", *_SIGNS_OF_OTHER_LINES, *(s.encode() for s in (layout.comment, layout.header_line) if s))
     if not columns or any(sign[:1] in data and sign in data for sign in signs):
@@ -210,7 +210,7 @@ def _parse_clean(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[
     return [cells[column] for column in columns], range(block.first_line, block.first_line + block.num_lines)
 
 
-def _parse_any(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Sequence[int]]:
+def _parse_any(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Any]:
     lines = lines_of(block.data)
     skipped = is_blank(lines, layout.delimiter) | _is_comment(lines, layout)
     if layout.header_line is not None:
