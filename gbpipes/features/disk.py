@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_int, describe, gb_warning
@@ -46,7 +47,7 @@ class DiskBasedFeature(Feature):
         # What torch cannot hold is gathered as integers of the same width, and converted a batch at a time.
         self._foreign_dtype = None if torch_can_share(array.dtype) else array.dtype
         self._table = TorchBasedFeature(array if self._foreign_dtype is None else array.view(f"i{array.itemsize}"))
-        self._mapping: Any = array.base
+        self._mapping: Any = array.base if isinstance(array, np.memmap) else None
         self._file, self._cold = os.stat(self._path), True
 
     def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:

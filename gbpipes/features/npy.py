@@ -13,14 +13,20 @@ import torch
 
 from gbpipes._errors import BadValueError, describe
 from gbpipes._types import as_tensor
+from gbpipes.kernels.cpu.jit import Array
 
 _ALIGNMENT = 4096
 
 
-def map_npy(path: str | os.PathLike[str], mode: Literal["r", "r+", "c"] = "r") -> np.memmap[Any, Any]:
+def map_npy(path: str | os.PathLike[str], mode: Literal["r", "r+", "c"] = "r") -> Array:
     """Map a ``.npy`` file of numbers. Only ``"r+"`` needs permission to write."""
+    array: Array | None = None
     try:
-        array = np.lib.format.open_memmap(os.fspath(path), mode)
+        if os.path.getsize(path) == _ALIGNMENT:  # NumPy 1 cannot map an aligned file that has no data
+            with open(path, "rb") as file:
+                array = np.lib.format.read_array(file)
+        if array is None or array.size:
+            array = np.lib.format.open_memmap(os.fspath(path), mode)
     except (ValueError, EOFError) as error:
         raise BadValueError(
             f"{path} is not a whole .npy file of numbers ({error}). Write it again with numpy.save, "
@@ -28,8 +34,7 @@ def map_npy(path: str | os.PathLike[str], mode: Literal["r", "r+", "c"] = "r") -
         ) from error
     if array.dtype.kind not in "biufc":
         raise BadValueError(f"{path} must hold numbers, but has dtype {array.dtype}.")
-    mapped: np.memmap[Any, Any] = array
-    return mapped
+    return array
 
 
 def read_tensor(path: str | os.PathLike[str], file_format: str, in_memory: bool = True) -> torch.Tensor:
@@ -60,7 +65,7 @@ def write_header(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) -
     file.write(magic + struct.pack("<H", length) + text.ljust(length - 1) + b"\n")
 
 
-def write_rows(file: BinaryIO, array: np.ndarray[Any, Any]) -> None:
+def write_rows(file: BinaryIO, array: Array) -> None:
     """Append an array's bytes in C order."""
     file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
