@@ -51,6 +51,7 @@ class GraphBatch(Record):
     __slots__ = ("_objects",)
     _static = ("_layout",)
 
+    _objects: dict[Key, list[Any]]
     _layout: tuple[Field, ...] = ()
     edge_index: Any = None
     batch: Any = None

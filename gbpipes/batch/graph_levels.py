@@ -96,6 +96,13 @@ def check_known(argument: str, given: Mapping[Any, Any], fields: Sequence[Field]
         raise UnknownNameError(f"{argument} names {key!r}, but the tensors are {sorted({f.name for f in fields})}.")
 
 
+def check_iterable(name: str, value: Any) -> Any:
+    """Return ``value`` if a loop can go over it, as over a dataset that can only be indexed."""
+    if isinstance(value, str) or not (isinstance(value, Iterable) or hasattr(value, "__getitem__")):
+        raise BadTypeError(f"{name} must be a list or another iterable, but is {describe(value)}.")
+    return value
+
+
 def check_name(name: Any) -> str:
     """Return an attribute's name, unless batches need it for themselves."""
     if not isinstance(name, str):

@@ -181,7 +181,7 @@ class GraphSet:
         counts = {
             name: torch.from_numpy(c.copy()) for (kind, name), c in zip(self._axes, self._sizes().T) if kind == level
         }
-        return spelled(counts or {None: torch.zeros(len(self), dtype=torch.int64)})
+        return spelled(counts) if counts else torch.zeros(len(self), dtype=torch.int64, device="cpu")
 
     def _positions(self, index: Any) -> Array:
         count = len(self)

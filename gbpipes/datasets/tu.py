@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gbpipes._errors import BadTypeError, describe
 from gbpipes.batch.graph_set import GraphSet
 from gbpipes.datasets.folder import BadFileError, PathLike, as_path
 from gbpipes.kernels.cpu.jit import Array
@@ -32,6 +33,8 @@ def read_tu(folder: PathLike, name: str | None = None) -> GraphSet:
         folder: Holds the files, itself or in a subfolder ``raw`` or ``<name>``.
         name: What the files' names start with. It is needed only if the folder holds several datasets.
     """
+    if not isinstance(name, (str, type(None))):
+        raise BadTypeError(f"name must be a string such as 'NCI1', but is {describe(name)}.")
     prefix = _prefix(as_path("The folder", folder), name)
     owners = _required(prefix, "graph_indicator", 1)[:, 0] - 1
     ends = _required(prefix, "A", 2) - 1

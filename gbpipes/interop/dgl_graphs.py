@@ -10,16 +10,16 @@ import torch
 from gbpipes._errors import BadTypeError, BadValueError, describe, import_extra
 from gbpipes._types import as_tensor, type_name
 from gbpipes.batch.graph_columns import EDGE, GRAPH, NODE, Columns, Key
-from gbpipes.batch.graph_levels import RawGraph, gather, survey
+from gbpipes.batch.graph_levels import RawGraph, check_iterable, gather, survey
 
 
 def columns_from_dgl(graphs: Iterable[Any], labels: Any) -> Columns:
     """See `GraphSet.from_dgl`."""
     dgl = import_extra("dgl", "dgl")
-    items = dgl.unbatch(graphs) if isinstance(graphs, dgl.DGLGraph) else list(graphs)
+    items = dgl.unbatch(graphs) if isinstance(graphs, dgl.DGLGraph) else list(check_iterable("graphs", graphs))
     named = {} if labels is None else labels if isinstance(labels, Mapping) else {"y": labels}
     for name, column in named.items():
-        if len(column) != len(items):
+        if len(check_iterable("labels", column)) != len(items):
             raise BadValueError(f"There are {len(items)} graphs, but {len(column)} labels in {name!r}.")
     levels: dict[Key, str] = {}
     raw = []

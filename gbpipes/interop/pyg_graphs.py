@@ -13,7 +13,15 @@ from gbpipes._errors import BadTypeError, BadValueError, describe, import_extra
 from gbpipes._types import TypeName, as_ids, by_type, ends_of, etype_str_to_tuple, of_type, type_name
 from gbpipes.batch.graph_batch import GraphBatch, id_array
 from gbpipes.batch.graph_columns import EDGE, GRAPH, GRAPHS, NODE, Axis, Columns, Key
-from gbpipes.batch.graph_levels import RawGraph, UnbatchableError, check_known, check_levels, gather, survey
+from gbpipes.batch.graph_levels import (
+    RawGraph,
+    UnbatchableError,
+    check_iterable,
+    check_known,
+    check_levels,
+    gather,
+    survey,
+)
 from gbpipes.kernels.cpu.collate import split_edges
 
 _STRUCTURE = ("edge_index", "num_nodes")
@@ -30,7 +38,7 @@ def check_keys(name: str, keys: Iterable[str] | None) -> tuple[str, ...]:
     """Attribute names, which must not be one bare string."""
     if isinstance(keys, str):
         raise BadTypeError(f"{name} must be a list of names, such as [{keys!r}].")
-    return tuple(keys or ())
+    return () if keys is None else tuple(check_iterable(name, keys))
 
 
 def columns_from_pyg(graphs: Iterable[Any], levels: Mapping[Any, str] | None, exclude: Iterable[str] | None) -> Columns:
@@ -66,6 +74,7 @@ def raw_graphs(graphs: Iterable[Any], exclude: Collection[str]) -> Iterator[RawG
     """The graphs without the attributes in ``exclude``. They keep their edges whatever it says."""
     kinds: dict[Key, int] = {}
     first: type | None = None
+    data: Any
     for data in graphs:
         nodes, edges = structure_of(data)
         if first is None and None in edges and _step(data, "edge_index", edges[None]).ne(nodes[None]).any():
@@ -124,8 +133,8 @@ def to_pyg_batch(batch: GraphBatch, model: Any = None, omit: Collection[str] = (
     if batch.graph_ids.ndim > 1:
         raise BadValueError("A PyG Batch is one graph, but this is a stack of packs. Convert each of batch.unstack().")
     is_typed = isinstance(batch.ptr, dict)
-    plain = pyg_data().HeteroData if is_typed else pyg_data().Data
-    result = copy.copy(_empty_batch(plain if model is None else type(model)))
+    base: Any = (pyg_data().HeteroData if is_typed else pyg_data().Data) if model is None else type(model)
+    result = copy.copy(_empty_batch(base))
     node_ptrs, edges = by_type(batch.ptr), by_type(batch.edge_index)
     bounds: dict[Axis, torch.Tensor | None] = {(NODE, name): ptr for name, ptr in node_ptrs.items()}
     bounds.update({(EDGE, name): _edge_ptr(name, ends, node_ptrs) for name, ends in edges.items()})
@@ -179,7 +188,7 @@ def _states_its_nodes(batch: GraphBatch, model: Any, owner: TypeName) -> bool:
 
 
 @functools.cache
-def _empty_batch(base: type) -> Any:
+def _empty_batch(base: Any) -> Any:
     """PyG inspects signatures whenever it builds a batch, which takes longer than filling one."""
     return pyg_data().Batch(_base_cls=base)
 

@@ -117,6 +117,7 @@ class PackedBatchGenerator(IterableDataset[Batch]):
         rows = {self._levels[name]: entry["shape"][0] for name, entry in self.input_spec.items()}
         options = FixedSizeOptions(rows[NODE], rows[EDGE], self.n_graphs_per_pack + 1)
         self._padding = Padding(options, whole._axes, sizes)
+        self._padding.check_memory(self.n_packs_per_batch)
         self._pack(sizes)
 
         noise = {
@@ -163,7 +164,8 @@ class PackedBatchGenerator(IterableDataset[Batch]):
         for name in _REQUIRED:
             if name not in spec:
                 raise UnknownNameError(f"input_spec must name {list(_REQUIRED)}, but lacks {name!r}.")
-        checked, rows = {}, {}
+        checked = {}
+        rows: dict[str, int] = {}
         for name, entry in spec.items():
             level, shape = self._levels[name], tuple(entry.get("shape", ()))
             least = getattr(self, f"n_{level}s_per_pack")

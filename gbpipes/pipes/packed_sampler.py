@@ -69,21 +69,22 @@ class PackedSampler(Source):
         on_overflow: str | OverSizeStrategy = "error",
     ) -> None:
         self.graph_set = check_graph_set(graph_set)
-        self.shuffle = check_flag("shuffle", shuffle)
+        self._shuffle = check_flag("shuffle", shuffle)
         self.packs_per_step = None if packs_per_step is None else check_int("packs_per_step", packs_per_step, 1)
         self._policy = policy_of(on_overflow)
         self._counts = graph_set._sizes()
         self._padding = padding_for(check_options("options", options), graph_set._columns, self._counts)
+        self._padding.check_memory(self.packs_per_step or 1)
         self.sizes, self.stats = self._padding.options, PaddingStats()
 
-        self._is_too_large = (self._counts > self._padding.room).any(1)
+        self._is_too_large: Any = (self._counts > self._padding.room).any(1)
         too_many = np.flatnonzero(self._is_too_large)
         if len(too_many) and self._policy.name == "error":
             what = f"Graph {too_many[0]}" + (f", one of {len(too_many)} too large," if len(too_many) > 1 else "")
             raise too_large(what, self._counts[too_many[0]], self._padding, self._policy)
         self._skipped = len(too_many) if self._policy.name == "skip" else 0
         if not self._skipped:
-            for graph in too_many:
+            for graph in too_many.tolist():
                 self._counts[graph] = self._fitted(graph, Tally()).totals
         self._latest: tuple[Any, _Plan] | None = None
         super().__init__(seed_or_fresh(seed))
@@ -95,7 +96,7 @@ class PackedSampler(Source):
         return -(-len(plan.order) // ((self.packs_per_step or 1) * self.world_size))
 
     def _plan_of(self, epoch: int) -> _Plan:
-        key, latest = (self.seed, epoch) if self.shuffle else (), self._latest
+        key, latest = (self.seed, epoch) if self._shuffle else (), self._latest
         if latest is None or latest[0] != key:
             order = self._order(len(self._counts), epoch, "graphs")
             order = order[~self._is_too_large[order]] if self._skipped else order
@@ -105,7 +106,7 @@ class PackedSampler(Source):
         return latest[1]
 
     def _order(self, count: int, epoch: int, kind: str) -> Array:
-        return permutation(derive_key(self.seed, epoch, kind), count).numpy() if self.shuffle else np.arange(count)
+        return permutation(derive_key(self.seed, epoch, kind), count).numpy() if self._shuffle else np.arange(count)
 
     def _emit(self, run: Pass) -> Flow:
         if run.calibrating:
@@ -152,7 +153,7 @@ class PackedSampler(Source):
     def _describe(self) -> dict[str, Any]:
         return {
             **super()._describe(),
-            "packs_per_step": self.packs_per_step,
+            "shuffle": self._shuffle,
             "limits": [*self._padding.limits.values()],
             "rows": self._counts.sum(0).tolist(),
             "on_overflow": str(self._policy),

@@ -135,6 +135,7 @@ class GraphPacker(Pipe):
 
     def _use(self, padding: Padding | None) -> None:
         if padding is not None:
+            padding.check_memory(self.packs_per_step or 1)
             self._padding, self.sizes = padding, padding.options
 
     def _settle(self, columns: Columns) -> Padding:

@@ -25,7 +25,7 @@ from gbpipes.shapes.sizing import roomiest
 from gbpipes.shapes.stats import PaddingStats
 
 
-class _Graphs:
+class _Graphs(torch.utils.data.Dataset[Any]):
     """Stands for the dataset, but hands a collater many graphs at once, from columns if they never change."""
 
     def __init__(self, dataset: Any) -> None:
@@ -167,7 +167,7 @@ class _FixedStepCollater:
     def __init__(self, collater: FixedSizeCollater, count: int, skips: bool) -> None:
         self._collater, self._count, self._skips = collater, count, skips
 
-    def __call__(self, step: _Step) -> _Counted:
+    def __call__(self, step: list[Any]) -> _Counted:
         collater, total = self._collater, Tally()
         chosen = [part if isinstance(part, Chosen) else collater._in_columns(part, collater._levels) for part in step]
         nothing = chosen[0]._replace(graphs=chosen[0].graphs[:0])
@@ -249,6 +249,7 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
             # A row for each slot, or the reserve would refuse a batch of graphs that have no edges.
             collater.fixed_size_options = roomiest(axes, np.maximum(sizes, 1), batch_size)
         padding = collater._settle(axes, sizes)
+        padding.check_memory(self.device_iterations)
         self.fixed_size_options, self.stats = padding.options, PaddingStats()
         self.follow_batch, self.exclude_keys = collater.follow_batch, collater.exclude_keys
 

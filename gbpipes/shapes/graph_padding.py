@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError, UnknownNameError
+from gbpipes._errors import BadValueError, UnknownNameError, check_fits_memory
 from gbpipes._types import of_type, type_name
 from gbpipes.batch.graph_columns import GRAPH, GRAPHS, Axis, Columns, Field, Key, counted, end_axes
 from gbpipes.batch.graph_levels import check_known
@@ -20,6 +20,7 @@ from gbpipes.shapes.options import FixedSizeOptions, is_given, options_for
 
 LABEL_NAMES = ("y", "label", "labels")
 IGNORED_LABEL = -100
+_BYTES_OF_AN_EMPTY_PACK = 2048
 
 
 class Padding:
@@ -39,6 +40,7 @@ class Padding:
         counts = dict(zip(axes, sizes.T))
         for axis, limit in self.limits.items():
             self.limits[axis] = limit or self._enough_edges(axis, counts)
+        self.check_memory()
         self.rows = np.array([*self.limits.values()], np.int64)
         self._fills: dict[tuple[Field, torch.dtype], Array] = {}
 
@@ -51,6 +53,11 @@ class Padding:
     def options(self) -> FixedSizeOptions:
         """The options, with every limit filled in."""
         return options_for(self.limits, self._options)
+
+    def check_memory(self, packs: int = 1) -> None:
+        """Raise if so many packs could not be held even without their attributes."""
+        each = 8 * sum(self.limits.values()) + _BYTES_OF_AN_EMPTY_PACK
+        check_fits_memory(packs * each, f"A step of {packs} padded batches", "Lower the fixed sizes or that number.")
 
     def holds(self, totals: Iterable[int]) -> bool:
         """Whether so many real rows leave a padding row along each axis."""

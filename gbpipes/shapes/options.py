@@ -11,6 +11,7 @@ from typing import Any
 
 from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
 from gbpipes._types import etype_str_to_tuple, type_name
+from gbpipes.batch.graph_batch import spelled
 from gbpipes.batch.graph_columns import EDGE, GRAPHS, LEVELS, NODE, Axis
 
 _VERSION = 1
@@ -83,7 +84,7 @@ class FixedSizeOptions:
         pad_values: Mapping[Any, float] | None = None,
     ) -> None:
         self.num_nodes = _limits("num_nodes", num_nodes)
-        self.num_edges = None if num_edges is None or num_edges == 0 else _limits("num_edges", num_edges)
+        self.num_edges = None if num_edges is None else _limits("num_edges", num_edges, 0) or None
         self.num_graphs = check_int("num_graphs, which counts a padding graph,", num_graphs, 2)
         self.node_pad_value = _pad_value("node_pad_value", node_pad_value)
         self.edge_pad_value = _pad_value("edge_pad_value", edge_pad_value)
@@ -165,9 +166,9 @@ class FixedSizeOptions:
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> FixedSizeOptions:
         """The inverse of `to_dict`."""
-        arguments = dict(data)
+        arguments = _by_name("data", data)
         if arguments.pop("version", None) != _VERSION or "num_graphs" not in arguments:
-            raise BadValueError(f"Expected version {_VERSION} of FixedSizeOptions.to_dict(), but got {dict(data)}.")
+            raise BadValueError(f"Expected version {_VERSION} of FixedSizeOptions.to_dict(), but got {arguments}.")
         if isinstance(arguments.get("num_edges"), dict):
             arguments["num_edges"] = {etype_str_to_tuple(key): limit for key, limit in arguments["num_edges"].items()}
         pairs = arguments.pop("pad_values", ())
@@ -188,8 +189,9 @@ def options_for(limits: Mapping[Axis, int], template: FixedSizeOptions | None = 
     nodes = {name: int(limit) for (level, name), limit in limits.items() if level == NODE}
     edges = {name and etype_str_to_tuple(name): int(limit) for (level, name), limit in limits.items() if level == EDGE}
     options = FixedSizeOptions(1) if template is None else copy.deepcopy(template)
-    for level, sizes in zip(LEVELS, (nodes, edges)):
-        setattr(options, f"num_{level}s", sizes.get(None, sizes or None))
+    sizes: dict[Any, int]
+    for level, sizes in ((NODE, nodes), (EDGE, edges)):
+        setattr(options, f"num_{level}s", spelled(sizes) or None)
     options.num_graphs = max(int(limits[GRAPHS]), 2)
     return options
 
@@ -205,10 +207,10 @@ def with_saved_limits(options: FixedSizeOptions, saved: Mapping[str, Any]) -> Fi
     return dataclasses.replace(options, **{f"num_{level}s": getattr(limits, f"num_{level}s") for level in LEVELS})
 
 
-def _limits(name: str, value: Any) -> Any:
+def _limits(name: str, value: Any, least: int = 1) -> Any:
     if isinstance(value, Mapping):
         return {key: check_int(f"{name}[{key!r}]", limit, 1) for key, limit in value.items()}
-    return check_int(name, value, 1)
+    return check_int(name, value, least)
 
 
 def _pad_value(name: str, value: Any) -> Any:
@@ -222,5 +224,5 @@ def _pad_value(name: str, value: Any) -> Any:
 
 def _by_name(name: str, value: Any) -> dict[Any, Any]:
     if not isinstance(value, (Mapping, type(None))):
-        raise BadTypeError(f"{name} must be a dict by attribute name, but is {describe(value)}.")
+        raise BadTypeError(f"{name} must be a dict by name, but is {describe(value)}.")
     return dict(value or {})

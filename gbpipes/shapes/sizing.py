@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gbpipes._errors import BadValueError
+from gbpipes._errors import BadValueError, check_fits_memory
 from gbpipes._types import by_type
 from gbpipes.batch.graph_batch import GraphBatch
 from gbpipes.batch.graph_columns import EDGE, GRAPHS, NODE, Axis
+from gbpipes.batch.graph_levels import check_iterable
 from gbpipes.batch.graph_set import GraphSet
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import best_fit
@@ -28,6 +29,7 @@ _EDGE_SLACKS = (0.98, 1.0, 1.01, 1.02, 1.04, 1.08)
 def measure(dataset: Any, progress: bool = False) -> tuple[tuple[Axis, ...], Array]:
     """The axes of a `GraphSet` or a PyG dataset, and each graph's rows along them."""
     if not isinstance(dataset, GraphSet):
+        check_iterable("dataset", dataset)
         if progress:
             from tqdm.auto import tqdm
 
@@ -45,6 +47,8 @@ def roomiest(axes: Sequence[Axis], sizes: Array, slots: int) -> FixedSizeOptions
 
 def largest_of_loader(loader: Iterable[Any], count: int) -> FixedSizeOptions:
     """Sizes for the largest of ``count`` batches."""
+    check_iterable("loader", loader)
+    check_fits_memory(256 * count, f"The sizes of {count} batches", "Lower sample_limit.")
 
     def batches() -> Iterator[dict[Axis, int]]:
         empty = False

@@ -125,7 +125,7 @@ def _seed_columns(batch: MiniBatch, seeds: dict[TypeName, Any]) -> Iterator[tupl
     for name, value in vars(batch).items():
         if value is None or name == "owners" or (name in FIELDS and name != "labels"):
             continue
-        parts = [by_type(value).get(key) for key in seeds]
+        parts: list[Any] = [by_type(value).get(key) for key in seeds]
         if all(torch.is_tensor(part) and part.shape[:1] == ids.shape[:1] for part, ids in zip(parts, seeds.values())):
             yield Field("y" if name == "labels" else name, None, GRAPH), torch.cat(parts)
         elif name == "labels":
