@@ -52,8 +52,12 @@ class ArrayDataset(Dataset):
         name: str | None = None,
         node_names: Any = None,
     ) -> None:
-        self._graph, self._tasks, self._name = check_graph(graph), list(tasks), name
-        self._feature = feature if isinstance(feature, FeatureStore) else BasicFeatureStore(feature or {})
+        if not isinstance(tasks, (list, tuple)) or not all(hasattr(task, "train_set") for task in tasks):
+            raise BadTypeError(f"tasks must be a list of Task objects, but is {describe(tasks)}.")
+        self._graph, self._tasks, self._name = check_graph(graph), list(tasks), checked_name(name)
+        self._feature = (
+            feature if isinstance(feature, FeatureStore) else BasicFeatureStore({} if feature is None else feature)
+        )
         self.node_names = node_names
         self.notes: list[str] = []
         """What was guessed or left out when the dataset's files were read."""
@@ -99,6 +103,13 @@ class ArrayDataset(Dataset):
     def __repr__(self) -> str:
         features = [tuple(key) for key in self._feature.keys()]  # noqa: SIM118
         return f"{type(self).__name__}({self._name!r}, graph={self._graph}, features={features}, tasks={self._tasks})"
+
+
+def checked_name(name: Any) -> str | None:
+    """A dataset's name, if it has one."""
+    if name is not None and not isinstance(name, str):
+        raise BadTypeError(f"name must be a string, but is {describe(name)}.")
+    return name
 
 
 def node_task(

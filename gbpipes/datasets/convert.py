@@ -11,7 +11,15 @@ import torch
 
 from gbpipes._errors import BadValueError, check_choice, check_flag, check_int
 from gbpipes._types import TypeName, of_type, restore
-from gbpipes.datasets.array_dataset import FEATURES, LABELS, ArrayDataset, DatasetWriter, load_dataset, node_task
+from gbpipes.datasets.array_dataset import (
+    FEATURES,
+    LABELS,
+    ArrayDataset,
+    DatasetWriter,
+    checked_name,
+    load_dataset,
+    node_task,
+)
 from gbpipes.datasets.external_sort import write_graph
 from gbpipes.datasets.folder import BadFileError, PathLike, as_path, write_folder
 from gbpipes.datasets.graph_folder import VERSIONS
@@ -65,7 +73,7 @@ def convert_files(
     shares, seed, show = checked_fractions(split), check_int("seed", seed), check_flag("progress", progress)
     adding = check_choice("on_unknown", on_unknown, ("add", *POLICIES)) == "add"
     policies = check_choice("on_missing", on_missing, POLICIES), "warn" if adding else on_unknown
-    files, notes = _node_files(nodes), Notes()
+    files, notes, name = _node_files(nodes), Notes(), checked_name(name)
     if files and None not in files and not isinstance(edges, Mapping):
         raise BadValueError(f"The files of nodes have the types {list(files)}, but the edges have no types.")
     listed = {key: [{k: v for k, v in file.items() if k != "name"} for file in own] for key, own in files.items()}

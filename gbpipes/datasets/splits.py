@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError, check_flag, check_int, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, check_flag, check_int, describe
 from gbpipes._types import ORIGINAL_EDGE_ID, TypeName, as_id_vector, as_tensor, type_name
 from gbpipes.graph.edges import reverse_type
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
@@ -93,7 +93,9 @@ def checked_fractions(fractions: Any) -> list[float]:
 
 def _split_nodes(nodes: Any, shares: list[float], labels: Any, stratify: bool, key: int) -> Split:
     if isinstance(nodes, (int, np.integer)):
-        ids = torch.arange(check_int("The number of nodes", nodes, 0), device="cpu")
+        count = check_int("The number of nodes", nodes, 0)
+        check_fits_memory(32 * count, f"Splitting {count:,} nodes", "Pass the IDs of the labelled nodes instead.")
+        ids = torch.arange(count, device="cpu")
     else:
         given = as_id_vector("nodes", nodes).cpu()
         ids = given.unique()
@@ -101,7 +103,10 @@ def _split_nodes(nodes: Any, shares: list[float], labels: Any, stratify: bool, k
             raise BadValueError("nodes has an ID more than once, which could land in two parts. Pass nodes.unique().")
     classes = np.zeros(len(ids), np.int64)
     if labels is not None:
-        own = cpu.take_rows(as_tensor("labels", labels).cpu(), ids, "Node")
+        table = as_tensor("labels", labels).cpu()
+        if table.ndim == 0:
+            raise BadValueError(f"labels must have a row for each node, but is {describe(labels)}.")
+        own = cpu.take_rows(table, ids, "Node")
         ids, own = ids[has_label(own)], own[has_label(own)]
         classes = classes[: len(ids)]
     if stratify:
@@ -159,6 +164,8 @@ def split_edges(
         raise BadValueError(
             f"split_edges needs a graph on the CPU, not on {graph.indices.device}. Use graph.to('cpu')."
         )
+    if not isinstance(edge_type, str | tuple | None):
+        raise BadTypeError(f"edge_type must be such as 'user:rates:item', but is {describe(edge_type)}.")
     if edge_type is None and len(schema.edges) > 1:
         raise BadValueError(f"The graph has the edge types {list(schema.edges)}. Choose one with edge_type=.")
     relation = schema.edge_type(next(iter(schema.edges), None) if edge_type is None else type_name(edge_type))
@@ -212,6 +219,8 @@ def _reverses(relation: EdgeType, graph: FusedCSCSamplingGraph, stated: Any) -> 
     opposite = [kind for kind in schema.edges_from[relation.destination] if kind.destination == relation.source]
     if stated is not None:
         one = isinstance(stated, str) or (isinstance(stated, tuple) and ":" not in str(stated[:1]))
+        if not one and not (isinstance(stated, (list, tuple)) and all(isinstance(s, (str, tuple)) for s in stated)):
+            raise BadTypeError(f"reverse_types must be a list of edge types, but is {describe(stated)}.")
         kinds = [schema.edge_type(type_name(name)) for name in ([stated] if one else stated)]
         for kind in kinds:
             if kind not in opposite:

@@ -23,6 +23,8 @@ def from_scipy(matrix: Any, *, weight: str | None = "weight", undirected: bool =
             booleans keep their dtype, and integers become floats that hold them exactly.
         undirected: Add each edge's reverse, as `from_edges` does.
     """
+    if weight is not None and not isinstance(weight, str):
+        raise BadTypeError(f"weight must be an attribute's name or None, but is {describe(weight)}.")
     typed = isinstance(matrix, dict) and not hasattr(matrix, "tocoo")  # SciPy's DOK format is a dict
     edges, values = {}, {}
     counts: dict[Any, int] = {}

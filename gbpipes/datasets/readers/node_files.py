@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterator, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gbpipes._errors import BadValueError, UnknownNameError
+from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe
 from gbpipes.datasets.folder import BadFileError, as_path
 from gbpipes.datasets.notes import Notes, counted, listed
 from gbpipes.datasets.progress import Progress
@@ -46,6 +47,8 @@ class NodeRows:
 def read_rows(path: Path, options: Mapping[str, Any], notes: Notes, show: bool, scratch: Path | None) -> NodeRows:
     """Read a file. Features from a table are kept in the file ``scratch``, if there is one, and not in memory."""
     text, kind = take_text_options(options, COLUMN_OPTIONS), format_of(path)
+    if not isinstance(options.get("fill", 0), Real):
+        raise BadTypeError(f"fill must be a number, but is {describe(options['fill'])}.")
     if kind in ("text", "parquet"):
         return _from_table(_open_table(path, kind, text, options, notes), options, notes, show, scratch)
     if options.get("id") not in (None, False):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -109,9 +108,9 @@ class Table:
                     return found[0]
             has = f"Its columns are {listed(self.names, 20)}" if self.names else "It has no header, so give a position"
             raise UnknownNameError(f"{option} is {column!r}, but {self.path} has no such column. {has}.")
-        if isinstance(column, bool) or not hasattr(column, "__index__"):
+        if isinstance(column, bool) or not isinstance(column, (int, np.integer)):
             raise BadTypeError(f"{option} must be a column's name or position, but is {describe(column)}.")
-        position = operator.index(column)
+        position = int(column)
         if not -self.width <= position < self.width or position % self.width not in self.columns:
             raise BadValueError(
                 f"{option} is {position}, but {self.path} has values in the columns {listed(self.columns, 20)}, "
