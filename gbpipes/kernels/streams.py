@@ -87,7 +87,7 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
     for pair in zip(targets, sources):
         groups.setdefault((pair[0].device, pair[0].dtype), []).append(pair)
     for pairs in groups.values():
-        torch._foreach_copy_(*map(list, zip(*pairs)))
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def version(value: Any) -> int:

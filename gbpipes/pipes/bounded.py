@@ -85,7 +85,11 @@ class BoundedStages:
     def graph_tensors(self) -> list[torch.Tensor]:
         """What sampling reads."""
         parts = self.sampler.graph._parts
-        attributes = [(parts.edge_attributes or {}).get(name) for name in (ORIGINAL_EDGE_ID, self.sampler.prob_name)]
+        attributes = [
+            (parts.edge_attributes or {}).get(name)
+            for name in (ORIGINAL_EDGE_ID, self.sampler.prob_name)
+            if name is not None
+        ]
         return [t for t in (parts.csc_indptr, parts.indices, parts.type_per_edge, *attributes) if t is not None]
 
     def tables(self) -> dict[Any, torch.Tensor] | None:

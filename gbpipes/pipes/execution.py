@@ -198,8 +198,8 @@ class _Pool:
                 yield ticket, batch
             else:
                 earlier, self._last_gates = self._last_gates, {i: threading.Event() for i in self._ordered}
-                work = self._work, number, batch, ticket, earlier, self._last_gates
-                self._pending.append((ticket, threads.submit(functools.partial(contextvars.copy_context().run, *work))))
+                work = functools.partial(self._work, number, batch, ticket, earlier, self._last_gates)
+                self._pending.append((ticket, threads.submit(functools.partial(contextvars.copy_context().run, work))))
         while self._pending:
             yield self._collect()
 

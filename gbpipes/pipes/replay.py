@@ -186,8 +186,8 @@ class Replayer:
         flight.done.synchronize()
         if not flight.sampled.fits(flight.report.tolist()):
             return False
-        ours, theirs = flight.batch, apply_all(self.stages, batch, _copy_of(ticket))
-        (ours, structure), (theirs, expected) = pytree.tree_flatten(ours), pytree.tree_flatten(theirs)
+        ours, structure = pytree.tree_flatten(flight.batch)
+        theirs, expected = pytree.tree_flatten(apply_all(self.stages, batch, _copy_of(ticket)))
         if structure != expected or not all(map(_same_bits, ours, theirs)):
             raise RuntimeError("a batch made under fixed bounds differs from the one made stage by stage")
         return True

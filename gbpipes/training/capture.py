@@ -189,7 +189,9 @@ class _Graph:
                 parameter.grad = gradient
         self._written = [(i, own[i]) for i in self._copied if streams.version(own[i]) != versions[id(own[i])]]
         self._summed_into = [
-            (p, grad) for p, grad in zip(parameters, before) if streams.version(grad) != versions[id(grad)]
+            (p, grad)
+            for p, grad in zip(parameters, before)
+            if grad is not None and streams.version(grad) != versions[id(grad)]
         ]
 
     def __call__(self, leaves: list[Any]) -> Any:
