@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError
+from gbpipes._errors import BadIdError, BadTypeError, check_int
 from gbpipes._types import by_type, restore
 from gbpipes.batch.links import Links, is_old, links_of
 from gbpipes.batch.record import Record, mover
@@ -95,6 +95,8 @@ class MiniBatch(Record):
 
     def edge_ids(self, layer_id: int) -> Any:
         """The ``original_edge_ids`` of one layer."""
+        if not -self.num_layers() <= check_int("layer_id", layer_id) < self.num_layers():
+            raise BadIdError(f"layer_id is {layer_id}, but the batch has {self.num_layers()} layers.")
         return self.sampled_subgraphs[layer_id].original_edge_ids
 
     def set_node_features(self, node_features: Any) -> None:

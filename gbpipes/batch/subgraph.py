@@ -7,8 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe
-from gbpipes._types import as_ids, etype_str_to_tuple
+from gbpipes._errors import (
+    BadTypeError,
+    BadValueError,
+    UnknownNameError,
+    check_fits_memory,
+    check_flag,
+    check_int,
+    describe,
+)
+from gbpipes._types import as_ids, as_tensor, etype_str_to_tuple
 from gbpipes.batch.record import Record
 
 
@@ -80,14 +88,14 @@ class SampledSubgraph(Record):
         from gbpipes.sampling.exclusion import exclude_edges
 
         result = exclude_edges(self, edges)
-        return Finished(result) if async_op else result
+        return as_requested(result, async_op)
 
     def to_pyg(self, x: Any) -> PyGLayerData:
         """The layer as ``((x, x[:columns]), edge_index, (len(x), columns))``, with dicts if ``x`` is a dict.
 
         ``edge_index`` is int64 and in CSC order. No shape depends on a tensor's values, so this compiles.
         """
-        if isinstance(x, dict) != isinstance(self.sampled_csc, dict):
+        if not isinstance(x, dict if isinstance(self.sampled_csc, dict) else torch.Tensor):
             wanted = "a dict by node type" if isinstance(self.sampled_csc, dict) else "a tensor"
             raise BadTypeError(f"x must be {wanted} for this layer, but is {describe(x)}.")
         if not isinstance(x, dict):
@@ -131,6 +139,11 @@ class Finished:
         return self._value
 
 
+def as_requested(result: Any, async_op: bool) -> Any:
+    """``result``, or with ``async_op`` a handle for it."""
+    return Finished(result) if check_flag("async_op", async_op) else result
+
+
 def edge_index_of(csc: CSCFormatBase) -> torch.Tensor:
     """(2, edges) int64 sources and columns."""
     columns = torch.repeat_interleave(csc.indptr.diff().long(), output_size=csc.indices.shape[0])
@@ -152,11 +165,22 @@ def expand_indptr(
     [7, 7, 9]
     """
     indptr = as_ids("indptr", indptr)
-    if indptr.ndim != 1 or len(indptr) == 0 or (node_ids is not None and len(node_ids) != len(indptr) - 1):
+    node_ids = None if node_ids is None else as_tensor("node_ids", node_ids)
+    if indptr.ndim != 1 or len(indptr) == 0 or (node_ids is not None and node_ids.shape[:1] != (len(indptr) - 1,)):
         raise BadValueError(
             f"indptr must be a vector with one entry more than there are columns or node_ids, but is "
             f"{describe(indptr)} and node_ids is {describe(node_ids)}."
         )
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise BadTypeError(f"dtype must be a torch dtype, but is {describe(dtype)}.")
+    output_size = None if output_size is None else check_int("output_size", output_size, 0)
+    if indptr.is_cpu:  # reading a GPU's tensor would stall it
+        if indptr[0] < 0 or (indptr[1:] < indptr[:-1]).any():
+            raise BadValueError(f"indptr must not be negative or decrease, but is {indptr}.")
+        count = int(indptr[-1]) - int(indptr[0])
+        if output_size not in (None, count):
+            raise BadValueError(f"output_size is {output_size}, but indptr spans {count} edges.")
+        check_fits_memory(count * indptr.element_size(), f"The columns of {count:,} edges", "Check indptr.")
     columns = torch.repeat_interleave(indptr.diff(), output_size=output_size)
     values = columns if node_ids is None else node_ids[columns]
     return values if dtype is None else values.to(dtype)

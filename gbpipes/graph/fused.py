@@ -130,17 +130,19 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
     def _attribute(self, kind: str, name: str) -> torch.Tensor:
         nodes = kind == "node"
         attributes = (self.node_attributes if nodes else self.edge_attributes) or {}
-        if name not in attributes:
+        if not isinstance(name, str) or name not in attributes:
             raise UnknownNameError(f"The graph has no {kind} attribute {name!r}. It has {list(attributes)}.")
         count = self.total_num_nodes if nodes else self.total_num_edges
         return checked_attribute(kind, name, attributes[name], count)  # the caller can write to the dict
 
     def add_node_attribute(self, name: str, tensor: torch.Tensor) -> None:
         """Add or replace a node attribute."""
+        tensor = checked_attribute("node", name, tensor, self.total_num_nodes)
         self.node_attributes = {**(self.node_attributes or {}), name: tensor}
 
     def add_edge_attribute(self, name: str, tensor: torch.Tensor) -> None:
         """Add or replace an edge attribute, whose rows follow ``indices``."""
+        tensor = checked_attribute("edge", name, tensor, self.total_num_edges)
         self.edge_attributes = {**(self.edge_attributes or {}), name: tensor}
 
     def to(self, device: torch.device | str | int) -> FusedCSCSamplingGraph:

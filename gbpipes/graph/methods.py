@@ -83,13 +83,13 @@ class SamplingMethods:
             async_op: Return an object whose ``wait()`` gives the result.
             nodes: The old name of ``seeds``.
         """
-        from gbpipes.batch.subgraph import Finished
+        from gbpipes.batch.subgraph import as_requested
         from gbpipes.sampling.hop import attribute_filters
         from gbpipes.sampling.one_hop import plain_draw, sample_once
 
         filters = attribute_filters(self, probs_name)
         layer = sample_once(self, _either("seeds", seeds, nodes), fanouts, plain_draw(replace), filters)
-        return Finished(layer) if async_op else layer
+        return as_requested(layer, async_op)
 
     @_fifth_may_be_absent(_lacks_flag)
     def sample_layer_neighbors(
@@ -111,13 +111,13 @@ class SamplingMethods:
             random_seed: One integer that keys the draw, or two to mix.
             seed2_contribution: How far the variates have moved from the first seed's (0) to the second's (1).
         """
-        from gbpipes.batch.subgraph import Finished
+        from gbpipes.batch.subgraph import as_requested
         from gbpipes.sampling.hop import attribute_filters
         from gbpipes.sampling.one_hop import labor_draw, sample_once
 
         draw = labor_draw(replace, random_seed, seed2_contribution)
         layer = sample_once(self, _either("seeds", seeds, nodes), fanouts, draw, attribute_filters(self, probs_name))
-        return Finished(layer) if async_op else layer
+        return as_requested(layer, async_op)
 
     @_fifth_may_be_absent(_lacks_window)
     def temporal_sample_neighbors(

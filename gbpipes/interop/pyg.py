@@ -21,7 +21,7 @@ Tables = dict[tuple[str, TypeName, str], Any]
 
 
 def from_pyg(
-    data: Any, *, node_attributes: Iterable[str] = (), edge_attributes: Iterable[str] = ()
+    data: Any, *, node_attributes: Iterable[str] | None = None, edge_attributes: Iterable[str] | None = None
 ) -> tuple[FusedCSCSamplingGraph, BasicFeatureStore]:
     """Convert a ``Data`` or ``HeteroData`` to a graph on the CPU and a store that shares its tensors.
 
@@ -79,9 +79,11 @@ def _domain(data: Any, store: Any, name: str) -> str:
     return "node" if by_node else "graph"
 
 
-def _chosen(domain: str, names: Iterable[str], tables: Tables) -> dict[str, Any] | None:
-    if isinstance(names, str):
-        raise BadTypeError(f"{domain}_attributes must be a list of names, such as [{names!r}].")
+def _chosen(domain: str, names: Iterable[str] | None, tables: Tables) -> dict[str, Any] | None:
+    if names is None:
+        return None
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise BadTypeError(f"{domain}_attributes must be a list of names, but is {describe(names)}.")
     chosen = {}
     for name in names:
         pieces = {key[1]: table for key, table in tables.items() if key[::2] == (domain, name)}

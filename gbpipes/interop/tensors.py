@@ -55,6 +55,7 @@ def indptr_edge_ids(
         if offset.shape != shifts.shape:
             raise BadValueError(f"offset needs an entry for each of the {len(shifts)} columns, but has {len(offset)}.")
         shifts = shifts + offset
-    ids = expand_indptr(indptr, node_ids=shifts, output_size=output_size)
-    ids += torch.arange(len(ids), device=ids.device)
-    return ids.to(dtype or (indptr if offset is None else offset).dtype)
+    ids = expand_indptr(
+        indptr, (indptr if offset is None else offset).dtype if dtype is None else dtype, shifts, output_size
+    )
+    return ids + torch.arange(len(ids), dtype=ids.dtype, device=ids.device)

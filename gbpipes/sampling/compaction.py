@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
-from gbpipes._types import Tensors, TypeName, as_id_vector, as_ids, by_type, ends_of, of_type, restore
-from gbpipes.batch.subgraph import CSCFormatBase, Finished
+from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes._types import Tensors, TypeName, as_id_vector, as_ids, as_tensor, by_type, ends_of, of_type, restore
+from gbpipes.batch.subgraph import CSCFormatBase, as_requested
 from gbpipes.kernels import backend
 from gbpipes.kernels.vectors import converted, count_up, ids_and_owners, join, with_owners
 
@@ -97,7 +97,7 @@ def compact_csc_format(csc_formats: Any, dst_nodes: Any, dst_timestamps: Any = N
     rows, edges = compact_layer(csc_formats, dst_nodes, False)
     if dst_timestamps is None:
         return restore(rows), restore(edges)
-    given = by_type(dst_timestamps)
+    given = {key: torch.atleast_1d(as_tensor("dst_timestamps", t)) for key, t in by_type(dst_timestamps).items()}
     for key, nodes in by_type(dst_nodes).items():
         if len(given.get(key, ())) != len(nodes):
             raise BadValueError(f"dst_timestamps needs a time for each of the {len(nodes)} nodes{of_type(key)}.")
@@ -113,7 +113,8 @@ def compact_layer(
     csc_formats: Any, dst_nodes: Any, deduplicate: bool, last_copy: bool = False
 ) -> tuple[Tensors, dict[TypeName, CSCFormatBase]]:
     """Check and compact a hop that a user made."""
-    edges, columns = by_type(csc_formats), by_type(dst_nodes)
+    edges = by_type(csc_formats)
+    columns = {key: as_id_vector("The destination nodes", ids) for key, ids in by_type(dst_nodes).items()}
     if isinstance(csc_formats, dict) != isinstance(dst_nodes, dict) or not all(
         hasattr(c, "indptr") for c in edges.values()
     ):
@@ -133,7 +134,7 @@ def compact_layer(
     rows, places = {}, {}
     for key, names in by_source.items():
         sources = [as_id_vector("indices", edges[name].indices) for name in names]
-        known = as_id_vector("The destination nodes", columns[key]) if key in columns else sources[0].new_empty(0)
+        known = columns[key] if key in columns else sources[0].new_empty(0)
         known, *sources = _of_one_dtype([known, *sources])
         rows[key], found = add_rows(known, sources, deduplicate, None, last_copy)
         places.update(zip(names, found))
@@ -147,6 +148,8 @@ def _of_one_dtype(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _results(rows: Tensors, compacted: Mapping[TypeName, Any], rank: Any, world_size: Any, async_op: bool) -> Any:
+    rank = None if rank is None else check_int("rank", rank)
+    world_size = None if world_size is None else check_int("world_size", world_size)
     if rank not in (None, 0) or world_size not in (None, 1):
         raise NotImplementedError(
             f"Cooperative sampling across GPUs is not supported, so rank and world_size must be 0 and 1, "
@@ -155,4 +158,4 @@ def _results(rows: Tensors, compacted: Mapping[TypeName, Any], rank: Any, world_
     results: tuple[Any, ...] = restore(rows), restore(compacted)
     if rank is not None or world_size is not None:
         results += (restore({key: torch.tensor([0, len(ids)]) for key, ids in rows.items()}),)
-    return Finished(results) if async_op else results
+    return as_requested(results, async_op)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe
+from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, check_flag, describe
 from gbpipes._types import (
     Tensors,
     TypeName,
@@ -21,7 +21,7 @@ from gbpipes._types import (
 )
 from gbpipes.batch.links import typed_pairs
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
-from gbpipes.batch.subgraph import CSCFormatBase, Finished, SampledSubgraph
+from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraph, as_requested
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.vectors import converted
@@ -40,7 +40,7 @@ def add_reverse_edges(edges: Any, reverse_etypes_mapping: Mapping[str, str] | No
     >>> add_reverse_edges(torch.tensor([[0, 1], [2, 3]])).tolist()
     [[0, 1], [2, 3], [1, 0], [3, 2]]
     """
-    both = _with_reverses(typed_pairs("edges", edges), reverse_etypes_mapping)
+    both = _with_reverses(typed_pairs("edges", edges), _checked(reverse_etypes_mapping))
     as_tuples = any(isinstance(pairs, (tuple, list)) for pairs in by_type(edges).values())
     return restore({key: ends if as_tuples else torch.stack(ends, 1) for key, ends in both.items()})
 
@@ -48,15 +48,21 @@ def add_reverse_edges(edges: Any, reverse_etypes_mapping: Mapping[str, str] | No
 add_reverse_edges_2 = add_reverse_edges
 
 
+def _checked(mapping: Any) -> Mapping[Any, Any] | None:
+    if mapping is not None and not isinstance(mapping, Mapping):
+        raise BadTypeError(f"reverse_etypes_mapping must be a dict by edge type, but is {describe(mapping)}.")
+    return mapping
+
+
 def _with_reverses(pairs: Pairs, mapping: Mapping[Any, Any] | None) -> Pairs:
     if None in pairs:
         if mapping:
             raise BadValueError("reverse_etypes_mapping is for typed edges, but these have no types. Leave it out.")
         mapping = {None: None}
-    elif not isinstance(mapping, Mapping):
+    elif mapping is None:
         raise BadTypeError(
-            f"Typed edges need reverse_etypes_mapping, a dict from each edge type to its reverse, such as "
-            f"{{'a:to:b': 'b:rev_to:a'}}, but it is {describe(mapping)}."
+            "Typed edges need reverse_etypes_mapping, a dict from each edge type to its reverse, such as "
+            "{'a:to:b': 'b:rev_to:a'}, but it is None."
         )
     both = dict(pairs)
     for name, reverse in mapping.items():
@@ -75,7 +81,8 @@ def seed_edges(batch: MiniBatch, include_reverse: bool, mapping: Mapping[Any, An
         raise BadValueError(_PADDED)
     if batch.node_pairs is None and batch.seeds is None:
         raise BadValueError("Excluding seed edges needs links as seeds, but the batch has no seeds.")
-    if mapping and not include_reverse:
+    include_reverse = check_flag("include_reverse_edges", include_reverse)
+    if _checked(mapping) and not include_reverse:
         raise BadValueError("reverse_etypes_mapping has no effect unless include_reverse_edges=True. Pass that too.")
     pairs = typed_pairs("seeds", batch.seeds if batch.node_pairs is None else batch.node_pairs)
     if batch.node_pairs is None and batch.seeds_mask is not None:  # negatives drawn after sampling stay
@@ -143,7 +150,7 @@ def exclude_seed_edges(
         names = by_type(layer.sampled_csc)
         check_reverse_types(reverse_etypes_mapping, [*map(_unreversed, names)] if layer._out_edges else names)
         kept, removed = _without(layer, reversed_pairs(pairs) if layer._out_edges else pairs)
-        layers.append(Finished(kept) if async_op else kept)
+        layers.append(as_requested(kept, async_op))
         if features:
             features[i] = {
                 key: _delete(value, removed.get(key[0] if isinstance(key, tuple) else None), layer, key)

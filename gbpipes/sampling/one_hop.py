@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 import torch
 
 from gbpipes._errors import BadValueError, check_flag, describe
-from gbpipes._types import Tensors, TypeName, as_id_vector, by_type, of_type, restore
+from gbpipes._types import Tensors, TypeName, as_id_vector, as_ids, by_type, of_type, restore
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
@@ -59,16 +60,14 @@ def plain_draw(replace: bool) -> Draw:
     return Draw(0, check_flag("replace", replace), fresh_key(), 0)
 
 
-def labor_draw(replace: bool, random_seed: Any, second_share: float) -> Draw:
+def labor_draw(replace: bool, random_seed: Any, second_share: Any) -> Draw:
     """LABOR's variates from one or two seeds, or under a fresh key."""
-    seeds = (
-        [fresh_key()]
-        if random_seed is None
-        else as_id_vector("random_seed", torch.as_tensor(random_seed).reshape(-1)).tolist()
-    )
+    seeds = [fresh_key()] if random_seed is None else as_ids("random_seed", random_seed).view(-1).tolist()
     if len(seeds) not in (1, 2):
         raise BadValueError(f"random_seed must hold one or two integers, but holds {len(seeds)}.")
-    if not 0 <= second_share <= 1:
+    if isinstance(second_share, torch.Tensor) and second_share.numel() == 1:
+        second_share = second_share.item()
+    if not isinstance(second_share, Real) or not 0 <= float(second_share) <= 1:
         raise BadValueError(f"seed2_contribution must be from 0 to 1, but is {describe(second_share)}.")
     share = float(second_share) if seeds[0] != seeds[-1] else 0.0
     return Draw(0, check_flag("replace", replace), derive_key(seeds[0]), 0, True, derive_key(seeds[-1]), share)

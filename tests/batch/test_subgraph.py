@@ -54,6 +54,12 @@ def test_expand_indptr():
     assert (ids.tolist(), ids.dtype) == ([7, 7, 9], torch.int32)
     with pytest.raises(ValueError, match="one entry more"):
         gb.expand_indptr(indptr, node_ids=tensor([7]))
+    with pytest.raises(ValueError, match="decrease"):
+        gb.expand_indptr(tensor([0, 2, 1]))
+    with pytest.raises(ValueError, match="spans 3 edges"):
+        gb.expand_indptr(indptr, output_size=4)
+    with pytest.raises(MemoryError):
+        gb.expand_indptr(tensor([0, 2**60]))
 
 
 def test_type_names():
