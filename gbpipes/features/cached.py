@@ -94,6 +94,8 @@ def bytes_to_number_of_items(cache_capacity_in_bytes: int, single_item: torch.Te
     >>> bytes_to_number_of_items(100, torch.zeros(1, 10))
     3
     """
+    if not hasattr(single_item, "nbytes"):
+        raise BadTypeError(f"single_item must be a tensor, but is {describe(single_item)}.")
     if not single_item.nbytes:
         raise BadValueError(f"Items to cache must take some memory, but one is {describe(single_item)}.")
     return -(-check_int("The cache's size in bytes", cache_capacity_in_bytes, 0) // single_item.nbytes)
@@ -111,6 +113,10 @@ def wrap_with_cached_feature(
         *args: Further arguments of the cache, such as its policy.
         **kwargs: Likewise.
     """
+    if not hasattr(cached_feature_type, "_cache_type"):
+        raise BadTypeError(
+            f"cached_feature_type must be CPUCachedFeature or GPUCachedFeature, but is {describe(cached_feature_type)}."
+        )
     several = isinstance(fallback_features, Mapping)
     features = fallback_features if several else {None: fallback_features}
     rows = {key: _sample_row(_checked_feature(feature)) for key, feature in features.items()}

@@ -107,6 +107,8 @@ class CPUFeatureCache:
         self, keys: torch.Tensor, reader_fn: Callable[[torch.Tensor], torch.Tensor], offset: int = 0
     ) -> torch.Tensor:
         """The rows of ``keys``, on their device. Missing ones come from ``reader_fn(missing_keys)``, and are kept."""
+        if not callable(reader_fn):
+            raise BadTypeError(f"reader_fn must be a function from keys to rows, but is {describe(reader_fn)}.")
         keys = as_id_vector("keys", keys)
         host_keys, updates = keys.cpu(), self._updates
         shifted = _shifted(host_keys, offset)

@@ -32,6 +32,8 @@ class DiskBasedFeature(Feature):
     def __init__(
         self, path: str | os.PathLike[str], metadata: dict[str, Any] | None = None, num_threads: int | None = None
     ) -> None:
+        if not isinstance(path, (str, os.PathLike)):
+            raise BadTypeError(f"path must name a .npy file, but is {describe(path)}.")
         if num_threads is not None:
             check_int("num_threads", num_threads, 1)
         self._path, self._metadata = os.path.abspath(path), metadata
@@ -159,7 +161,7 @@ class TorchBasedFeatureStore(BasicFeatureStore):
 
     def __init__(self, feat_data: Iterable[Any]) -> None:
         features: dict[Any, Feature] = {}
-        for record in feat_data:
+        for record in feat_data if isinstance(feat_data, Iterable) else [feat_data]:
             if not hasattr(record, "extra_fields"):
                 raise BadTypeError(
                     f"feat_data must be a list of OnDiskFeatureData, but holds {describe(record)}. "

@@ -150,7 +150,10 @@ class BasicFeatureStore(FeatureStore):
         self._features: dict[Any, Feature] = {_as_key(key): _as_feature(value) for key, value in features.items()}
 
     def __getitem__(self, feature_key: tuple[str, str | None, str]) -> Feature:
-        feature = self._features.get(feature_key)
+        try:
+            feature = self._features.get(feature_key)
+        except TypeError:
+            raise BadTypeError(f"A feature's key must be (domain, type, name), but is {feature_key!r}.") from None
         if feature is None:
             feature = self._features.get(_respell(feature_key))
         if feature is None:

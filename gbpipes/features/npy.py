@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError, describe
+from gbpipes._errors import BadTypeError, BadValueError, describe
 from gbpipes._types import as_tensor
 from gbpipes.kernels.cpu.jit import Array
 
@@ -72,6 +72,8 @@ def write_rows(file: BinaryIO, array: Array) -> None:
 
 def numpy_save_aligned(file: Any, arr: Any, allow_pickle: bool = True) -> None:
     """`numpy.save`, with the data in C order and starting 4096 bytes in, so that rows straddle fewer pages."""
+    if not isinstance(file, (str, bytes, os.PathLike)) and not hasattr(file, "write"):
+        raise BadTypeError(f"file must be a path or an open binary file, but is {describe(file)}.")
     array = np.asanyarray(arr)
     if array.dtype.hasobject:  # pickled, so there are no rows to align
         np.save(file, array, allow_pickle=allow_pickle)
