@@ -66,9 +66,13 @@ class ItemSet:
         return iter(self._columns[0]) if len(self._columns) == 1 else zip(*self._columns, strict=True)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._take(_checked_index(index, len(self)))
+        return self._read(_checked_index(index, len(self)))
 
     def _take(self, index: int | slice | torch.Tensor) -> Any:
+        """``self[index]`` for an index that is known to be good. A subclass's own indexing is heeded."""
+        return self._read(index) if type(self).__getitem__ is ItemSet.__getitem__ else self[index]
+
+    def _read(self, index: int | slice | torch.Tensor) -> Any:
         values = tuple([_take(column, index) for column in self._columns])
         return values[0] if len(values) == 1 else values
 

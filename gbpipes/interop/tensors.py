@@ -55,7 +55,6 @@ def indptr_edge_ids(
         if offset.shape != shifts.shape:
             raise BadValueError(f"offset needs an entry for each of the {len(shifts)} columns, but has {len(offset)}.")
         shifts = shifts + offset
-    ids = expand_indptr(
-        indptr, (indptr if offset is None else offset).dtype if dtype is None else dtype, shifts, output_size
-    )
+    default = indptr.dtype if offset is None else offset.dtype
+    ids = expand_indptr(indptr, default if dtype is None else dtype, shifts, output_size)
     return ids + torch.arange(len(ids), dtype=ids.dtype, device=ids.device)

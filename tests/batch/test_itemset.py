@@ -97,6 +97,18 @@ def test_selections_of_a_typed_set(index, expected):
     assert list(plain(two_types()[index]).items()) == list(expected.items())
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_subclass_is_sampled_through_its_own_indexing(shuffle):
+    class Tenfold(gb.ItemSet):
+        def __getitem__(self, index):
+            return super().__getitem__(index) * 10
+
+    items = Tenfold(torch.arange(4), names="seeds")
+    (batch,) = gb.ItemSampler(items, 4, shuffle=shuffle)
+    (typed,) = gb.ItemSampler(gb.HeteroItemSet({"a": items}), 4, shuffle=shuffle)
+    assert sorted(batch.seeds.tolist()) == sorted(typed.seeds["a"].tolist()) == [0, 10, 20, 30]
+
+
 def test_an_empty_slice_of_a_typed_set_is_refused():
     with pytest.raises(AssertionError, match="selects none"):
         two_types()[3:2]
