@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError, UnknownNameError, check_int
+from gbpipes._errors import BadValueError, UnknownNameError, check_fits_memory, check_int
 from gbpipes.batch.graph_set import GraphSet
 
 
@@ -36,6 +36,7 @@ class GeneratedGraphData(Mapping[str, GraphSet]):
                 f"edges_per_graph counts both directions of links that include a path through {nodes} nodes, so it "
                 f"must be {f'even and at least {2 * nodes - 2}' if nodes > 1 else 0}, but is {edges_per_graph}."
             )
+        check_fits_memory(count * (40 * nodes + 120 * links), f"{count} such graphs", "Generate fewer or smaller ones.")
         self.vocabularies = {"node_feat": (119, 5, 12, 12, 10, 6, 6, 2, 2), "edge_feat": (5, 6, 2)}
         random = np.random.default_rng(check_int("seed", seed, 0))
         sources = random.integers(nodes, size=(count, links))

@@ -10,7 +10,16 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from gbpipes._errors import BadValueError, SizeOverflowError, UnknownNameError, check_choice, check_flag, check_int
+from gbpipes._errors import (
+    BadTypeError,
+    BadValueError,
+    SizeOverflowError,
+    UnknownNameError,
+    check_choice,
+    check_flag,
+    check_int,
+    describe,
+)
 from gbpipes.batch.graph_batch import stack
 from gbpipes.batch.graph_columns import EDGE, GRAPH, GRAPHS, NODE, NODES
 from gbpipes.batch.graph_set import GraphSet, check_graph_set
@@ -113,7 +122,7 @@ class PackedBatchGenerator(IterableDataset[Batch]):
         if check_choice("packing_strategy", packing_strategy, ("streaming", "pad_to_max")) == "pad_to_max":
             self.n_nodes_per_pack, self.n_edges_per_pack, self.n_graphs_per_pack = sizes.max(0, initial=1).tolist()
         self._levels = {**_INDICES, **{name: level for name, level in whole.levels.items() if level != GRAPH}}
-        self.input_spec = self._checked(input_spec or self._default_spec())
+        self.input_spec = self._checked({} if input_spec is None else input_spec)
         rows = {self._levels[name]: entry["shape"][0] for name, entry in self.input_spec.items()}
         options = FixedSizeOptions(rows[NODE], rows[EDGE], self.n_graphs_per_pack + 1)
         self._padding = Padding(options, whole._axes, sizes)
@@ -159,6 +168,9 @@ class PackedBatchGenerator(IterableDataset[Batch]):
         return () if name in _INDICES else tuple(_column(self._graphs, name).shape[1:])
 
     def _checked(self, spec: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        if not isinstance(spec, Mapping) or not all(isinstance(entry, Mapping) for entry in spec.values()):
+            raise BadTypeError(f"input_spec must be a dict with a dict for each field, but is {describe(spec)}.")
+        spec = spec or self._default_spec()
         for name in spec.keys() - self._levels.keys():
             raise NotImplementedError(f"input_spec names {name!r}, but the fields on offer are {[*self._levels]}.")
         for name in _REQUIRED:

@@ -154,6 +154,8 @@ def test_epochs_differ_repeat_for_ever_and_are_shared_out_to_workers():
         ({"prop_to_use": 0}, ValueError, "prop_to_use"),
         ({"prop_to_use": 1.5}, ValueError, "prop_to_use"),
         ({"packing_strategy": "tuple"}, AssertionError, "streaming"),
+        ({"input_spec": ["node_feat"]}, TypeError, "a dict for each field"),
+        ({"n_packs_per_batch": 2**62}, MemoryError, "GiB"),
         ({"fold": "dev"}, KeyError, "valid"),
         ({"input_masking_groups": [["a"]]}, NotImplementedError, "input masking"),
         ({"input_spec": spec({**SHAPES, "lap_eig_vecs": (249, 7)})}, NotImplementedError, "lap_eig_vecs"),
