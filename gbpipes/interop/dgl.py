@@ -69,13 +69,13 @@ def from_dglgraph(
         wide=g.idtype == torch.int64,
         sort_types=False,
     )._parts
-    assert parts.edge_attributes is not None and parts.type_per_edge is not None
+    assert parts.edge_attributes is not None
     if not keep_ids and ORIGINAL_EDGE_ID not in edge_data:
         ids = parts.edge_attributes.pop(ORIGINAL_EDGE_ID)
         parts = parts._replace(edge_order_lost=bool((ids[1:] <= ids[:-1]).any()))
     if untyped:
         parts = Parts(parts.csc_indptr, parts.indices, None, None, None, None, *parts[6:])
-    else:
+    elif parts.type_per_edge is not None:
         parts = parts._replace(type_per_edge=parts.type_per_edge.to(g.idtype))
     return FusedCSCSamplingGraph._trusting(parts).to(g.device)
 

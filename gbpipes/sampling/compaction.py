@@ -131,7 +131,8 @@ def compact_layer(
                 f"indptr{of_type(name)} has {len(csc.indptr)} entries, but {count} nodes need {count + 1}."
             )
         by_source.setdefault(source, []).append(name)
-    rows, places = {}, {}
+    rows: Tensors = {}
+    places: Tensors = {}
     for key, names in by_source.items():
         sources = [as_id_vector("indices", edges[name].indices) for name in names]
         known = columns[key] if key in columns else sources[0].new_empty(0)

@@ -69,7 +69,8 @@ def find_seeds(batch: MiniBatch, graph: FusedCSCSamplingGraph | None = None, dis
         keys = [piece.node_type for piece in pieces]
         return Seeds(dict(zip(keys, ids)), {}, None if owners is None else dict(zip(keys, owners)), times)
 
-    nodes, node_owners, places = {}, {}, {}
+    nodes, node_owners = {}, {}
+    places: dict[int, torch.Tensor] = {}
     for node_type in dict.fromkeys(piece.node_type for piece in pieces):
         members = [i for i, piece in enumerate(pieces) if piece.node_type == node_type]
         dtype = ids[members[0]].dtype if all(ids[i].dtype == ids[members[0]].dtype for i in members) else torch.int64
