@@ -73,8 +73,7 @@ def structure_of(data: Any) -> tuple[dict[TypeName, int], dict[TypeName, torch.T
 def raw_graphs(graphs: Iterable[Any], exclude: Collection[str]) -> Iterator[RawGraph]:
     """The graphs without the attributes in ``exclude``. They keep their edges whatever it says."""
     kinds: dict[Key, int] = {}
-    first: type | None = None
-    data: Any
+    first: Any = None
     for data in graphs:
         nodes, edges = structure_of(data)
         if first is None and None in edges and _step(data, "edge_index", edges[None]).ne(nodes[None]).any():

@@ -187,11 +187,11 @@ def check_options(name: str, value: Any) -> FixedSizeOptions:
 def options_for(limits: Mapping[Axis, int], template: FixedSizeOptions | None = None) -> FixedSizeOptions:
     """Options with a limit along each axis, and the pad values of ``template``."""
     nodes = {name: int(limit) for (level, name), limit in limits.items() if level == NODE}
-    edges = {name and etype_str_to_tuple(name): int(limit) for (level, name), limit in limits.items() if level == EDGE}
+    edges: dict[Any, int] = {
+        name and etype_str_to_tuple(name): int(limit) for (level, name), limit in limits.items() if level == EDGE
+    }
     options = FixedSizeOptions(1) if template is None else copy.deepcopy(template)
-    sizes: dict[Any, int]
-    for level, sizes in ((NODE, nodes), (EDGE, edges)):
-        setattr(options, f"num_{level}s", spelled(sizes) or None)
+    options.num_nodes, options.num_edges = spelled(nodes), spelled(edges) or None
     options.num_graphs = max(int(limits[GRAPHS]), 2)
     return options
 
