@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
 
 CANONICAL_ETYPE_DELIMITER = ":"
 ORIGINAL_EDGE_ID = "_ORIGINAL_EDGE_ID"
@@ -81,6 +81,7 @@ def seed_type_str_to_ntypes(seed_type: str, seed_size: int) -> list[str]:
     """
     if not isinstance(seed_type, str):
         raise BadTypeError(f"A seed type must be a string, but is {describe(seed_type)}.")
+    seed_size = check_int("seed_size", seed_size, 1)
     parts = seed_type.split(CANONICAL_ETYPE_DELIMITER)
     types = parts if len(parts) == seed_size else parts[::2]
     if len(types) != seed_size:

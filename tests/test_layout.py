@@ -9,14 +9,16 @@ import gbpipes
 
 ROWS = [
     ["_errors"],
-    ["_types", "_mapping"],
+    ["_types"],
+    ["_mapping"],
     ["kernels"],
     ["graph", "batch"],
     ["sampling", "shapes", "features"],
     ["pipes"],
     ["interop", "datasets", "training"],
     ["pyg", "testing"],
-    ["__init__", "base", "impl", "internal", "datapipes"],
+    ["base", "impl", "internal"],
+    ["__init__"],
     ["cli"],
     ["__main__"],
 ]

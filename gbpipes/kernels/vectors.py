@@ -34,7 +34,9 @@ def count_up(start: int, stop: int, like: torch.Tensor) -> torch.Tensor:
 
 def converted(vector: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """``vector`` as int32 or int64."""
-    if not vector.is_cpu or vector.dtype == dtype:
+    if vector.dtype == dtype:
+        return vector
+    if not vector.is_cpu:
         return vector.to(dtype)
     return torch.from_numpy(vector.numpy().astype(np.int32 if dtype == torch.int32 else np.int64))
 
