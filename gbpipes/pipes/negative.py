@@ -18,7 +18,7 @@ from gbpipes.graph.edges import from_edges
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.keys import Ticket, derive_key, fresh_key
-from gbpipes.pipes.subgraph_sampler import overrides
+from gbpipes.pipes.subgraph_sampler import call_with_accepted, overrides
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling import negatives
 from gbpipes.sampling.negatives import DESTINATION, SOURCE, labels_and_indexes, stack_negatives
@@ -83,10 +83,10 @@ class NegativeSampler(MiniBatchTransformer):
     def _call_override(self, name: TypeName, ends: Ends, old: bool) -> Any:
         taken = inspect.signature(self._sample_with_etype).parameters
         as_seeds = not old or next(iter(taken), None) == "seeds"
-        arguments = [torch.stack(ends, 1) if as_seeds else ends]
-        if name is not None or (len(taken) > 1 and [*taken.values()][1].default is inspect.Parameter.empty):
-            arguments += [name] * (len(taken) > 1 or any(p.kind is p.VAR_POSITIONAL for p in taken.values()))
-        result = self._sample_with_etype(*arguments, **({"use_seeds": as_seeds} if "use_seeds" in taken else {}))
+        method: Any = self._sample_with_etype
+        if "use_seeds" in taken:
+            method = functools.partial(method, use_seeds=as_seeds)
+        result = call_with_accepted(method, (torch.stack(ends, 1) if as_seeds else ends, name), least=1)
         if not isinstance(result, torch.Tensor) and not (isinstance(result, (tuple, list)) and len(result) in (2, 3)):
             raise BadTypeError(
                 "_sample_with_etype must return (sources, destinations) or (seeds, labels, indexes), "
