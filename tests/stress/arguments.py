@@ -329,7 +329,7 @@ def _is_deliberate(error):
 
 def _names_the_mistake(error, parameter):
     """Whether Python or torch said which type it could not use, or torch refused a device or a tensor as a flag."""
-    if isinstance(parameter.default, bool) and "Boolean value of Tensor" in str(error):
+    if "bool" in str(parameter.annotation) and "Boolean value of Tensor" in str(error):
         return True
     if parameter.name in ("input_col", "output_col", "target"):  # torch's own, with torch's own checks
         return isinstance(error, (TypeError, ValueError, IndexError))

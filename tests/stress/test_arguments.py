@@ -1,0 +1,21 @@
+import signal
+
+import pytest
+
+from tests.stress import arguments
+
+CALLABLES = arguments.public_callables()
+NEEDS = {"from_dglgraph": "dgl", "GraphSet.from_dgl": "dgl", "from_scipy": "scipy"}
+NEEDS |= dict.fromkeys(["from_pyg", "GraphSet.from_pyg"], "torch_geometric")
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer to interrupt a hang")
+@pytest.mark.parametrize("name", CALLABLES)
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_nonsense_gets_an_error_that_names_it(name, tmp_path, monkeypatch):
+    """For a new public function, add valid arguments to the tables in ``arguments``."""
+    if name in NEEDS:
+        pytest.importorskip(NEEDS[name])
+    monkeypatch.chdir(tmp_path)
+    found = arguments.findings(name, CALLABLES[name])
+    assert {key: message for key, message in found.items() if key[0] == "obscure"} == {}
