@@ -29,14 +29,18 @@ class Pools:
             raise BadValueError(f"power={power} has no effect without weights. Pass weights='degree' too.")
         if isinstance(weights, str) and weights != "degree":
             raise BadValueError(f"weights must be 'degree' or a weight for each node, but is {weights!r}.")
-        self.graph, self.power, self.by_degree = graph, float(power), isinstance(weights, str)
+        self.graph: FusedCSCSamplingGraph = graph
+        self.power: float = float(power)
+        self.by_degree: bool = isinstance(weights, str)
         given = (
             {} if weights is None or self.by_degree else weights if isinstance(weights, Mapping) else {None: weights}
         )
-        self.given = {name: self._scaled(self._checked(name, values)) for name, values in given.items()}
-        self.weighted = weights is not None
+        self.given: dict[TypeName, Any] = {
+            name: self._scaled(self._checked(name, values)) for name, values in given.items()
+        }
+        self.weighted: bool = weights is not None
         filters = attribute_filters(graph, None, times)
-        self.times = None if filters is None or filters.node_times is None else filters.node_times.cpu().numpy()
+        self.times: Any = None if filters is None or filters.node_times is None else filters.node_times.cpu().numpy()
         self._built: dict[Any, Any] = {}
 
     def whole(self, edge_type: TypeName, end: int) -> Pool:

@@ -115,7 +115,7 @@ def _filter_weights(ends: Array, edges: Array, stored: Array, decoded: Array, we
             if not 0 <= weight < math.inf:
                 return edge
             weights[u64(kept)] = weight
-            kept += weight > 0
+            kept += int(weight > 0)
         start, ends[i + 1] = ends[i + 1], kept
     return -1
 

@@ -6,20 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from gbpipes.kernels.cpu.intrinsics import choose, prefetch
+from gbpipes.kernels.cpu.intrinsics import prefetch
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
 from gbpipes.kernels.cpu.pairs import has_pair
 from gbpipes.kernels.cpu.random import random_below, random_unit, random_word
-
-
-@helper
-def first_above(values: Array, start: Any, end: Any, limit: Any) -> Any:
-    """Where the sorted ``values[start:end]`` first exceed ``limit``, or ``end``."""
-    while start < end:
-        middle = (start + end) >> 1
-        above = values[u64(middle)] > limit
-        start, end = choose(above, start, middle + 1), choose(above, middle, end)
-    return start
+from gbpipes.kernels.cpu.ranges import first_above
 
 
 @helper

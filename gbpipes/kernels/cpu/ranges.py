@@ -42,8 +42,8 @@ def column_ranges(indptr: torch.Tensor, nodes: torch.Tensor, first: int, count: 
 
 
 @helper
-def _first_above(values: Array, start: Any, end: Any, limit: Any) -> Any:
-    """Where the sorted ``values[start:end]`` first exceed ``limit``."""
+def first_above(values: Array, start: Any, end: Any, limit: Any) -> Any:
+    """Where the sorted ``values[start:end]`` first exceed ``limit``, or ``end``."""
     length = end - start
     while length > 1:
         half = length >> 1
@@ -64,7 +64,7 @@ def _cut_by_type(ranges: Array, types: Array, wanted: Array, bounds: Array) -> i
         bounds[0, i] = start
         for t in range(len(wanted)):
             if start < end and types[u64(start)] == wanted[t]:
-                start = end if types[u64(end - 1)] == wanted[t] else _first_above(types, start, end, wanted[t])
+                start = end if types[u64(end - 1)] == wanted[t] else first_above(types, start, end, wanted[t])
             bounds[t + 1, i] = start
         if start < end:
             return start
