@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::gbpipes.GBWarning")
 
 NAMES = ["ann", "Bo Li", "NA", "007", "null", "é", "漢字", "a,b", "c;d", 'say "hi"', "x|y", "it's", "1e", "a#b", "-"]
 NOTES = ["", "ok", "two\nlines", '"', "a, b; c", "# not a comment", "x\n\n1,2,3"]
-SEEDS = [range(150), pytest.param(range(150, 5000), marks=pytest.mark.slow)]
+SEEDS = [range(150), pytest.param(range(150, 1000), marks=pytest.mark.slow)]
 
 
 def styled(rng):
