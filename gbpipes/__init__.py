@@ -1,6 +1,8 @@
-# ruff: noqa
 """Fast, repeatable, fixed-shape datapipes for graph neural networks."""
 
+from gbpipes import base as base
+from gbpipes import impl as impl
+from gbpipes import internal as internal
 from gbpipes._errors import GBWarning, gb_warning
 from gbpipes._types import (
     CANONICAL_ETYPE_DELIMITER,
@@ -9,20 +11,64 @@ from gbpipes._types import (
     etype_tuple_to_str,
     seed_type_str_to_ntypes,
 )
+from gbpipes.batch.graph_batch import GraphBatch
+from gbpipes.batch.graph_set import GraphSet
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet, ItemSetDict
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraph, SampledSubgraphImpl, expand_indptr
+from gbpipes.datasets.array_dataset import ArrayDataset, load_dataset
+from gbpipes.datasets.base import Dataset, OnDiskTask, Task
+from gbpipes.datasets.builtin import BuiltinDataset
+from gbpipes.datasets.convert import convert_files
+from gbpipes.datasets.edge_list import EdgeList, read_edges
+from gbpipes.datasets.generated_graphs import GeneratedGraphData
+from gbpipes.datasets.graph_folder import load_graph
+from gbpipes.datasets.legacy import LegacyDataset
+from gbpipes.datasets.names import NodeNames
+from gbpipes.datasets.node_table import NodeTable, read_nodes
+from gbpipes.datasets.ondisk import OnDiskDataset
+from gbpipes.datasets.ondisk_preprocess import preprocess_ondisk_dataset
+from gbpipes.datasets.ondisk_schema import (
+    OnDiskFeatureData,
+    OnDiskFeatureDataDomain,
+    OnDiskFeatureDataFormat,
+    OnDiskGraphTopology,
+    OnDiskGraphTopologyType,
+    OnDiskMetaData,
+    OnDiskTaskData,
+    OnDiskTVTSet,
+    OnDiskTVTSetData,
+)
+from gbpipes.datasets.splits import split_edges, split_nodes
+from gbpipes.datasets.tu import read_tu
+from gbpipes.features.base import Feature, FeatureKey, FeatureStore
+from gbpipes.features.cached import bytes_to_number_of_items, wrap_with_cached_feature
+from gbpipes.features.cpu_cache import CPUCachedFeature, CPUFeatureCache, cpu_cached_feature
+from gbpipes.features.disk import DiskBasedFeature, TorchBasedFeatureStore
+from gbpipes.features.gpu_cache import GPUCache, GPUCachedFeature, GPUFeatureCache, gpu_cached_feature
+from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
+from gbpipes.features.npy import numpy_save_aligned
+from gbpipes.features.sharded import ShardedFeature
+from gbpipes.features.sparse import SparseFeature
 from gbpipes.graph.edges import from_edges
 from gbpipes.graph.fused import FusedCSCSamplingGraph, SamplingGraph, fused_csc_sampling_graph
+from gbpipes.graph.shared_memory import load_from_shared_memory
+from gbpipes.interop.dgl import from_dglgraph
+from gbpipes.interop.ogb import from_ogb
+from gbpipes.interop.pyg import from_pyg
+from gbpipes.interop.scipy import from_scipy
+from gbpipes.interop.tensors import index_select, indptr_edge_ids, isin
 from gbpipes.kernels.keys import batch_generator, seed
 from gbpipes.pipes.base import Pipe, functional_datapipe
+from gbpipes.pipes.buffering import Bufferer, EndMarker, FeatureFetcherStartMarker, FutureWaiter, Waiter
 from gbpipes.pipes.copy_to import CopyTo
+from gbpipes.pipes.distributed import DistributedItemSampler
+from gbpipes.pipes.exclusion import SeedEdgeExcluder
+from gbpipes.pipes.fetcher import FeatureFetcher
 from gbpipes.pipes.foreign import pipe
 from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.pipes.loader import DataLoader
 from gbpipes.pipes.minibatcher import minibatcher_default
-from gbpipes.pipes.transform import MiniBatchTransformer
-from gbpipes.pipes.exclusion import SeedEdgeExcluder
 from gbpipes.pipes.negative import NegativeSampler, UniformNegativeSampler
 from gbpipes.pipes.neighbor import (
     InSubgraphSampler,
@@ -31,19 +77,169 @@ from gbpipes.pipes.neighbor import (
     TemporalLayerNeighborSampler,
     TemporalNeighborSampler,
 )
+from gbpipes.pipes.noise import FeatureCorrupter
+from gbpipes.pipes.packed_generator import PackedBatchGenerator
+from gbpipes.pipes.packed_sampler import DistributedPackedSampler, PackedSampler
+from gbpipes.pipes.packer import GraphPacker
+from gbpipes.pipes.padder import FixedSizePadder
 from gbpipes.pipes.subgraph_sampler import CompactPerLayer, SamplePerLayer, SubgraphSampler
+from gbpipes.pipes.transform import MiniBatchTransformer
+from gbpipes.pipes.walks import RandomWalkNeighborSampler, RandomWalkSampler
 from gbpipes.sampling.compaction import compact_csc_format, unique_and_compact, unique_and_compact_csc_formats
-from gbpipes.sampling.exclusion import add_reverse_edges, exclude_seed_edges
-from gbpipes.pipes.fetcher import FeatureFetcher
-from gbpipes.pipes.padder import FixedSizePadder, PaddingStats
+from gbpipes.sampling.exclusion import add_reverse_edges, add_reverse_edges_2, exclude_seed_edges
+from gbpipes.shapes.dense import dense_adjacency
+from gbpipes.shapes.flat import FlatBatch
+from gbpipes.shapes.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy
 from gbpipes.shapes.sizes import FixedSizes
-from gbpipes._exports_files import *
-from gbpipes._exports_features import *
-from gbpipes._exports_graphs import *
-from gbpipes._exports_training import *
-from gbpipes._exports_gpu import *
-from gbpipes._exports_loader import *
-from gbpipes._exports_interop import *
-from gbpipes._exports_samplers import *
+from gbpipes.shapes.stats import PaddingStats
+from gbpipes.training.capture import capture
+from gbpipes.training.inference import layerwise_inference
+from gbpipes.training.losses import (
+    masked_binary_cross_entropy_with_logits,
+    masked_cross_entropy,
+    masked_l1_loss,
+    masked_loss,
+    masked_mse_loss,
+)
+from gbpipes.training.reductions import MaskedBatchNorm, masked_mean, masked_pool
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "CANONICAL_ETYPE_DELIMITER",
+    "ORIGINAL_EDGE_ID",
+    "ArrayDataset",
+    "BasicFeatureStore",
+    "Bufferer",
+    "BuiltinDataset",
+    "CPUCachedFeature",
+    "CPUFeatureCache",
+    "CSCFormatBase",
+    "CompactPerLayer",
+    "CopyTo",
+    "DataLoader",
+    "Dataset",
+    "DiskBasedFeature",
+    "DistributedItemSampler",
+    "DistributedPackedSampler",
+    "EdgeList",
+    "EndMarker",
+    "Feature",
+    "FeatureCorrupter",
+    "FeatureFetcher",
+    "FeatureFetcherStartMarker",
+    "FeatureKey",
+    "FeatureStore",
+    "FixedSizeOptions",
+    "FixedSizePadder",
+    "FixedSizeStrategy",
+    "FixedSizes",
+    "FlatBatch",
+    "FusedCSCSamplingGraph",
+    "FutureWaiter",
+    "GBWarning",
+    "GPUCache",
+    "GPUCachedFeature",
+    "GPUFeatureCache",
+    "GeneratedGraphData",
+    "GraphBatch",
+    "GraphPacker",
+    "GraphSet",
+    "HeteroItemSet",
+    "InSubgraphSampler",
+    "ItemSampler",
+    "ItemSet",
+    "ItemSetDict",
+    "LayerNeighborSampler",
+    "LegacyDataset",
+    "MaskedBatchNorm",
+    "MiniBatch",
+    "MiniBatchTransformer",
+    "NegativeSampler",
+    "NeighborSampler",
+    "NodeNames",
+    "NodeTable",
+    "OnDiskDataset",
+    "OnDiskFeatureData",
+    "OnDiskFeatureDataDomain",
+    "OnDiskFeatureDataFormat",
+    "OnDiskGraphTopology",
+    "OnDiskGraphTopologyType",
+    "OnDiskMetaData",
+    "OnDiskTVTSet",
+    "OnDiskTVTSetData",
+    "OnDiskTask",
+    "OnDiskTaskData",
+    "OverSizeStrategy",
+    "PackedBatchGenerator",
+    "PackedSampler",
+    "PaddingStats",
+    "Pipe",
+    "RandomWalkNeighborSampler",
+    "RandomWalkSampler",
+    "SamplePerLayer",
+    "SampledSubgraph",
+    "SampledSubgraphImpl",
+    "SamplingGraph",
+    "SeedEdgeExcluder",
+    "ShardedFeature",
+    "SparseFeature",
+    "SubgraphSampler",
+    "Task",
+    "TemporalLayerNeighborSampler",
+    "TemporalNeighborSampler",
+    "TorchBasedFeature",
+    "TorchBasedFeatureStore",
+    "UniformNegativeSampler",
+    "Waiter",
+    "add_reverse_edges",
+    "add_reverse_edges_2",
+    "batch_generator",
+    "bytes_to_number_of_items",
+    "capture",
+    "compact_csc_format",
+    "convert_files",
+    "cpu_cached_feature",
+    "dense_adjacency",
+    "etype_str_to_tuple",
+    "etype_tuple_to_str",
+    "exclude_seed_edges",
+    "expand_indptr",
+    "from_dglgraph",
+    "from_edges",
+    "from_ogb",
+    "from_pyg",
+    "from_scipy",
+    "functional_datapipe",
+    "fused_csc_sampling_graph",
+    "gb_warning",
+    "gpu_cached_feature",
+    "index_select",
+    "indptr_edge_ids",
+    "isin",
+    "layerwise_inference",
+    "load_dataset",
+    "load_from_shared_memory",
+    "load_graph",
+    "masked_binary_cross_entropy_with_logits",
+    "masked_cross_entropy",
+    "masked_l1_loss",
+    "masked_loss",
+    "masked_mean",
+    "masked_mse_loss",
+    "masked_pool",
+    "minibatcher_default",
+    "numpy_save_aligned",
+    "pipe",
+    "preprocess_ondisk_dataset",
+    "read_edges",
+    "read_nodes",
+    "read_tu",
+    "seed",
+    "seed_type_str_to_ntypes",
+    "split_edges",
+    "split_nodes",
+    "unique_and_compact",
+    "unique_and_compact_csc_formats",
+    "wrap_with_cached_feature",
+]

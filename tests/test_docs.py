@@ -1,9 +1,10 @@
-"""Every example in the docs and docstrings runs, and so does every tutorial and benchmark."""
+"""Every example in the docs and docstrings runs, and so does every tutorial."""
 
 import doctest
 import importlib
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -75,20 +76,7 @@ def test_a_tutorial_runs_and_prints_its_result(script):
     assert done.stdout.strip()
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        ["run.py", "--case", "fetch, padded", "--case", "typed"],
-        ["passes.py", "--case", "temporal"],
-        ["limits.py"],
-        ["training.py"],
-    ],
-    ids=lambda command: command[0],
-)
-def test_a_benchmark_runs_on_a_tiny_input(command, tmp_path):
-    if command == ["limits.py"] and sys.platform != "linux":
-        pytest.skip("reads memory from /proc")
-    arguments = [sys.executable, PROJECT / "benchmarks" / command[0], *command[1:], "--tiny", "--cache", tmp_path]
-    done = subprocess.run(arguments, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("|\n") >= 3
+def test_the_api_reference_is_up_to_date():
+    pytest.importorskip("torch_geometric")
+    builder = runpy.run_path(str(PROJECT / "docs" / "build_reference.py"))
+    assert builder["PAGE"].read_text(encoding="utf-8") == builder["build"](), "run docs/build_reference.py"

@@ -1,3 +1,0 @@
-from gbpipes.pipes.walks import RandomWalkNeighborSampler, RandomWalkSampler
-
-__all__ = ["RandomWalkNeighborSampler", "RandomWalkSampler"]

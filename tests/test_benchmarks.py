@@ -1,0 +1,36 @@
+"""The benchmarks keep working. Their figures are not looked at here."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROJECT = Path(__file__).resolve().parents[1]
+COMMANDS = {
+    "run.py": ["--cache", "inputs", "--case", "fetch, padded", "--case", "typed"],
+    "passes.py": ["--cache", "inputs", "--case", "temporal"],
+    "limits.py": ["--cache", "inputs"],
+    "training.py": ["--cache", "inputs"],
+    "accuracy.py": [],
+    "features.py": [],
+    "files.py": [],
+    "packing.py": [],
+    "scaling.py": [],
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="benchmarks read memory from /proc")
+@pytest.mark.parametrize("script", COMMANDS)
+def test_a_benchmark_runs_on_a_tiny_input(script, tmp_path, monkeypatch, request):
+    arguments = COMMANDS[script]
+    if script == "packing.py":
+        pytest.importorskip("torch_geometric")
+    if script == "accuracy.py":
+        arguments = ["--data", request.getfixturevalue("data_dir")]
+    monkeypatch.setenv("PYTHONPATH", str(PROJECT), prepend=os.pathsep)
+    command = [sys.executable, PROJECT / "benchmarks" / script, *arguments, "--tiny"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.splitlines()) >= 3
