@@ -164,6 +164,12 @@ class GraphSet:
         positions = index.numpy() if isinstance(index, torch.Tensor) else index
         return Selection(self._columns, self._stored(np.ascontiguousarray(positions)), positions)
 
+    def _contents(self, index: torch.Tensor) -> list[Any]:
+        """The sizes, edges and attributes of the graphs at ``index``."""
+        columns = self._select(index).copied()
+        arrays = map(torch.from_numpy, [columns.table, *columns.edges.values()])
+        return [*arrays, *columns.values.values(), *columns.objects.values()]
+
     def _stored(self, positions: Array) -> Array:
         """Where the graphs at these positions are in the columns."""
         return positions if self._chosen is None else self._chosen[positions]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from gbpipes.pipes.base import Pipe, Stage
 from gbpipes.pipes.execution import Flow, Pass
 from gbpipes.pipes.minibatcher import PlainColumns, collate, minibatcher_default
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
+from gbpipes.pipes.state import fingerprint
 
 Index = slice | torch.Tensor
 Taken = tuple[dict[TypeName, Any], dict[TypeName, int]]
@@ -174,25 +174,17 @@ class ItemSampler(Source):
         items = self._item_set
         return {
             "stage": type(self).__name__,
-            "items": f"{len(items)} with digest {self._digest()}" if items._seekable else "unknown",
+            "items": fingerprint(len(items), self._contents) if items._seekable else "unknown",
             "batch_size": self._batch_size,
             "drop_last": self._drop_last,
             "shuffle": self._shuffle,
             "buffer_size": self._window,
         }
 
-    def _digest(self) -> str:
-        """Of the integers in some of the items: enough to tell one split from another of the same size."""
-        count, digest = len(self._item_set), hashlib.blake2b(digest_size=6)
-        if count:
-            places = torch.tensor(sorted({(count - 1) * i // 63 for i in range(64)}), device="cpu")
-            if isinstance(self._item_set, GraphSet):
-                digest.update(repr(self._item_set._select(places).sizes().tolist()).encode())
-            for columns in self._take(places)[0].values():
-                for column in columns if isinstance(columns, tuple) else [columns]:
-                    if isinstance(column, torch.Tensor) and not column.is_floating_point():
-                        digest.update(repr(column.flatten()[:4096].tolist()).encode())
-        return digest.hexdigest()
+    def _contents(self, places: torch.Tensor) -> Iterable[Any]:
+        if isinstance(self._item_set, GraphSet):
+            return self._item_set._contents(places)
+        return [c for part in self._take(places)[0].values() for c in (part if isinstance(part, tuple) else [part])]
 
     def _sample_indexes(self) -> Iterator[Index]:
         """Full batches like an epoch's, spread over all items and types, and a short one of each type."""

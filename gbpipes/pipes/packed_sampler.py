@@ -16,6 +16,7 @@ from gbpipes.kernels.cpu.random import permutation
 from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
 from gbpipes.pipes.execution import Flow, Pass
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source
+from gbpipes.pipes.state import fingerprint
 from gbpipes.shapes.collate import Selection, join
 from gbpipes.shapes.graph_padding import padding_for
 from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, check_options
@@ -153,6 +154,7 @@ class PackedSampler(Source):
     def _describe(self) -> dict[str, Any]:
         return {
             **super()._describe(),
+            "graph_set": fingerprint(len(self.graph_set), self.graph_set._contents),
             "shuffle": self._shuffle,
             "limits": [*self._padding.limits.values()],
             "rows": self._counts.sum(0).tolist(),

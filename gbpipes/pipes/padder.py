@@ -97,6 +97,9 @@ class FixedSizePadder(Stage):
         check_sizes_fit_memory(id_bytes(sizes.axes()))
         self._sizes, self._graphs = sizes, None
 
+    def _describe(self) -> dict[str, Any]:
+        return {**super()._describe(), "trims": [*self._policy.trims]}
+
     def _save(self) -> dict[str, Any]:
         sizes = self.sizes
         if isinstance(sizes, FixedSizeOptions):

@@ -10,8 +10,9 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -111,6 +112,19 @@ def options_of(pipe: Pipe) -> dict[str, Any]:
     """Those public attributes of a built-in pipe that can be written as JSON."""
     public = {name: value for name, value in vars(pipe).items() if name[0] != "_" and name not in _NOT_OPTIONS}
     return _plain(public)
+
+
+def fingerprint(count: int, columns_at: Callable[[torch.Tensor], Iterable[Any]]) -> str:
+    """Enough to tell one split from another of the same size: a digest of the integers and strings of some items."""
+    digest = hashlib.blake2b(digest_size=6)
+    places = sorted({(count - 1) * i // 63 for i in range(64)})
+    for column in columns_at(torch.tensor(places, device="cpu")) if count else ():
+        for part in column if isinstance(column, (list, tuple)) else [column]:
+            if isinstance(part, torch.Tensor) and not part.is_floating_point():
+                digest.update(repr(part.flatten()[:4096].tolist()).encode())
+            elif isinstance(part, (int, np.integer, str)):
+                digest.update(ascii(str(part)).encode())
+    return f"{count} with digest {digest.hexdigest()}"
 
 
 def _plain(value: Any) -> Any:

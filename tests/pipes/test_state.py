@@ -184,6 +184,31 @@ def test_another_set_of_as_many_graphs_is_refused():
         gb.ItemSampler(gb.GraphSet.from_arrays(num_nodes=[2] * 24), 5).load_state_dict(state)
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda part: gb.ItemSampler(gb.GraphSet.from_arrays([3] * 8, y=torch.arange(8))[part], 2),
+        lambda part: gb.PackedSampler(gb.GraphSet.from_arrays([3] * 8, name=[*"abcdefgh"])[part], PACK),
+        lambda part: gb.PackedSampler(gb.GraphSet.from_arrays([1, 2, 3, 4, 4, 3, 2, 1])[part], PACK),
+        lambda part: gb.ItemSampler(gb.ItemSet([*range(8)][part], "seeds"), 2),
+    ],
+)
+def test_another_split_of_the_same_size_is_refused(build):
+    state = through_json(build(slice(4)).state_dict())
+    build(slice(4)).load_state_dict(state)
+    with pytest.raises(ValueError, match="digest"):
+        build(slice(4, 8)).load_state_dict(state)
+
+
+def test_another_kind_of_trimming_is_refused():
+    nodes, edges = (
+        gb.ItemSampler(gb.GraphSet.from_arrays([3, 4]), 1).pad_to_fixed_size(PACK, on_overflow=strategy)
+        for strategy in (gb.OverSizeStrategy.TrimNodes, gb.OverSizeStrategy.TrimEdges)
+    )
+    with pytest.raises(ValueError, match="trims"):
+        edges.load_state_dict(nodes.state_dict())
+
+
 def test_what_cannot_be_resumed_says_so():
     inner = items()
     outer = gb.DataLoader(inner)
