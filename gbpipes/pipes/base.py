@@ -82,7 +82,8 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
             return bridge.open(self)
         shard = enter_worker(self)
         progress = states.begin(self)
-        return _deliver(self._flow(Pass(cursor=progress.cursor, shard=shard)), progress)
+        taken = {epochs: epochs.upcoming for epochs in self._epoch_counts()}
+        return _deliver(self._flow(Pass(cursor=progress.cursor, shard=shard)), progress, taken)
 
     def state_dict(self) -> dict[str, Any]:
         """Where this pipe has got to, as a small dict of JSON data. Batches count once they are delivered.
@@ -255,13 +256,18 @@ def _chained(build: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _deliver(flow: Flow, progress: states.Progress) -> Iterator[Any]:
+def _deliver(flow: Flow, progress: states.Progress, taken: dict[Epochs, int]) -> Iterator[Any]:
     try:
+        for epochs, epoch in taken.items():
+            epochs.running = epoch
         for ticket, batch in flow:
             progress.cursor = ticket.cursor
             yield batch
         progress.ended = True
     finally:
+        for epochs, epoch in taken.items():
+            if epochs.running == epoch:
+                epochs.running = None
         close(flow)
 
 

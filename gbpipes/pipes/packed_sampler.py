@@ -37,8 +37,8 @@ class PackedSampler(Source):
 
     A pack takes graphs as they come, and is closed with those that fit its remaining room best, so few slots are
     wasted. With ``shuffle`` every epoch is planned afresh, in time linear in the size of the set. The number of
-    packs can then differ slightly between epochs, and ``len`` is that of the next one. Without it the packs are
-    always the same, and nearly in order: ``graph_ids`` tell where a result belongs.
+    packs can then differ slightly between epochs: ``len`` is that of the running loop, or else of the next.
+    Without it the packs are always the same, and nearly in order: ``graph_ids`` tell where a result belongs.
 
     Args:
         graph_set: The graphs.
@@ -91,7 +91,8 @@ class PackedSampler(Source):
         super().__init__(seed_or_fresh(seed))
 
     def __len__(self) -> int:
-        return self._steps(self._plan_of(self._epochs.upcoming))
+        running = self._epochs.running
+        return self._steps(self._plan_of(self._epochs.upcoming if running is None else running))
 
     def _steps(self, plan: _Plan) -> int:
         return -(-len(plan.order) // ((self.packs_per_step or 1) * self.world_size))

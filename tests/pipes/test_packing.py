@@ -368,3 +368,14 @@ def test_a_rank_pads_its_missing_and_skipped_batches():
 def test_mistakes_are_refused(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         list(build(sized([1, 2])))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_inside_a_loop_the_length_is_that_epochs(workers):
+    graphs = gb.GraphSet.from_arrays(np.random.default_rng(0).integers(1, 12, 300))
+    loader, lengths = gb.DataLoader(planned(graphs, Options(20, None, 6)).copy_to("cpu").buffer(3), workers), set()
+    for _ in range(8):
+        before, inside = len(loader), [len(loader) for _ in loader]
+        assert inside == [before] * before
+        lengths.add(before)
+    assert len(lengths) > 1
