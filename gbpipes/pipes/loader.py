@@ -6,9 +6,10 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from gbpipes._errors import check_int
+from gbpipes._errors import BadTypeError, check_int, describe
+from gbpipes.batch.graph_set import GraphSet
 from gbpipes.pipes.base import Pipe, as_pipe
 from gbpipes.pipes.execution import Flow, Pass
 from gbpipes.pipes.ranks import usable_cores
@@ -45,6 +46,12 @@ class DataLoader(Pipe):
         num_gpu_cached_edges: int = 0,
         gpu_cache_threshold: int = 1,
     ) -> None:
+        if isinstance(datapipe, (GraphSet, Dataset)) and not isinstance(datapipe, IterableDataset):
+            raise BadTypeError(
+                f"This DataLoader runs a pipe and makes no batches, but got {describe(datapipe)}. Give it "
+                "ItemSampler(graph_set, batch_size), or pipe(dataset) if the items are batches already. For a PyG "
+                "dataset there is also gbpipes.pyg.DataLoader."
+            )
         self.datapipe = as_pipe(datapipe)
         self.num_workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
 

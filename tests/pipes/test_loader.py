@@ -304,3 +304,11 @@ def test_importing_changes_nothing_and_a_live_iterator_does_not_hold_up_the_exit
         """
     )
     assert (result.returncode, result.stdout, result.stderr) == (0, "0 0 0\n", "")
+
+
+def test_a_dataset_in_place_of_a_pipe_is_refused():
+    """Or ``DataLoader(graphs, 32)`` would yield single graphs, on 32 threads."""
+    for dataset in gb.GraphSet.from_arrays([2, 3]), torch.utils.data.TensorDataset(torch.arange(2)):
+        with pytest.raises(TypeError, match="makes no batches"):
+            gb.DataLoader(dataset, 32)
+        assert len(list(gb.DataLoader(gb.pipe(dataset)))) == 2
