@@ -211,8 +211,15 @@ def _wrapped(positions: Array, count: int) -> Array:
     return positions % max(count, 1)
 
 
+def without_subset(value: Any) -> Any:
+    """A `GraphSet` for torch's ``Subset`` of one, as ``random_split`` returns. Anything else comes back as it is."""
+    whole = without_subset(value.dataset) if type(value) is torch.utils.data.Subset else None
+    return whole[value.indices] if isinstance(whole, GraphSet) else value
+
+
 def check_graph_set(value: Any) -> GraphSet:
     """Return ``value`` if it is a `GraphSet`."""
+    value = without_subset(value)
     if not isinstance(value, GraphSet):
         raise BadTypeError(
             f"Expected a GraphSet, but got {describe(value)}. Convert it with GraphSet.from_pyg, from_dgl or "

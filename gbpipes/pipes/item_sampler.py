@@ -13,7 +13,7 @@ import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
 from gbpipes._types import TypeName
-from gbpipes.batch.graph_set import GraphSet
+from gbpipes.batch.graph_set import GraphSet, without_subset
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.kernels.cpu.buffers import release_idle
 from gbpipes.kernels.cpu.random import permutation
@@ -67,10 +67,11 @@ class ItemSampler(Source):
     ) -> None:
         if isinstance(seed, bool):  # the old dialect has use_indexing in this place
             use_indexing, seed = seed, None
+        item_set = without_subset(item_set)
         if not hasattr(item_set, "_seekable"):
             raise BadTypeError(
                 f"item_set must be an ItemSet, a HeteroItemSet or a GraphSet, but is {describe(item_set)}. "
-                "Wrap IDs as ItemSet(ids, names='seeds')."
+                "Wrap IDs as ItemSet(ids, names='seeds'), and convert small graphs with GraphSet.from_pyg or from_dgl."
             )
         if minibatcher is not None and not callable(minibatcher):
             raise BadTypeError(

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Seque
 from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
 from gbpipes.batch.graph_columns import Axis
 from gbpipes.batch.graph_levels import UnbatchableError, check_known, gather, survey
-from gbpipes.batch.graph_set import GraphSet
+from gbpipes.batch.graph_set import GraphSet, without_subset
 from gbpipes.interop.pyg_graphs import pyg_data, raw_graphs
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.pyg.collaters import Chosen, Collater, FixedSizeCollater, combine
@@ -29,7 +29,7 @@ class _Graphs(torch.utils.data.Dataset[Any]):
     """Stands for the dataset, but hands a collater many graphs at once, from columns if they never change."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+        self._dataset = dataset = without_subset(dataset)
         self._set = dataset if isinstance(dataset, GraphSet) else None
         self._model: Any = None
 

@@ -14,7 +14,7 @@ from gbpipes._types import by_type
 from gbpipes.batch.graph_batch import GraphBatch
 from gbpipes.batch.graph_columns import EDGE, GRAPHS, NODE, Axis
 from gbpipes.batch.graph_levels import check_iterable
-from gbpipes.batch.graph_set import GraphSet
+from gbpipes.batch.graph_set import GraphSet, without_subset
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import best_fit
 from gbpipes.kernels.cpu.random import permutation
@@ -28,6 +28,7 @@ _EDGE_SLACKS = (0.98, 1.0, 1.01, 1.02, 1.04, 1.08)
 
 def measure(dataset: Any, progress: bool = False) -> tuple[tuple[Axis, ...], Array]:
     """The axes of a `GraphSet` or a PyG dataset, and each graph's rows along them."""
+    dataset = without_subset(dataset)
     if not isinstance(dataset, GraphSet):
         check_iterable("dataset", dataset)
         if progress:

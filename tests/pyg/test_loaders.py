@@ -270,3 +270,13 @@ def test_a_graph_set_is_a_dataset_too():
     from_set = pyg.FixedSizeDataLoader(gb.GraphSet.from_pyg(fake("typed")[:9]), 5)
     for batch, expected in zip(from_set, pyg.FixedSizeDataLoader(fake("typed")[:9], 5), strict=True):
         assert_same_graph(batch, expected)
+
+
+def test_the_parts_of_a_random_split_are_sets_of_graphs():
+    graphs = gb.GraphSet.from_arrays([2, 3, 4] * 4, x=torch.ones(36, 1), y=torch.arange(12))
+    part = torch.utils.data.random_split(torch.utils.data.random_split(graphs, [9, 3])[0], [5, 4])[0]
+    expected = [graph.y.item() for graph in part]
+    for loader in gb.ItemSampler(part, 2), pyg.DataLoader(part, 2):
+        assert torch.cat([batch.y for batch in loader]).tolist() == expected
+    for loader in gb.PackedSampler(part, FixedSizeOptions.suggest(part)), pyg.FixedSizeDataLoader(part, 3):
+        assert sorted(torch.cat([batch.y[batch.graphs_mask] for batch in loader]).tolist()) == sorted(expected)
