@@ -142,15 +142,18 @@ class DataLoader(torch.utils.data.DataLoader):
         if isinstance(graphs, _Graphs) and graphs._is_constant and len(graphs):
             with contextlib.suppress(UnbatchableError):  # the collater then leaves each batch to PyG
                 graphs._read(collater.exclude_keys, None)
+        order = None
         if self.device_iterations > 1:
             drop_last = kwargs.pop("drop_last", True)
             batches = kwargs.pop("batch_sampler", None)
             if batches is None:
-                batches = BatchSampler(_order(_indexable(dataset), shuffle, kwargs), batch_size, drop_last)
+                order = _order(_indexable(dataset), shuffle, kwargs)
+                batches = BatchSampler(order, batch_size, drop_last)
             kwargs["batch_sampler"] = _Steps(batches, self.device_iterations, drop_last)
         else:
             kwargs.update(batch_size=batch_size, shuffle=shuffle)
         super().__init__(graphs, collate_fn=_StepCollater(collater), **kwargs)
+        _show_sampler(self, order)
 
 
 class _Counted:
@@ -254,18 +257,19 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
         self.follow_batch, self.exclude_keys = collater.follow_batch, collater.exclude_keys
 
         skips = policy.name == "skip"
+        order: Any = _order(dataset, shuffle, kwargs) if batches is None else None
         if packs:
-            order = _order(dataset, shuffle, kwargs)
             batches = TypedStreamPackingSampler(sizes, padding.limits, order, skips, bool(policy.trims))
             batches.stats = self.stats
         elif batches is None:
-            batches = BatchSampler(_order(dataset, shuffle, kwargs), batch_size - 1, drop_last)
+            batches = BatchSampler(order, batch_size - 1, drop_last)
         super().__init__(
             graphs,
             batch_sampler=_Steps(batches, self.device_iterations, drop_last),
             collate_fn=_FixedStepCollater(collater, self.device_iterations, skips),
             **kwargs,
         )
+        _show_sampler(self, order)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return map(self._delivered, super().__iter__())
@@ -273,6 +277,12 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
     def _delivered(self, counted: _Counted) -> Any:
         self.stats._add(**counted.tally)
         return counted.batch
+
+
+def _show_sampler(loader: torch.utils.data.DataLoader, order: Iterable[int] | None) -> None:
+    """Beside a batch sampler, torch's loader keeps an unused one, on which ``loader.sampler.set_epoch`` would fail."""
+    if order is not None:
+        vars(loader)["sampler"] = order
 
 
 def _refuse_collate_fn(kwargs: dict[str, Any]) -> None:

@@ -280,3 +280,21 @@ def test_the_parts_of_a_random_split_are_sets_of_graphs():
         assert torch.cat([batch.y for batch in loader]).tolist() == expected
     for loader in gb.PackedSampler(part, FixedSizeOptions.suggest(part)), pyg.FixedSizeDataLoader(part, 3):
         assert sorted(torch.cat([batch.y[batch.graphs_mask] for batch in loader]).tolist()) == sorted(expected)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda graphs, **more: pyg.DataLoader(graphs, 2, device_iterations=2, **more),
+        lambda graphs, **more: pyg.FixedSizeDataLoader(graphs, 3, **more),
+        lambda graphs, **more: pyg.FixedSizeDataLoader(
+            graphs, 3, fixed_size_strategy=FixedSizeStrategy.StreamPack, **more
+        ),
+    ],
+)
+def test_a_distributed_samplers_epoch_is_set_through_the_loader(make):
+    graphs = gb.GraphSet.from_arrays([2] * 16, x=torch.ones(32, 1), y=torch.arange(1, 17))
+    sampler = torch.utils.data.DistributedSampler(graphs, 2, 0)
+    loader = make(graphs, sampler=sampler)
+    loader.sampler.set_epoch(3)
+    assert sampler.epoch == 3 and [y - 1 for batch in loader for y in batch.y.tolist() if y] == list(sampler)
