@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset, IterDataPipe
+from torch.utils.data import IterableDataset, IterDataPipe, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from gbpipes._errors import BadTypeError, BadValueError, describe
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
@@ -84,6 +84,12 @@ class ForeignPipe(Source):
     def _emit(self, run: Pass) -> Flow:
         if run.calibrating:
             return self._tickets(run, -1, {}) if self._ours else self._look_ahead()
+        if run.cursor and _shuffles_for_itself(self.iterable):
+            raise BadValueError(
+                f"The {type(self.iterable).__name__} in this pipeline shuffles for itself, so resuming it in mid-epoch "
+                "would repeat some items and lose others. Save states between epochs, or let an ItemSampler or a "
+                "PackedSampler shuffle."
+            )
         reserved = {epochs: epochs.upcoming for epochs in self._epoch_counts()[1:]}
         for epochs in reserved:
             epochs.upcoming += 1
@@ -137,6 +143,13 @@ class ForeignPipe(Source):
                 context.run(close, items)
             for flow in bridge.flows:
                 close(flow)
+
+
+def _shuffles_for_itself(iterable: Any) -> bool:
+    """Whether ``iterable`` is known to have an order of its own in each pass, which no state can bring back."""
+    samplers = [getattr(part, "sampler", None) for part in (iterable, getattr(iterable, "batch_sampler", None))]
+    kinds = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+    return getattr(iterable, "randomize", None) is True or any(isinstance(sampler, kinds) for sampler in samplers)
 
 
 def _heir(drawn: Ticket, repeat: int) -> Ticket:

@@ -271,7 +271,7 @@ class PackedBatchGenerator(IterableDataset[Batch]):
 
 class _Repeated(IterableDataset[Batch]):
     def __init__(self, generator: PackedBatchGenerator, repeats: int | None) -> None:
-        self._generator, self._repeats = generator, repeats
+        self._generator, self._repeats, self.randomize = generator, repeats, generator.randomize
 
     def __iter__(self) -> Iterator[Batch]:
         return self._generator._batches(self._repeats)

@@ -245,6 +245,28 @@ def test_a_source_that_cannot_seek_is_replayed_or_refused():
         list(first)
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda shuffle: torch.utils.data.DataLoader(range(20), 4, shuffle),
+        lambda shuffle: gb.PackedBatchGenerator(1, 2, 80, 160, gb.GeneratedGraphData(10, 8, 12), randomize=shuffle),
+    ],
+)
+def test_a_source_that_shuffles_for_itself_resumes_only_between_epochs(make, shuffle):
+    source = make(shuffle)
+    loader = gb.DataLoader(source)
+    states = [loader.state_dict() for _ in loader]
+    loader.load_state_dict(loader.state_dict())
+    assert len(list(loader)) == len(source)
+    loader.load_state_dict(states[0])
+    if shuffle:
+        with pytest.raises(ValueError, match="shuffles for itself"):
+            iter(loader)
+    else:
+        assert_same(list(loader), list(source)[1:])
+
+
 def test_a_stored_state_of_version_1_still_loads():
     """It was saved after 3 batches of the second epoch, with seed 0."""
     state = json.loads(Path(__file__).with_name("state_v1.json").read_text())
