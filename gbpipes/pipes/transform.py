@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gbpipes._errors import BadTypeError, check_flag, describe
+from gbpipes.batch.graph_batch import GraphBatch
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes.base import Stage, is_builtin
@@ -48,7 +49,7 @@ class Filter(Mapper):
 
 
 class MiniBatchTransformer(Mapper):
-    """Applies a function that returns a `MiniBatch`. Functional form: ``transform``.
+    """Applies a function that returns a `MiniBatch` or a `GraphBatch`. Functional form: ``transform``.
 
     Args:
         datapipe: The upstream pipe.
@@ -69,11 +70,11 @@ class MiniBatchTransformer(Mapper):
         self.transformer = self.fn
 
     def _apply(self, batch: Any, ticket: Ticket) -> Any:
-        result = self.transformer(batch._with() if isinstance(batch, MiniBatch) else batch)
-        if not isinstance(result, MiniBatch):
+        result = self.transformer(batch._with() if isinstance(batch, (MiniBatch, GraphBatch)) else batch)
+        if not isinstance(result, (MiniBatch, GraphBatch)):
             raise BadTypeError(
-                f"The function given to transform must return a MiniBatch, but returned {describe(result)}. "
-                "Return the batch, or use map for other results."
+                f"The function given to transform must return a MiniBatch or a GraphBatch, but returned "
+                f"{describe(result)}. Return the batch, or use map for other results."
             )
         return result
 

@@ -379,3 +379,13 @@ def test_inside_a_loop_the_length_is_that_epochs(workers):
         assert inside == [before] * before
         lengths.add(before)
     assert len(lengths) > 1
+
+
+def test_transform_takes_batches_of_graphs_and_leaves_its_input_alone():
+    def doubled(batch):
+        batch.y = 2 * batch.y
+        return batch
+
+    given = gb.GraphSet.from_arrays([2, 3], y=[1, 2], name=["a", "b"]).batch()
+    (pack,) = gb.pipe([given]).transform(doubled).pack(Options(9, None, 3))
+    assert (pack.y.tolist(), pack.name, given.y.tolist()) == ([2, 4, -100], ["a", "b", None], [1, 2])
