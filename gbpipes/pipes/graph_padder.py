@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gbpipes._errors import BadTypeError, describe
+from gbpipes._errors import BadTypeError, describe, gb_warning
 from gbpipes.batch.graph_batch import GraphBatch, on_device
 from gbpipes.batch.graph_columns import GRAPHS, Axis
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes.base import Pipe
 from gbpipes.pipes.execution import DROP
-from gbpipes.pipes.graph_sources import graphs_in, padding_for_stream
+from gbpipes.pipes.graph_sources import graphs_in, padding_for_stream, sampler_of_graphs
 from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.shapes.calibrate import safe_size
 from gbpipes.shapes.collate import Selection
@@ -38,6 +38,16 @@ class GraphPadder:
         if self._padding is None and self.options.num_edges is None:
             self._padding = padding_for_stream(upstream, self.options)
             self.options = self.options if self._padding is None else self._padding.options
+
+    def check_slots(self, upstream: Pipe) -> None:
+        """Warn if every full batch would be grown or skipped for want of a slot."""
+        sampler, slots = sampler_of_graphs(upstream), self.options.num_graphs
+        count = 0 if sampler is None else min(sampler._batch_size, len(sampler._item_set))
+        if count >= slots and self._policy.name in ("grow", "skip"):
+            gb_warning(
+                f"Every batch of {count} graphs will overflow, because num_graphs is {slots} and counts a padding "
+                f"graph. Set it to {count + 1}."
+            )
 
     def pad(self, batch: Any, ticket: Ticket, tally: Tally) -> Any:
         """The padded batch, or ``DROP``."""

@@ -73,6 +73,8 @@ class FixedSizePadder(Stage):
         self._method = check_choice("sizes", sizes, ("auto", "worst_case")) if isinstance(sizes, str) else "given"
         if self._method == "given":
             self.sizes = sizes
+        if self._graphs is not None:
+            self._graphs.check_slots(self.datapipe)
         needs_fanouts = self._method == "worst_case" and sampler_of_graphs(self.datapipe) is None
         self._sampler = self._bounded_sampler() if needs_fanouts else None
 

@@ -389,3 +389,10 @@ def test_transform_takes_batches_of_graphs_and_leaves_its_input_alone():
     given = gb.GraphSet.from_arrays([2, 3], y=[1, 2], name=["a", "b"]).batch()
     (pack,) = gb.pipe([given]).transform(doubled).pack(Options(9, None, 3))
     assert (pack.y.tolist(), pack.name, given.y.tolist()) == ([2, 4, -100], ["a", "b", None], [1, 2])
+
+
+@pytest.mark.parametrize("policy", ["grow", "skip"])
+def test_too_few_graph_slots_for_any_full_batch_are_warned_of(policy):
+    source = gb.ItemSampler(gb.GraphSet.from_arrays([2] * 8), 4)
+    with pytest.warns(UserWarning, match="Set it to 5"):
+        source.pad_to_fixed_size(Options(50, None, 4), on_overflow=policy)
