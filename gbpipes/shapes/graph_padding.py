@@ -93,6 +93,9 @@ class Padding:
             value = self._value(field, dtype)
             try:
                 if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+                    is_named = {field.name, (field.owner, field.name)} & self._options.pad_values.keys()
+                    if is_named and value % 1:  # a level's value serves all dtypes, and is rounded
+                        raise ValueError
                     value = int(value)
                     if not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
                         raise OverflowError
@@ -140,6 +143,9 @@ def padding_for(options: FixedSizeOptions, columns: Columns, sizes: Array | None
     """The padding of graphs like these, which have ``sizes`` if not their own. Pad values are checked now."""
     padding = Padding(options, [*columns.offsets], columns.sizes() if sizes is None else sizes)
     check_known("pad_values", options.pad_values, columns.layout)
+    names = {*(field.name for field in columns.layout if field.level == GRAPH), *(name for _, name in columns.objects)}
+    for name in options.pad_graph_defaults.keys() - names:
+        raise UnknownNameError(f"pad_graph_defaults names {name!r}, but the graph attributes are {sorted(names)}.")
     for field, column in columns.values.items():
         padding.fill(field, column.dtype)
     return padding

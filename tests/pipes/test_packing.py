@@ -396,3 +396,12 @@ def test_too_few_graph_slots_for_any_full_batch_are_warned_of(policy):
     source = gb.ItemSampler(gb.GraphSet.from_arrays([2] * 8), 4)
     with pytest.warns(UserWarning, match="Set it to 5"):
         source.pad_to_fixed_size(Options(50, None, 4), on_overflow=policy)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [({"pad_graph_defaults": {"nmae": ""}}, r"'nmae'.*\['name', 'y'\]"), ({"pad_values": {"y": 0.5}}, "cannot hold")],
+)
+def test_pad_values_that_would_not_be_used_are_refused(more, message):
+    with pytest.raises(ValueError, match=message):
+        gb.PackedSampler(gb.GraphSet.from_arrays([2, 3], y=[1, 2], name=["a", "b"]), Options(9, None, 3, **more))
