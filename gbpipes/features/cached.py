@@ -14,6 +14,7 @@ from gbpipes.features.memory import ROW_ID
 from gbpipes.kernels import backend
 
 MOST_KEYS = 2**63 - 1
+_FEW_ROWS = 1 << 20
 
 
 class CachedFeature(Feature):
@@ -54,8 +55,9 @@ class CachedFeature(Feature):
         cache._forget_range(self._offset, self._offset + self._num_keys)
         row = _sample_row(fallback)
         same_rows = (row.shape[1:], row.dtype) == (cache.shape[1:], cache.dtype)
-        if not same_rows or _count_or(fallback, self._num_keys) != self._num_keys:
-            self._use(cache._like(_cache_shape(cache.max_size_in_bytes, row), row.dtype), 0)
+        count = _count_or(fallback, self._num_keys)
+        if not same_rows or count != self._num_keys:
+            self._use(cache._like(_cache_shape(cache.max_size_in_bytes, row, count), row.dtype), 0)
 
     def _keys(self, ids: torch.Tensor) -> torch.Tensor:
         ids = as_id_vector("ids", ids)
@@ -127,7 +129,8 @@ def wrap_with_cached_feature(
             "Give each kind a cache of its own."
         )
     row = next(iter(rows.values()))
-    cache = cached_feature_type._cache_type(_cache_shape(max_cache_size_in_bytes, row), row.dtype, *args, **kwargs)
+    shape = _cache_shape(max_cache_size_in_bytes, row, sum(_count_or(f, MOST_KEYS) for f in features.values()))
+    cache = cached_feature_type._cache_type(shape, row.dtype, *args, **kwargs)
     wrapped, offset = {}, 0
     for key, feature in features.items():
         wrapped[key] = cached_feature_type(feature, cache, offset)
@@ -161,5 +164,6 @@ def _sample_row(feature: Feature) -> torch.Tensor:
     return torch.empty((1, *rows.shape[1:]), dtype=rows.dtype, device="meta")
 
 
-def _cache_shape(num_bytes: int, row: torch.Tensor) -> tuple[int, ...]:
-    return (bytes_to_number_of_items(num_bytes, row), *row.shape[1:])
+def _cache_shape(num_bytes: int, row: torch.Tensor, count: int) -> tuple[int, ...]:
+    """Room beyond a table's ``count`` rows is never used, but its bookkeeping could take far more than the rows."""
+    return (min(bytes_to_number_of_items(num_bytes, row), max(count, _FEW_ROWS)), *row.shape[1:])

@@ -227,3 +227,11 @@ def test_a_pinned_cache_answers_ids_on_a_gpu():
     feature = gb.cpu_cached_feature(gb.TorchBasedFeature(numbered(9)), 99, pin_memory=True)
     assert feature.is_pinned() and feature.read(torch.arange(3)).is_pinned()
     assert torch.equal(feature.read(torch.arange(9).cuda()), numbered(9).cuda())
+
+
+def test_a_cache_far_larger_than_its_table_takes_little_memory():
+    labels = torch.arange(100, dtype=torch.int8)
+    cached = gb.cpu_cached_feature(gb.TorchBasedFeature(labels), 4 * 2**30)
+    assert cached.cache_size_in_bytes <= 2**20
+    assert [cached.read(torch.arange(100)).tolist() for _ in range(2)] == [labels.tolist()] * 2
+    assert cached.miss_rate == 0.5
