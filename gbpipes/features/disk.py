@@ -46,6 +46,8 @@ class DiskBasedFeature(Feature):
                 f"{self._path} must hold rows in C order, but holds {describe(array)}"
                 f"{' in Fortran order' if array.ndim else ''}. Write it again with numpy_save_aligned."
             )
+        if array.itemsize > 8 and not torch_can_share(array.dtype):
+            raise BadTypeError(f"{self._path} has dtype {array.dtype}, which torch lacks. Convert it with astype.")
         # What torch cannot hold is gathered as integers of the same width, and converted a batch at a time.
         self._foreign_dtype = None if torch_can_share(array.dtype) else array.dtype
         self._table = TorchBasedFeature(array if self._foreign_dtype is None else array.view(f"i{array.itemsize}"))

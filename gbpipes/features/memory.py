@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -86,6 +86,8 @@ class TorchBasedFeature(Feature):
         if value.dtype != table.dtype:
             raise BadTypeError(f"value has dtype {value.dtype}, but the feature has {table.dtype}. Convert with .to().")
         cpu.check_ids(ids.cpu(), len(table), ROW_ID)
+        if value.untyped_storage().data_ptr() == table.untyped_storage().data_ptr():  # rows of the table itself
+            value = value.clone()
         table[ids.to(table.device)] = value.to(table.device)
 
     def metadata(self) -> dict[str, Any]:
@@ -165,6 +167,9 @@ class BasicFeatureStore(FeatureStore):
 
     def __contains__(self, feature_key: tuple[str, str | None, str]) -> bool:
         return _respell(feature_key) in self._features
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._features)
 
     def __len__(self) -> int:
         return len(self._features)

@@ -162,3 +162,9 @@ def test_numpy_save_aligned(values, tmp_path):
     assert (loaded.offset, loaded.dtype, loaded.flags.c_contiguous) == (4096, np.asarray(values).dtype, True)
     assert np.array_equal(loaded, values)
     assert buffer.getvalue() == (tmp_path / "x.npy").read_bytes()
+
+
+def test_a_wide_dtype_that_torch_lacks_is_named(tmp_path):
+    np.save(tmp_path / "x.npy", VALUES.astype(np.dtype("c16").newbyteorder()))
+    with pytest.raises(TypeError, match=r"x\.npy has dtype .c16"):
+        gb.DiskBasedFeature(tmp_path / "x.npy")

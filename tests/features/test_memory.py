@@ -154,3 +154,13 @@ def test_read_async_of_a_users_feature_stays_on_the_callers_thread():
 
     *_, last = Where(table()).read_async(torch.tensor([0]))
     assert last.wait() == threading.get_ident()
+
+
+def test_a_store_iterates_over_its_keys():
+    assert list(gb.BasicFeatureStore({("node", None, "x"): table()})) == [("node", None, "x")]
+
+
+def test_rows_can_be_updated_from_the_table_itself():
+    feature = gb.TorchBasedFeature(table())
+    feature.update(feature.read()[:3], torch.tensor([1, 2, 3]))
+    assert torch.equal(feature.read(), table()[[0, 0, 1, 2]])
