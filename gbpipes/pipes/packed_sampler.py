@@ -69,7 +69,7 @@ class PackedSampler(Source):
         packs_per_step: int | None = None,
         on_overflow: str | OverSizeStrategy = "error",
     ) -> None:
-        self.graph_set = check_graph_set(graph_set)
+        self.graph_set = graph_set = check_graph_set(graph_set)
         self._shuffle = check_flag("shuffle", shuffle)
         self.packs_per_step = None if packs_per_step is None else check_int("packs_per_step", packs_per_step, 1)
         self._policy = policy_of(on_overflow)

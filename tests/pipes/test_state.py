@@ -250,7 +250,7 @@ def test_a_source_that_cannot_seek_is_replayed_or_refused():
     "make",
     [
         lambda shuffle: torch.utils.data.DataLoader(range(20), 4, shuffle),
-        lambda shuffle: gb.PackedBatchGenerator(1, 2, 80, 160, gb.GeneratedGraphData(10, 8, 12), randomize=shuffle),
+        lambda shuffle: gb.PackedBatchGenerator(1, 2, 80, 160, gb.GeneratedGraphData(10, 8, 14), randomize=shuffle),
     ],
 )
 def test_a_source_that_shuffles_for_itself_resumes_only_between_epochs(make, shuffle):
