@@ -102,7 +102,7 @@ class GraphPacker(Pipe):
         if self.datapipe._stays_on_caller:
             raise BadValueError(
                 "An earlier stage needs all ranks to read a batch together, but each reads as many as its packs "
-                "take. Fetch sharded features after packing."
+                "take. Read sharded features after packing, in a map that calls feature.read(pack.node_ids)."
             )
         return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
