@@ -102,7 +102,10 @@ def record(work: Callable[[], _T], stream: Any) -> tuple[Callable[[], None], _T]
         gc.disable()  # freeing an older graph is not allowed meanwhile
         try:
             # The outer context restores the stream, which the inner one does not if the recording fails.
-            with on(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            with on(stream), contextlib.ExitStack() as recording:
+                # The first graph allocates the random generator's tensors, and graphs of any mode write to them.
+                with torch.inference_mode(False):
+                    recording.enter_context(torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"))
                 results = work()
         finally:
             if collecting:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -71,6 +72,10 @@ class _Optimizers:
         self.optimizers = optimizers
         self._rates: dict[int, torch.Tensor] = {}
         self._filled: dict[int, Any] = {}
+        self.others: list[torch.Tensor] = []
+        """Tensors of no listed optimiser whose gradients the step has been seen to change."""
+        self.applied: set[int] = set()
+        """The ``id`` of each gradient that an optimiser stepped with in the last call."""
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -117,7 +122,7 @@ class _Optimizers:
         return [
             [{key: _setting(value) for key, value in group.items() if key != "initial_lr"} for group in settings],
             [(tensor.data_ptr(), tensor.requires_grad) for tensor in self.tensors()],
-            [parameter.grad is None for parameter in self.parameters],
+            [parameter.grad is None for parameter in (*self.parameters, *self.others)],
         ]
 
     @contextlib.contextmanager
@@ -129,7 +134,8 @@ class _Optimizers:
         versions = [streams.version(rate) for rate in used]
         for group, rate in zip(groups, used):
             group["lr"] = rate
-        hook = register_optimizer_step_pre_hook(self._check_listed)
+        self.applied.clear()
+        hook = register_optimizer_step_pre_hook(self._before_step)
         try:
             yield
             kept = [
@@ -146,12 +152,13 @@ class _Optimizers:
                 "Call scheduler.step() after the step, not inside it."
             )
 
-    def _check_listed(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer not in self.optimizers:
             raise BadValueError(
                 f"The captured step uses a {type(optimizer).__name__} that capture was not given. "
                 "Pass it as capture(step, optimizers=[optimizer])."
             )
+        self.applied |= {id(parameter.grad) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 @dataclasses.dataclass
@@ -160,24 +167,44 @@ class _Warming:
     calls: int = 0
 
 
+class _OnHost(torch.Tensor):
+    """Stands in for an argument on the host while recording. A replay would go on using its first values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise BadValueError(
+            "The captured step uses a tensor argument that is on the host, which a replay could not read again. "
+            "Move it to the GPU before the call."
+        )
+
+
 class _Graph:
     """One recording of the step, with the tensors that it reads and writes."""
 
-    def __init__(
-        self, signature: Any, run: Callable[[list[Any]], Any], leaves: list[Any], held: _Optimizers, stream: Any
-    ) -> None:
-        self.signature = signature
-        self._copied = [i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf) and not leaf.requires_grad]
-        own = [leaf.clone() if i in self._copied else leaf for i, leaf in enumerate(leaves)]
+    signature: Any
+
+    def __init__(self, run: Callable[[list[Any]], Any], leaves: list[Any], held: _Optimizers, stream: Any) -> None:
+        own = [_stand_in(leaf) for leaf in leaves]
+        self._copied = [i for i, leaf in enumerate(own) if leaf is not leaves[i] and not isinstance(leaf, _OnHost)]
         self._inputs = [own[i] for i in self._copied]
         self._alive = [tensor.detach() for tensor in held.tensors()]  # so that their addresses stay theirs
-        parameters = held.parameters
-        before = [parameter.grad for parameter in parameters]
-        versions = {id(tensor): streams.version(tensor) for tensor in (*self._inputs, *before)}
+        known = {id(parameter): parameter for parameter in (*held.parameters, *held.others)}
+        before = [(parameter, parameter.grad) for parameter in (known | _trainable()).values()]
+        versions = {id(tensor): streams.version(tensor) for tensor in (*self._inputs, *(grad for _, grad in before))}
+
+        def written(tensor: Any) -> bool:
+            return streams.version(tensor) != versions[id(tensor)]
+
         torch.clear_autocast_cache()  # a cast weight from outside the graph would never be renewed
         try:
             self._replay, self._outputs = streams.record(lambda: _detached(run(own)), stream)
-            self._gradients = [(parameter, parameter.grad) for parameter in parameters]
+            used = [(p, grad) for p, grad in before if p.grad is not grad or written(grad) or id(p) in known]
+            self._gradients = [(p, p.grad) for p, grad in used if p.grad is not grad or written(grad)]
+            self._incoming = [
+                (p, grad) for p, grad in used if grad is not None and (written(grad) or id(grad) in held.applied)
+            ]
         except RuntimeError as error:
             raise RuntimeError(
                 f"The step could not be recorded as a CUDA graph: {error}\nIt must not read values back from the "
@@ -185,19 +212,16 @@ class _Graph:
             ) from error
         finally:
             torch.clear_autocast_cache()
-            for parameter, gradient in zip(parameters, before):
-                parameter.grad = gradient
-        self._written = [(i, own[i]) for i in self._copied if streams.version(own[i]) != versions[id(own[i])]]
-        self._summed_into = [
-            (p, grad)
-            for p, grad in zip(parameters, before)
-            if grad is not None and streams.version(grad) != versions[id(grad)]
-        ]
+            for parameter, gradient in before:
+                if parameter.grad is not gradient:
+                    parameter.grad = gradient
+        held.others += [parameter for parameter, _ in used if id(parameter) not in known]
+        self._written = [(i, own[i]) for i in self._copied if written(own[i])]
 
     def __call__(self, leaves: list[Any]) -> Any:
         with torch.no_grad():
             streams.copy_all(self._inputs, [leaves[i] for i in self._copied])
-            for parameter, gradient in self._summed_into:
+            for parameter, gradient in self._incoming:
                 if parameter.grad is not gradient and parameter.grad is not None:
                     gradient.copy_(parameter.grad)
             self._replay()
@@ -228,7 +252,8 @@ class _CapturedStep:
 
         self._optimizers.prepare(device)
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled()
-        signature = [[_argument(leaf) for leaf in leaves], modes, self._optimizers.signature(), structure]
+        arguments = [[_argument(leaf) for leaf in leaves], modes, structure]
+        signature = arguments, self._optimizers.signature()
         graph = _take(self._graphs, signature)
         if graph is None:
             warming, stream = _take(self._warming, signature) or _Warming(signature), streams.side(device, "step")
@@ -236,9 +261,25 @@ class _CapturedStep:
                 warming.calls += 1
                 self._warming = [warming, *self._warming[: _MOST_WARMING - 1]]
                 return _copies(_on_side_stream(lambda: run(leaves), stream, streams.current(device)))
-            graph = _Graph(signature, run, leaves, self._optimizers, stream)
+            graph = _Graph(run, leaves, self._optimizers, stream)
+            graph.signature = arguments, self._optimizers.signature()  # the recording may have added to ``others``
         self._graphs = [graph, *self._graphs[: _MOST_GRAPHS - 1]]
         return graph(leaves)
+
+
+def _stand_in(leaf: Any) -> Any:
+    """What a recording gets for an argument."""
+    if not torch.is_tensor(leaf) or leaf.requires_grad:
+        return leaf
+    if streams.is_gpu(leaf.device) or not leaf.ndim:
+        return leaf.clone()
+    return torch.Tensor._make_wrapper_subclass(_OnHost, leaf.shape, dtype=leaf.dtype)
+
+
+def _trainable() -> dict[int, torch.Tensor]:
+    """Every tensor on a GPU that can get a gradient, by ``id``. Torch cannot list those that a step reaches."""
+    tensors = (value for value in gc.get_objects() if type(value) is torch.nn.Parameter or type(value) is torch.Tensor)
+    return {id(t): t for t in tensors if t.requires_grad and t.is_leaf and streams.is_gpu(t.device)}
 
 
 def _on_side_stream(work: Callable[[], Any], stream: Any, caller: Any) -> Any:

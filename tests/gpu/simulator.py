@@ -146,6 +146,7 @@ class Card:
     @contextlib.contextmanager
     def graph(self, graph, stream, capture_error_mode):
         self.wait("recording a graph")
+        assert not torch.is_inference_mode_enabled(), "later graphs could not write to the random generator's tensors"
         try:
             with self.setting("graph", graph), self.stream(stream):
                 yield

@@ -90,7 +90,8 @@ def test_loading_an_optimizers_state_takes_effect(cuda):
     assert_close(*results)
 
 
-def test_gradients_add_up_over_calls(cuda):
+@pytest.mark.parametrize("listed", [True, False])
+def test_gradients_add_up_over_calls(cuda, listed):
     results = []
     for captured in (False, True):
         trainer = Trainer(False, "sgd")
@@ -98,7 +99,7 @@ def test_gradients_add_up_over_calls(cuda):
         def backward(x, model=trainer.model):
             model(x).square().mean().backward()
 
-        backward = gb.capture(backward, optimizers=trainer.optimizer) if captured else backward
+        backward = gb.capture(backward, optimizers=[trainer.optimizer] * listed) if captured else backward
         for i, x in enumerate(inputs(*[4] * 16)):
             backward(x)
             if i % 2:
@@ -106,6 +107,40 @@ def test_gradients_add_up_over_calls(cuda):
                 trainer.optimizer.zero_grad()
         results.append(list(trainer.model.parameters()))
     assert_close(*results)
+
+
+def test_an_update_with_gradients_from_outside(cuda):
+    results = []
+    for captured in (False, True):
+        trainer = Trainer(False, "sgd")
+
+        def update(optimizer=trainer.optimizer):
+            optimizer.step()
+            optimizer.zero_grad()
+
+        update = gb.capture(update, optimizers=trainer.optimizer) if captured else update
+        for x in inputs(*[4] * 9):
+            trainer.model(x).square().mean().backward()
+            update()
+        results.append(list(trainer.model.parameters()))
+    assert_close(*results)
+
+
+def test_an_argument_on_the_host_may_be_passed_but_not_used(cuda):
+    (x,), lengths = inputs(4), torch.tensor([2, 3])
+    passed, used = gb.capture(lambda x, n: x * len(n)), gb.capture(lambda x, n: x * int(n[0]))
+    assert_close([passed(x, lengths) for _ in range(5)], [x * 2] * 5)
+    with pytest.raises(ValueError, match="on the host"):
+        for _ in range(4):
+            used(x, lengths)
+
+
+def test_training_after_a_recording_in_inference_mode(cuda):
+    eager, captured, batches = Trainer(False), Trainer(True), inputs(*[4] * 6)
+    predict = gb.capture(lambda x: captured.model(x))
+    with torch.inference_mode():
+        assert_close(*([model(x) for x in batches] for model in (predict, eager.model)))
+    assert_close(*([trainer.step(x) for x in batches] for trainer in (captured, eager)))
 
 
 def test_an_argument_that_the_step_changes(cuda):
