@@ -17,6 +17,7 @@ from gbpipes.features.cached import (
     CachedFeature,
     _cache_shape,
     _checked_feature,
+    _count_or,
     _sample_row,
     wrap_with_cached_feature,
 )
@@ -214,7 +215,7 @@ class GPUCachedFeature(CachedFeature):
                     *row.shape[1:],
                 )
             else:
-                shape = _cache_shape(max_cache_size_in_bytes, row)
+                shape = _cache_shape(max_cache_size_in_bytes, row, _count_or(fallback_feature, MOST_KEYS))
             cache = GPUFeatureCache(shape, row.dtype)
         super().__init__(fallback_feature, cache, offset)
 

@@ -26,10 +26,15 @@ def backend(tensor: torch.Tensor) -> Any:
 def gpu_kernels() -> Any:
     """`gbpipes.kernels.cuda`, which is imported on first use."""
     try:
-        importlib.import_module("triton")
+        version = importlib.import_module("triton").__version__
     except ImportError as error:
         raise ImportError(
             f"Sampling and fetching on a GPU need Triton, which comes with torch's CUDA builds for Linux but cannot "
             f"be imported ({error}). Install it, or keep the graph and features on the CPU and put copy_to last."
         ) from error
+    if tuple(map(int, version.split(".")[:2])) < (3, 6):  # the kernels rely on how it types and specialises numbers
+        raise ImportError(
+            f"Sampling and fetching on a GPU need Triton 3.6 or later, but this is {version}. Upgrade torch, which "
+            "brings its own, or keep the graph and features on the CPU and put copy_to last."
+        )
     return importlib.import_module("gbpipes.kernels.cuda")

@@ -227,8 +227,8 @@ class _Graph:
             self._replay()
             for i, own in self._written:
                 leaves[i].copy_(own)
-        for parameter, gradient in self._gradients:
-            parameter.grad = gradient
+        for parameter, outgoing in self._gradients:
+            parameter.grad = outgoing
         return _copies(self._outputs)
 
 

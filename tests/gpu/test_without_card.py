@@ -5,9 +5,12 @@ import os
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
+
+from gbpipes.kernels import gpu_kernels
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -16,7 +19,7 @@ pytestmark = pytest.mark.triton
 
 
 def python(*arguments, **environment):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
     done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -33,6 +36,12 @@ def test_kernels_match_the_cpu_in_the_interpreter_and_compile_for_sm_90(tmp_path
     printed = python(script, launches, *options, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path / "cache"))
     sources = "".join(path.read_text() for path in (ROOT / "gbpipes" / "kernels" / "cuda").glob("*.py"))
     assert set(json.loads(printed.splitlines()[-1])) == set(re.findall(r"@kernel\ndef (\w+)", sources))
+
+
+def test_an_old_triton_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__="2.2.0"))
+    with pytest.raises(ImportError, match=r"3\.6 or later, but this is 2\.2\.0"):
+        gpu_kernels.__wrapped__()
 
 
 def test_the_gpu_check_says_that_there_is_no_card():
