@@ -123,7 +123,9 @@ def test_functional_datapipe_adds_a_method_to_our_pipes_only():
     gb.functional_datapipe("twice")(Twice)
     try:
         assert seeds_of(items(2, shuffle=False).twice().add_to_seeds(amount=5)) == [[5, 6], [5, 6]]
-        assert not {"add_to_seeds", "twice", "transform", "copy_to"} & IterDataPipe.functions.keys()
+        assert not {"add_to_seeds", "twice"} & IterDataPipe.functions.keys()
+        # GraphBolt, if it has been imported, registers forms that have the names of ours.
+        assert not [name for name, form in IterDataPipe.functions.items() if "'gbpipes." in repr(form)]
         gb.functional_datapipe("twice")(Twice)
         for taken in ("twice", "transform"):
             with pytest.raises(ValueError, match=taken):
