@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
-from gbpipes._types import ORIGINAL_EDGE_ID
+from gbpipes._types import ORIGINAL_EDGE_ID, by_type, of_type
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of, item_set_of
 from gbpipes.datasets.folder import PathLike, as_path
@@ -66,12 +66,14 @@ class OnDiskDataset(Dataset):
         arrays: list[Any] = [*meta.feature_data, *meta._columns()]
         for entry in arrays:
             entry.path = str(self._dataset_dir / entry.path)
-        graph = self._load_graph(meta)
+        graph, store = self._load_graph(meta), TorchBasedFeatureStore(meta.feature_data)
+        if graph is not None:
+            _check_row_counts(store, graph)
         is_old = bool({"seed_nodes", "node_pairs"} & {column.name for column in meta._columns()})
         self._contents = {
             "dataset_name": meta.dataset_name,
             "graph": graph,
-            "feature": TorchBasedFeatureStore(meta.feature_data),
+            "feature": store,
             "tasks": [
                 OnDiskTask(task.extra_fields, *map(_item_set, (task.train_set, task.validation_set, task.test_set)))
                 for task in chosen
@@ -119,6 +121,19 @@ class OnDiskDataset(Dataset):
     def all_nodes_set(self) -> ItemSet | HeteroItemSet | None:
         """Every node, named ``seed_nodes`` if the dataset's sets use the old dialect's names, or else ``seeds``."""
         return self._loaded("all_nodes_set")
+
+
+def _check_row_counts(store: TorchBasedFeatureStore, graph: FusedCSCSamplingGraph) -> None:
+    """GraphBolt accepts a feature of any length, but one that does not match was most likely made for another graph."""
+    domains = {key.domain for key in store} - {"graph"}
+    counts = {domain: by_type(getattr(graph, f"num_{domain}s")) for domain in domains}
+    for key in store:
+        rows, needed = store[key].count(), counts.get(key.domain, {}).get(key.type)
+        if needed not in (None, rows):
+            gb_warning(
+                f"The feature {key.name!r} has {rows:,} rows, but the graph has {needed:,} {key.domain}s"
+                f"{of_type(key.type)}. Row i is read for ID i, so check that the file belongs to this graph."
+            )
 
 
 def _mended(graph: FusedCSCSamplingGraph, dataset: Path, path: Path, has_edge_features: bool) -> FusedCSCSamplingGraph:

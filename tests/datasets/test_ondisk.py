@@ -221,3 +221,11 @@ def test_schema_records_are_built_by_keyword_and_checked():
     assert list(gb.OnDiskFeatureDataDomain) == ["node", "edge", "graph"]
     with pytest.raises(ValueError, match="OnDiskFeatureData.in_memory must be true or false"):
         gb.OnDiskFeatureData(domain="node", name="x", format="torch", path="x.pt", in_memory="perhaps")
+
+
+@pytest.mark.parametrize(("path", "words"), [("x", "'x' has 8 rows.* 3 nodes"), ("e", "'e' has 8 rows.* 4 edges")])
+def test_a_feature_of_another_length_is_warned_of(path, words, tmp_path):
+    samples.untyped(tmp_path, edge_features=True)
+    np.save(tmp_path / f"data/{path}.npy", np.arange(8))
+    with pytest.warns(UserWarning, match=words):
+        load(tmp_path, include_original_edge_id=True)
