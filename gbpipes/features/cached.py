@@ -164,6 +164,6 @@ def _sample_row(feature: Feature) -> torch.Tensor:
     return torch.empty((1, *rows.shape[1:]), dtype=rows.dtype, device="meta")
 
 
-def _cache_shape(num_bytes: int, row: torch.Tensor, count: int = MOST_KEYS) -> tuple[int, ...]:
+def _cache_shape(num_bytes: int, row: torch.Tensor, count: int) -> tuple[int, ...]:
     """Room beyond a table's ``count`` rows is never used, but its bookkeeping could take far more than the rows."""
     return (min(bytes_to_number_of_items(num_bytes, row), max(count, _FEW_ROWS)), *row.shape[1:])
