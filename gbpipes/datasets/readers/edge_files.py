@@ -25,6 +25,7 @@ from gbpipes.kernels.cpu.jit import Array
 COLUMN_OPTIONS = ("source", "target", "weight", "time", "attributes")
 WEIGHT, TIMESTAMP = "weight", "timestamp"
 _ROWS_THAT_SHOW_AN_INDEX = 16
+_ARROW = r"-+>|=>|→"
 
 
 class End(NamedTuple):
@@ -67,6 +68,7 @@ class EdgeFile:
                 self._attributes[name] = found[role]
         self._time, self._time_unit = found.get("time"), options.get("time_unit")
         self._ends = self._find_ends(found, {*found.values(), *others})
+        self._refuse_brackets()
 
     def _open(self, options: Mapping[str, Any]) -> Table:
         text, kind = take_text_options(options, (*COLUMN_OPTIONS, "time_unit")), format_of(self.path)
@@ -97,7 +99,7 @@ class EdgeFile:
 
     def _find_ends(self, found: dict[str, int], taken: set[int]) -> tuple[int, int]:
         table = self._table
-        free = [column for column in table.columns if column not in taken]
+        free = [column for column in table.columns if column not in taken and not self._all_match(column, _ARROW)]
         needed = [role for role in ("source", "target") if role not in found]
         if len(free) < len(needed):
             raise BadFileError(
@@ -129,6 +131,28 @@ class EdgeFile:
                 "target=, weight=, time= or attributes=."
             )
         return found["source"], found["target"]
+
+    def _all_match(self, column: int, pattern: str) -> bool:
+        """Whether this is text, and a column's first cells all have one form."""
+        rows = self._table.rows if isinstance(self._table, TextTable) else []
+        return bool(rows) and all(re.fullmatch(pattern, row.cells[column]) for row in rows)
+
+    def _refuse_brackets(self) -> None:
+        """Printed tuples would give the nodes ``(1`` and ``1)``."""
+        table = self._table
+        opened, closed = table.columns[0], table.columns[-1]
+        if self._all_match(opened, r"[(\[][^)\]]+") and self._all_match(closed, r"[^(\[]+[)\]]"):
+            row = table.rows[0]  # type: ignore[attr-defined]
+            raise BadFileError(
+                f"{self.path}, line {row.line}: {row.text[:60]!r} is in brackets, which would become part of the "
+                "nodes' names. Remove them."
+            )
+
+    def kinds_sharing_numbers(self) -> list[str]:
+        """The names of the ends' columns, if both hold numbers but they are called such as user and movie."""
+        names = [self._table.name(column) for column in self._ends]
+        first = self._table.first_cells() if headings.name_two_kinds(*names) else None
+        return names if first and all(integers(first[column])[1].all() for column in self._ends) else []
 
     def _is_index(self, free: list[int]) -> bool:
         """Whether the first of three or more columns only numbers the rows."""

@@ -60,6 +60,12 @@ def is_some_id(name: str) -> bool:
     return words(name)[-1:] == ["id"]
 
 
+def name_two_kinds(first: str, second: str) -> bool:
+    """Whether two names, such as ``userId`` and ``movieId``, are of different kinds of thing."""
+    kinds = [set(words(name)) & _THINGS for name in (first, second)]
+    return all(kinds) and kinds[0].isdisjoint(kinds[1])
+
+
 def is_familiar(name: str) -> bool:
     """Whether a cell reads like the name of a column. So do some names of nodes, such as ``user1``."""
     rest = [word for word in words(name) if word not in ("1", "2", "a", "b")]

@@ -16,13 +16,14 @@ import torch
 from gbpipes._types import TypeName, as_tensor, of_type
 from gbpipes.datasets.folder import BadFileError
 from gbpipes.datasets.notes import Notes, counted, listed
-from gbpipes.datasets.readers.cells import Cells, NumberReader, as_float32, as_text, integers, matches
+from gbpipes.datasets.readers.cells import MISSING, Cells, NumberReader, as_float32, as_text, integers, matches
 from gbpipes.datasets.readers.node_files import NodeRows
 from gbpipes.features.sparse import SparseFeature
 from gbpipes.kernels.cpu.jit import Array
 
 NO_LABEL = -1
 _BLOCK_BYTES = 16 << 20
+_ALSO_CLASSES = {"na", "none", "-"}  # as among continents, remedies and signs
 
 
 def positions(keys: Cells, names: Any, count: int) -> Array:
@@ -126,6 +127,11 @@ class Join:
         if lacking:
             tell = self._notes.doubt if lacking == len(labels) - len(self.missing) else self._notes.fact
             tell(f"{self._path} gives no label in {counted(lacking, 'row')}.")
+        for name in (name for name in classes or () if isinstance(name, str) and name.casefold() in MISSING):
+            (self._notes.fact if name.casefold() in _ALSO_CLASSES else self._notes.doubt)(
+                f"{self._path} has the label {name!r}, which counts as a class. If it means no label, leave those "
+                "cells empty."
+            )
         spellings: dict[str, Any] = {}
         for name in classes if classes and isinstance(classes[0], str) else ():
             other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)

@@ -51,6 +51,8 @@ def read_rows(path: Path, options: Mapping[str, Any], notes: Notes, show: bool, 
         raise BadTypeError(f"fill must be a number, but is {describe(options['fill'])}.")
     if kind in ("text", "parquet"):
         return _from_table(_open_table(path, kind, text, options, notes), options, notes, show, scratch)
+    if "fill" in options:
+        raise BadValueError(f"fill is for the empty cells of a table, but {path} is not one. Leave fill out.")
     if options.get("id") not in (None, False):
         raise BadValueError(f"id is {options['id']!r}, but {path} has no column of IDs to choose. Leave id out.")
     if kind == "numpy":
@@ -152,10 +154,25 @@ def _choose_columns(table: Table, options: Mapping[str, Any], notes: Notes) -> t
         chosen = [c for c in free if not headings.is_some_id(table.name(c)) and (not first or _is_numeric(first[c]))]
         unread = [table.name(column) or column for column in free if column not in chosen]
         if unread:
-            notes.fact(f"Not read from {table.path}, being text or IDs: column {listed(unread, 20)}.")
+            tell = notes.doubt if not chosen and label is None and "label" not in options else notes.fact
+            tell(f"Not read from {table.path}, being text or IDs: column {listed(unread, 20)}.")
+    if key is not None and options.get("id") is None and (rival := _rival_key(table, key, free)) is not None:
+        notes.doubt(
+            f"The rows of {table.path} were joined to the nodes by column {table.label(key)}, not by "
+            f"{table.label(rival)}. Choose with id=."
+        )
     if key is None:
         notes.fact(f"{table.path} has no column of IDs, so its rows are taken to be in the order of the nodes' IDs.")
     return key, label, chosen
+
+
+def _rival_key(table: Table, key: int, free: list[int]) -> int | None:
+    """A column such as ``user_id`` with distinct values, where the key is numbers chosen only for coming first."""
+    name, first = table.name(key), table.first_cells()
+    if not first or headings.is_node_id(name) or headings.is_some_id(name) or not _is_numeric(first[key]):
+        return None
+    named = [column for column in free if headings.is_some_id(table.name(column)) and not _is_list(first[column])]
+    return next((column for column in named if len(pc.unique(first[column].values)) == len(first[column])), None)
 
 
 def _from_table(table: Table, options: Mapping[str, Any], notes: Notes, show: bool, scratch: Path | None) -> NodeRows:
@@ -254,6 +271,8 @@ def _from_numpy(path: Path, options: Mapping[str, Any], notes: Notes) -> NodeRow
         rows.labels, rows.count = _cells(path, repr(label), values.reshape(-1)), len(values)
     if len(loaded) > 1:
         notes.fact(f"Read from {path}: {listed([key for key in (features, label) if key is not None])}.")
+    if splits := [key for key in loaded if {"train", "test"} & set(headings.words(key))]:
+        notes.fact(f"The split in {path} ({listed(splits)}) is not read.")
     return rows
 
 

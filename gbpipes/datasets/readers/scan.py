@@ -69,6 +69,8 @@ class Scan:
         self._attribute_names = list(
             dict.fromkeys(name for files in self._files.values() for file in files for name in file.attribute_names)
         )
+        if options.get("time_unit") is not None and TIMESTAMP not in self._attribute_names:
+            raise BadValueError("time_unit has no effect, as no column of times was found. Name one with time=.")
         self.relations: dict[TypeName, Relation] = {}
         while not self.relations:
             with contextlib.suppress(FoundNames):
@@ -123,6 +125,11 @@ class Scan:
         source, target = (self._numberings[end] for end in ends_of(name))
         if file.bipartite and source is target:
             raise BadValueError(f"{file.path} joins two kinds of node, so its type needs two, unlike {name!r}.")
+        if name is None and (kinds := file.kinds_sharing_numbers()):
+            self._notes.doubt(
+                f"The columns {kinds[0]!r} and {kinds[1]!r} of {file.path} seem to number two kinds of node, but equal "
+                "numbers were read as one node. To keep them apart, give the file a type such as 'user:rates:item'."
+            )
         sinks = [spool.append for spool in relation.ends]
         lacking = {key: int(key == WEIGHT) for key in relation.attributes if key not in file.attribute_names}
         for key, fill in lacking.items():

@@ -108,3 +108,29 @@ def test_parquet_with_a_column_of_vectors(tmp_path, edges):
     nodes = gb.read_nodes(tmp_path / "n.parquet", edges)
     assert nodes.features.tolist() == [[3, 4, 0], [5, 6, 1], [1, 2, 1]]
     assert nodes.feature_names == ["v[0]", "v[1]", "on"]
+
+
+def test_a_guess_between_two_columns_of_ids_is_announced(tmp_path):
+    edges = gb.read_edges(write(tmp_path, "src,dst\n0,1\n1,2\n"))
+    path = write(tmp_path, "rank,user_id,x\n1,2,20\n2,0,0\n0,1,10\n", "nodes.csv")
+    with pytest.warns(gb.GBWarning, match="by column 'rank', not by 'user_id'"):
+        gb.read_nodes(path, edges)
+    assert gb.read_nodes(path, edges, id="user_id", features=["x"]).features.tolist() == [[0], [10], [20]]
+
+
+def test_a_table_that_gives_nothing_says_so(tmp_path, edges):
+    with pytest.warns(gb.GBWarning, match="Not read.*'topic'"):
+        gb.read_nodes(write(tmp_path, "id,topic\nann,art\nbo,law\nNA,art\n", "nodes.csv"), edges)
+
+
+def test_a_class_that_may_mean_no_label_is_announced(tmp_path, edges):
+    with pytest.warns(gb.GBWarning, match="label 'nan', which counts as a class"):
+        table = gb.read_nodes(write(tmp_path, "id,label\nann,EU\nbo,nan\nNA,EU\n", "nodes.csv"), edges)
+    assert table.classes == ["EU", "nan"]
+
+
+def test_what_an_archive_cannot_give_is_not_passed_over(tmp_path):
+    np.savez(tmp_path / "nodes.npz", x=np.eye(2), train_idx=np.arange(1))
+    assert any("('train_idx') is not read" in note for note in gb.read_nodes(tmp_path / "nodes.npz").notes)
+    with pytest.raises(ValueError, match="Leave fill out"):
+        gb.read_nodes(tmp_path / "nodes.npz", fill=1)

@@ -39,8 +39,8 @@ SAME = {
     "ends among other columns": "note,dst,src\nx,1,5\ny,1000,12\nz,3,1000\nw,0,3\n",
     "pandas index": ",a,b\n0,5,1\n1,12,1000\n2,1000,3\n3,3,0\n",
     "pandas index, no names": ",0,1\n0,5,1\n1,12,1000\n2,1000,3\n3,3,0\n",
-    "pandas index, saved twice": "Unnamed: 0,user,item\n7,5,1\n9,12,1000\n2,1000,3\n3,3,0\n",
-    "column of edge IDs": "id,user,item\n1,5,1\n2,12,1000\n3,1000,3\n4,3,0\n",
+    "pandas index, saved twice": "Unnamed: 0,user,friend\n7,5,1\n9,12,1000\n2,1000,3\n3,3,0\n",
+    "column of edge IDs": "id,user,friend\n1,5,1\n2,12,1000\n3,1000,3\n4,3,0\n",
     "R row names": '"V1" "V2"\n"1" 5 1\n"2" 12 1e+03\n"3" 1000 3\n"4" 3 0\n',
     "comments": '# a, "b\n% c\n// d\n5,1\n#7,7\n12,1000 # remark\n#note\n1000,3\n3,0\n',
     "many comments": "# text\n" * 1000 + BODY,
@@ -244,3 +244,32 @@ def test_fractions_of_a_second_are_kept(tmp_path):
 def test_bad_options_are_refused(tmp_path, options, error, message):
     with pytest.raises(error, match=message):
         gb.read_edges(write(tmp_path, CLEAN), **options)
+
+
+@pytest.mark.parametrize("arrow", ["->", "-->", "=>", "→"])
+def test_an_arrow_between_the_ends_is_no_node(tmp_path, arrow):
+    assert rows_of(gb.read_edges(write(tmp_path, BODY.replace(",", f" {arrow} ")))) == EDGES
+
+
+@pytest.mark.parametrize("contents", ["(5, 1)\n(1, 3)\n", "[5,1,0.5],\n[1,3,2],\n", "('a', 'b')\n('b', 'c')\n"])
+def test_printed_tuples_are_not_read_as_names(tmp_path, contents):
+    with pytest.raises(ValueError, match="line 1.*in brackets"):
+        gb.read_edges(write(tmp_path, contents))
+
+
+def test_names_may_have_brackets_of_their_own(tmp_path):
+    path = write(tmp_path, "src,dst\n(a) b,c (d)\n")
+    assert rows_of(gb.read_edges(path)) == [("(a) b", "c (d)")]
+
+
+def test_users_and_movies_do_not_silently_share_numbers(tmp_path):
+    path = write(tmp_path, "userId,movieId\n1,1\n1,3\n")
+    with pytest.warns(gb.GBWarning, match="'userId' and 'movieId'.*two kinds of node"):
+        gb.read_edges(path)
+    assert gb.read_edges({"user:rates:movie": path}).graph.num_nodes == {"user": 2, "movie": 4}
+    assert gb.read_edges(write(tmp_path, "user_1,user_2\n1,1\n1,3\n")).graph.num_nodes == 4
+
+
+def test_a_unit_of_time_needs_times(tmp_path):
+    with pytest.raises(ValueError, match="no column of times"):
+        gb.read_edges(write(tmp_path, "src,dst,sent\n0,1,1.5\n"), time_unit="ms")
