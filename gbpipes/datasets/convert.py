@@ -93,9 +93,12 @@ def convert_files(
         parts = DatasetWriter(writer, as_path("The folder", folder).resolve().name if name is None else name)
         for node_type, names in scan.names.items():
             parts.add_names(node_type, names)
+        labelled = False
         for node_type, own in files.items():  # before the long sort, so that a mistake shows early
             joins = (_join(file, node_type, scan, policies, notes, show, writer.scratch / "rows") for file in own)
-            _add_nodes(parts, node_type, zip(own, joins), shares, seed)
+            labelled |= _add_nodes(parts, node_type, zip(own, joins), shares, seed)
+        if not labelled and (tuple(shares), seed) != (DEFAULT_FRACTIONS, 0):
+            notes.doubt("Nothing was split, as no labels were read. Give a file of nodes, and its column as label=.")
         write_graph(writer, scan, show)
         writer.meta["notes"] = notes.finish()
     return load_dataset(folder)
@@ -143,12 +146,14 @@ def _join(
     return join
 
 
-def _add_nodes(parts: DatasetWriter, node_type: TypeName, joins: Any, shares: list[float], seed: int) -> None:
+def _add_nodes(parts: DatasetWriter, node_type: TypeName, joins: Any, shares: list[float], seed: int) -> bool:
+    """Add a type's features and labels, and say whether it has labels."""
     used: set[str] = set()
 
     def key(name: str, path: Path) -> tuple[str, TypeName, str]:
         if name in used:
-            raise BadValueError(f"{path} gives a second {name!r}{of_type(node_type)}. Pass name=, or label=False.")
+            remedy = "Pass label=False for one file." if name == LABELS else "Give the file another name."
+            raise BadValueError(f"{path} gives a second {name!r}{of_type(node_type)}. {remedy}")
         used.add(name)
         return "node", node_type, name
 
@@ -164,6 +169,7 @@ def _add_nodes(parts: DatasetWriter, node_type: TypeName, joins: Any, shares: li
         if labels is not None:
             parts.add_blocks(key(LABELS, file["path"]), [labels], {})
             parts.add_task(_task(node_type, labels, classes, shares, seed))
+    return LABELS in used
 
 
 def _task(node_type: TypeName, labels: torch.Tensor, classes: Any, shares: list[float], seed: int) -> Any:

@@ -62,9 +62,9 @@ def split_nodes(
     >>> [len(part) for part in split_nodes(10, (0.6, 0.2, 0.2))]
     [6, 2, 2]
     """
-    shares, seed = checked_fractions(fractions), check_int("seed", seed)
+    shares, seed, stratify = checked_fractions(fractions), check_int("seed", seed), check_flag("stratify", stratify)
     if not isinstance(nodes, Mapping):
-        return _split_nodes(nodes, shares, labels, check_flag("stratify", stratify), derive_key(seed, "nodes"))
+        return _split_nodes(nodes, shares, labels, stratify, derive_key(seed, "nodes"))
     if labels is not None and not (isinstance(labels, Mapping) and labels.keys() >= nodes.keys()):
         raise BadValueError(f"labels must be a dict with the types {list(nodes)}, but is {describe(labels)}.")
     splits = {
@@ -101,6 +101,8 @@ def _split_nodes(nodes: Any, shares: list[float], labels: Any, stratify: bool, k
         ids = given.unique()
         if len(ids) != len(given):
             raise BadValueError("nodes has an ID more than once, which could land in two parts. Pass nodes.unique().")
+        if len(ids) and ids[0] < 0:
+            raise BadValueError(f"nodes must be IDs from 0, but has {int(ids[0])}. Leave it out.")
     classes = np.zeros(len(ids), np.int64)
     if labels is not None:
         table = as_tensor("labels", labels).cpu()

@@ -149,3 +149,11 @@ def test_a_write_that_the_system_refuses_leaves_nothing_behind(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert sorted(out.rglob("*")) == before and gb.load_graph(out, verify=True).num_edges == 1
+
+
+def test_a_split_without_labels_is_announced(tmp_path):
+    edges, nodes = write(tmp_path, "src,dst\n0,1\n"), write(tmp_path, "id,x,y\n0,1,0\n1,2,1\n", "nodes.csv")
+    with pytest.warns(gb.GBWarning, match="Nothing was split"):
+        gb.convert_files(edges, tmp_path / "out", nodes=nodes, split=(0.5, 0, 0.5))
+    dataset = gb.convert_files(edges, tmp_path / "out", nodes={"path": nodes, "label": "y"}, split=(0.5, 0, 0.5))
+    assert len(dataset.tasks[0].test_set) == 1 and not any("Nothing was split" in note for note in dataset.notes)

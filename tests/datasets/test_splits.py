@@ -78,3 +78,10 @@ def test_edge_attributes_and_positions_follow_the_edges():
     )
     attributes = gb.split_edges(graph).graph.edge_attributes
     assert len(attributes["w"]) == 8 and torch.equal(attributes["w"], attributes[gb.ORIGINAL_EDGE_ID])
+
+
+def test_negative_ids_and_a_word_for_a_flag_are_refused():
+    with pytest.raises(ValueError, match="has -1"):
+        gb.split_nodes(torch.tensor([2, -1]))
+    with pytest.raises(TypeError, match="stratify"):
+        gb.split_nodes({"a": 6}, labels={"a": torch.arange(6) % 2}, stratify="no")
