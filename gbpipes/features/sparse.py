@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, check_int, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, check_int, describe, gb_warning
 from gbpipes._types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature, is_built_in
 from gbpipes.kernels import cpu
@@ -64,6 +64,16 @@ class SparseFeature(Feature):
     def metadata(self) -> dict[str, Any]:
         """The metadata given at construction."""
         return {} if self._metadata is None else self._metadata
+
+    def to(self, device: torch.device | str) -> SparseFeature:
+        """Return this feature, with a warning unless ``device`` is the CPU. It answers IDs on any device."""
+        if device == "pinned" or torch.device(device).type != "cpu":
+            gb_warning(f"A SparseFeature stays in ordinary memory. To move it to {device}, store its read() instead.")
+        return self
+
+    def pin_memory_(self) -> SparseFeature:
+        """Warn and return this feature, whose rows are made dense on the CPU."""
+        return self.to("pinned")
 
     def _reordered(self, rows: Array) -> SparseFeature:
         """The matrix of these rows, where -1 gives an empty one."""

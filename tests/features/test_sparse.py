@@ -53,3 +53,12 @@ def test_bad_arrays_and_ids_are_refused():
     feature._indices[0] = 99  # as a mapped file could change
     with pytest.raises(ValueError, match="out of range"):
         feature.read()
+
+
+def test_a_store_that_holds_one_can_be_moved():
+    store = gb.BasicFeatureStore({("node", None, "x"): gb.SparseFeature(torch.eye(2))})
+    assert torch.equal(store.to("cpu").read("node", None, "x"), torch.eye(2))
+    with pytest.warns(gb.GBWarning, match="stays in ordinary memory"):
+        assert store.to("meta").read("node", None, "x").is_cpu
+    with pytest.warns(gb.GBWarning, match="move it to pinned"):
+        assert not store.pin_memory_().is_pinned()
