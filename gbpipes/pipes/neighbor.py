@@ -304,6 +304,8 @@ class TemporalNeighborSampler(NeighborSampler):
             raise BadValueError("strategy='last' draws nothing at random, so it goes with neither replace nor LABOR.")
         if (window is not None or strategy == "last") and not (node_timestamp_attr_name or edge_timestamp_attr_name):
             raise BadValueError("window and strategy need edge_timestamp_attr_name or node_timestamp_attr_name.")
+        if "deduplicate" in options:
+            raise BadTypeError("A temporal sampler takes no deduplicate: it merges nodes only with disjoint=True.")
         warn_if_untimed(node_timestamp_attr_name, edge_timestamp_attr_name)
         super().__init__(datapipe, graph, fanouts, replace, prob_name, disjoint, disjoint=disjoint, **options)
 

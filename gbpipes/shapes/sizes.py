@@ -137,6 +137,8 @@ class FixedSizes:
         try:
             partial.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
             partial.replace(path)
+        except OSError as error:
+            raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
         finally:
             partial.unlink(missing_ok=True)
 

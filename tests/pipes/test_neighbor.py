@@ -277,3 +277,8 @@ def test_long_timed_columns_agree_with_the_reference(seed, options):
     options = {"edge_timestamp_attr_name": "time", **options}
     batch = only(given.temporal_sample_neighbor(graph.build(), [1, 40], **options))
     reference.check_neighbors(graph, only(given), batch, [1, 40], **options)
+
+
+def test_a_temporal_sampler_says_how_to_merge_nodes():
+    with pytest.raises(TypeError, match="only with disjoint=True"):
+        gb.pipe([]).temporal_sample_neighbor(gb.from_edges(([0], [1])), [1], deduplicate=True)

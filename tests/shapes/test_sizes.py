@@ -182,3 +182,10 @@ def test_a_loaded_state_brings_its_sizes():
     resumed.load_state_dict(state)
     assert fresh.sizes == loader.datapipe.sizes
     assert_same(list(resumed), list(build().pad_to_fixed_size())[1:])
+
+
+def test_a_failed_save_names_the_file_that_was_asked_for(tmp_path):
+    path = tmp_path / "absent" / "sizes.json"
+    with pytest.raises(FileNotFoundError) as caught:
+        gb.FixedSizes([8, 4], [8]).save(path)
+    assert caught.value.filename == str(path)
