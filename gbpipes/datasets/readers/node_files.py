@@ -172,6 +172,10 @@ def _rival_key(table: Table, key: int, free: list[int]) -> int | None:
     if not first or headings.is_node_id(name) or headings.is_some_id(name) or not _is_numeric(first[key]):
         return None
     named = [column for column in free if headings.is_some_id(table.name(column)) and not _is_list(first[column])]
+    if table.names and headings.is_row_number(name):  # an index may be left over from shuffling or filtering
+        named += [
+            c for c in free[:1] if not _is_list(first[c]) and _is_numeric(first[c]) and integers(first[c])[1].all()
+        ]
     return next((column for column in named if len(pc.unique(first[column].values)) == len(first[column])), None)
 
 

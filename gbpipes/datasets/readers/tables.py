@@ -153,12 +153,20 @@ class TextTable(Table):
 
 
 class ParquetTable(Table):
-    """A Parquet file."""
+    """A Parquet file. A data frame's index counts as its first columns, as it would in a CSV file."""
 
     def __init__(self, path: Path, options: TextOptions) -> None:
         with self._open(path) as file:
-            names = file.schema_arrow.names
+            names, index = file.schema_arrow.names, (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        self._ranges: dict[str, tuple[int, int]] = {}
+        """The start and step of an index that pandas described instead of storing it."""
+        for level in (level for level in index if isinstance(level, dict) and level.get("kind") == "range"):
+            name = "__index_level_0__" if level["name"] is None else str(level["name"])
+            if name not in names and (level["name"], level["start"], level["step"]) != (None, 0, 1):
+                self._ranges[name] = level["start"], level["step"]
+        names = [*names, *self._ranges]
         super().__init__(path, names, len(names), options)
+        self.columns.sort(key=lambda column: names[column] not in (*index, *self._ranges))
 
     @staticmethod
     @contextlib.contextmanager
@@ -177,8 +185,11 @@ class ParquetTable(Table):
         names, done = [self.name(column) for column in columns], 0
         with self._open(self.path) as file:
             rows = max(1024, CHUNK_CELLS // 8 // max(1, len(names)))  # a cell can be a list
-            for batch in file.iter_batches(rows, columns=list(dict.fromkeys(names)), use_threads=False):
-                arrays = [_decoded(batch.column(name)) for name in names]
+            stored = [name for name in dict.fromkeys(names) if name not in self._ranges] or [self.name(0)]
+            for batch in file.iter_batches(rows, columns=stored, use_threads=False):
+                places = np.arange(done, done + len(batch))
+                counted = {name: pa.array(start + step * places) for name, (start, step) in self._ranges.items()}
+                arrays = [counted[name] if name in counted else _decoded(batch.column(name)) for name in names]
                 yield prepare(self._cells(columns, arrays, range(done, done + len(batch))))
                 done += len(batch)
                 advance(done / max(1, file.metadata.num_rows))

@@ -151,3 +151,12 @@ def test_node_names_go_both_ways(tmp_path):
         names.ids(["di"])
     with pytest.raises(IndexError):
         names[[3]]
+
+
+@pytest.mark.parametrize("users", [[5, 0, 1], [3, 2, 1]])
+def test_a_data_frames_index_can_hold_the_sources(tmp_path, users):
+    frame = pytest.importorskip("pandas").DataFrame({"user": users, "friend": [7, 8, 9]}, index=[4, 9, 2])
+    for saved in (frame, frame.set_index("user")):
+        saved.to_parquet(tmp_path / "e.parquet")
+        assert rows_of(gb.read_edges(tmp_path / "e.parquet")) == list(zip(users, [7, 8, 9]))
+    assert rows_of(gb.read_edges(tmp_path / "e.parquet", source="friend", target="user"))[0] == (7, users[0])

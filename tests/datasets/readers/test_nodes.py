@@ -134,3 +134,19 @@ def test_what_an_archive_cannot_give_is_not_passed_over(tmp_path):
     assert any("('train_idx') is not read" in note for note in gb.read_nodes(tmp_path / "nodes.npz").notes)
     with pytest.raises(ValueError, match="Leave fill out"):
         gb.read_nodes(tmp_path / "nodes.npz", fill=1)
+
+
+@pytest.mark.parametrize("name", [None, "user"])
+@pytest.mark.parametrize("index", [[2, 0, 1], range(2, -1, -1)])
+def test_a_data_frames_index_names_the_nodes_in_parquet_as_in_csv(tmp_path, index, name):
+    frame = pytest.importorskip("pandas").DataFrame({"count": [1, 1, 2], "x": [10.0 * i for i in index]}, index=index)
+    frame.rename_axis(name).to_parquet(tmp_path / "n.parquet")
+    frame.rename_axis(name).to_csv(tmp_path / "n.csv")
+    for file in ("n.parquet", "n.csv"):
+        nodes = gb.read_nodes(tmp_path / file, gb.from_edges(([0], [2])))
+        assert nodes.feature_names == ["count", "x"] and nodes.features[:, 1].tolist() == [0, 10, 20]
+
+
+def test_an_index_beside_a_column_of_nodes_is_announced(tmp_path):
+    with pytest.warns(gb.GBWarning, match="not by 'account_no'"):
+        gb.read_nodes(write(tmp_path, ",account_no,x\n1,0,5\n0,1,6\n"), gb.from_edges(([0], [1])))
