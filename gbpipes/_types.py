@@ -138,7 +138,8 @@ def as_ids(name: str, value: Any) -> torch.Tensor:
     ids = as_tensor(name, value)
     if ids.dtype not in ID_DTYPES:
         if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
-            raise BadTypeError(f"{name} must hold integers, but has dtype {ids.dtype}. Convert with .long().")
+            remedy = "Turn a mask into IDs with .nonzero()[:, 0]" if ids.dtype == torch.bool else "Convert with .long()"
+            raise BadTypeError(f"{name} must hold integers, but has dtype {ids.dtype}. {remedy}.")
         ids = ids.detach().long()
     return ids.contiguous()
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch.utils.data import IterDataPipe
 
 from gbpipes._errors import BadTypeError, BadValueError, describe
-from gbpipes.features.base import is_built_in as is_builtin
+from gbpipes.features.base import is_built_in
 from gbpipes.kernels.keys import Ticket, current_ticket
 from gbpipes.pipes import state as states
 from gbpipes.pipes.execution import Flow, Pass, Runs, close, run_stages
@@ -141,7 +141,7 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
 
     def _describe(self) -> dict[str, Any]:
         """What a state must agree with. A user's stage may keep counts in its attributes, so its name must do."""
-        return {"stage": type(self).__name__, **(states.options_of(self) if is_builtin(self) else {})}
+        return {"stage": type(self).__name__, **(states.options_of(self) if is_built_in(self) else {})}
 
     def _save(self) -> dict[str, Any]:
         """What loading a state gives back to `_restore`, as JSON data."""
@@ -166,7 +166,7 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
     @property
     def _is_users(self) -> bool:
         """Whether this runs code that is not the library's, which may have side effects and random draws."""
-        return not is_builtin(self)
+        return not is_built_in(self)
 
     def __bool__(self) -> bool:
         return True

@@ -12,14 +12,15 @@ from gbpipes._types import TypeName, by_type, type_name
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import SampledSubgraph
 from gbpipes.features.base import FeatureStore
-from gbpipes.features.memory import BasicFeatureStore
+from gbpipes.kernels.cpu.buffers import room_to_extend
 from gbpipes.kernels.keys import Ticket
-from gbpipes.pipes.base import Pipe, Stage, is_builtin
+from gbpipes.pipes.base import Pipe, Stage, is_built_in
 from gbpipes.pipes.execution import Runs
 from gbpipes.pipes.neighbor import NeighborSampler
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling.reverse import reversed_name
 from gbpipes.shapes.rows import count_real, pad_rows, pad_value
+from gbpipes.shapes.sizes import Axes
 
 Keys = list[tuple[TypeName, str]]
 
@@ -59,14 +60,13 @@ class FeatureFetcher(MiniBatchTransformer):
                 f"feature_store must be a FeatureStore, but is {describe(feature_store)}. "
                 "Wrap tensors as BasicFeatureStore({('node', None, 'x'): x})."
             )
+        self._slots: Axes = {}
+        """The sizes of a padder that follows. Rows are read into memory with room for its padding."""
         self._prepare(None)
 
     def _prepare(self, run: Any) -> None:
         store = self.feature_store
-        listed = isinstance(store, BasicFeatureStore)
-        self._collective = {
-            k for k in self._wanted if listed and k in store and getattr(store[k], "_collective", False)
-        }
+        self._collective = {key for key in self._wanted if _is_collective(store, key)}
         own = [key for key in self._wanted if key not in self._collective]
         self._all_ours = not own or (isinstance(store, FeatureStore) and all(map(store._thread_safe, own)))
 
@@ -81,7 +81,7 @@ class FeatureFetcher(MiniBatchTransformer):
 
     @property
     def _is_users(self) -> bool:
-        return not (self._all_ours and is_builtin(self))
+        return not (self._all_ours and is_built_in(self))
 
     @property
     def _runs(self) -> Runs:
@@ -89,16 +89,18 @@ class FeatureFetcher(MiniBatchTransformer):
 
     def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
         check_minibatch(batch, "fetch_feature")
-        nodes = self._read("node", batch.input_nodes, batch.input_nodes_mask, ticket)
+        nodes = self._read("node", 0, batch.input_nodes, batch.input_nodes_mask, ticket)
         edges = [
-            self._read("edge", _edge_ids(layer), layer.edges_mask, ticket, vars(layer).get("_out_edges", False))
+            self._read("edge", i, _edge_ids(layer), layer.edges_mask, ticket, vars(layer).get("_out_edges", False))
             if self._keys["edge"]
             else {}
-            for layer in batch.sampled_subgraphs or ()
+            for i, layer in enumerate(batch.sampled_subgraphs or ())
         ]
         return batch._with(node_features=nodes, edge_features=edges)
 
-    def _read(self, domain: str, ids: Any, masks: Any, ticket: Ticket, turned: bool = False) -> dict[Any, torch.Tensor]:
+    def _read(
+        self, domain: str, layer: int, ids: Any, masks: Any, ticket: Ticket, turned: bool = False
+    ) -> dict[Any, torch.Tensor]:
         """The features at ``ids``. A ``turned`` layer holds out-edges, under their types' reversed names."""
         ids, masks, features = by_type(ids), by_type(masks), {}
         ids = {type_name(key): value for key, value in ids.items()}
@@ -112,9 +114,12 @@ class FeatureFetcher(MiniBatchTransformer):
                 continue
             key, wanted_ids = name if kind is None else (held, name), ids[held]
             if held not in masks:
-                features[key] = self.feature_store.read(domain, kind, name, wanted_ids)
+                with room_to_extend(len(wanted_ids), self._slots.get(f"{domain}s:{layer}", {}).get(held, 0)):
+                    features[key] = self.feature_store.read(domain, kind, name, wanted_ids)
                 continue
-            real = self.feature_store.read(domain, kind, name, wanted_ids[: count_real(masks[held])])
+            count = count_real(masks[held])
+            with room_to_extend(count, wanted_ids.shape[0]):
+                real = self.feature_store.read(domain, kind, name, wanted_ids[:count])
             features[key] = pad_rows(real, wanted_ids.shape[0], pad_value(ticket.pad_values or {}, key, real.dtype))
         return features
 
@@ -134,6 +139,13 @@ def _parse(domain: str, keys: Any) -> Keys:
             )
         parsed += [(type_name(kind), name) for name in names]
     return parsed
+
+
+def _is_collective(store: Any, key: tuple[str, TypeName, str]) -> bool:
+    try:
+        return getattr(store[key], "_collective", False)
+    except (KeyError, TypeError, NotImplementedError):  # reading reports a bad key, and a store may only define read
+        return False
 
 
 def _edge_ids(layer: SampledSubgraph) -> Any:

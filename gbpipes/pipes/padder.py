@@ -12,7 +12,7 @@ from gbpipes.batch.graph_batch import GraphBatch, columns_of
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes import neighbor
-from gbpipes.pipes.base import Pipe, Stage, is_builtin
+from gbpipes.pipes.base import Pipe, Stage, is_built_in
 from gbpipes.pipes.copy_to import CopyTo
 from gbpipes.pipes.execution import DROP, Pass
 from gbpipes.pipes.fetcher import FeatureFetcher
@@ -98,6 +98,9 @@ class FixedSizePadder(Stage):
             raise BadValueError("A sampled batch loses nodes and edges together. Pass on_overflow='trim'.")
         check_sizes_fit_memory(id_bytes(sizes.axes()))
         self._sizes, self._graphs = sizes, None
+        for part in self._upstream():
+            if isinstance(part, FeatureFetcher):
+                part._slots = sizes.axes()
 
     def _describe(self) -> dict[str, Any]:
         return {**super()._describe(), "trims": [*self._policy.trims]}
@@ -122,15 +125,15 @@ class FixedSizePadder(Stage):
         return super().__len__()
 
     def _plan(self) -> tuple[Pipe, list[Stage]]:
-        source, stages = (without_copying(self.datapipe) if is_builtin(self) else self.datapipe)._plan()
+        source, stages = (without_copying(self.datapipe) if is_built_in(self) else self.datapipe)._plan()
         return source, [*stages, self]
 
     def _bounded_sampler(self) -> neighbor.NeighborSampler:
         sampler = next((part for part in self._upstream() if isinstance(part, SubgraphSampler)), None)
         if not isinstance(sampler, neighbor.NeighborSampler) or not sampler._bounded_by_fanouts:
             raise BadValueError(
-                "sizes='worst_case' needs a built-in neighbour sampler before it, or an ItemSampler over a GraphSet. "
-                "Use sizes='auto'."
+                "sizes='worst_case' needs a built-in neighbour sampler before it, without induced=True or walks, or an "
+                "ItemSampler over a GraphSet. Use sizes='auto'."
             )
         return sampler
 

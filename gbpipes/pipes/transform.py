@@ -10,7 +10,7 @@ from gbpipes._errors import BadTypeError, check_flag, describe
 from gbpipes.batch.graph_batch import GraphBatch
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.kernels.keys import Ticket
-from gbpipes.pipes.base import Stage, is_builtin
+from gbpipes.pipes.base import Stage, is_built_in
 from gbpipes.pipes.execution import DROP, Runs
 
 
@@ -29,7 +29,7 @@ class Mapper(Stage):
 
     @property
     def _is_users(self) -> bool:
-        return not (self._fn_is_ours and is_builtin(self))
+        return not (self._fn_is_ours and is_built_in(self))
 
     @property
     def _runs(self) -> Runs:

@@ -11,6 +11,7 @@ from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
 from gbpipes._types import Tensors, TypeName, as_id_vector, as_ids, as_tensor, by_type, ends_of, of_type, restore
 from gbpipes.batch.subgraph import CSCFormatBase, as_requested
 from gbpipes.kernels import backend
+from gbpipes.kernels.rules import bad_offsets
 from gbpipes.kernels.vectors import converted, count_up, ids_and_owners, join, with_owners
 
 
@@ -104,6 +105,8 @@ def compact_csc_format(csc_formats: Any, dst_nodes: Any, dst_timestamps: Any = N
     times = {key: [value] for key, value in given.items()}
     for name, csc in edges.items():
         source, destination = ends_of(name)
+        if len(falls := (csc.indptr.diff() < 0).nonzero()):
+            raise bad_offsets(int(falls[0]))
         inherited = given.get(destination, csc.indptr.new_empty(0, dtype=torch.int64))
         times.setdefault(source, []).append(inherited.repeat_interleave(csc.indptr.diff(), dim=0))
     return restore(rows), restore(edges), restore({key: torch.cat(parts) for key, parts in times.items()})

@@ -3,6 +3,7 @@ import torch
 from torch import tensor
 
 import gbpipes as gb
+from gbpipes.kernels.cpu import buffers
 from tests.support import assert_same, plain, random_graph, random_typed_graph, small_graph, small_typed_graph
 
 
@@ -109,3 +110,24 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=message):
             list(build())
+
+
+@pytest.mark.parametrize("pad_first", [False, True])
+@pytest.mark.parametrize("hold", [gb.TorchBasedFeature, gb.SparseFeature])
+def test_fetched_rows_are_padded_in_place_however_much_padding_there_is(monkeypatch, hold, pad_first):
+    table, extend, in_place = torch.rand(20, 1 << 14), buffers.extend, []
+
+    def spy(rows, slots):
+        longer = extend(rows, slots)
+        in_place.extend([longer is not None] * (rows.ndim == 2))
+        return longer
+
+    monkeypatch.setattr(buffers, "extend", spy)
+    store, sizes = gb.BasicFeatureStore({("node", None, "x"): hold(table)}), gb.FixedSizes([40, 8], [8])
+    pipe = sampled(gb.from_edges(([5, 6], [0, 1]), 20), [1], seeds=torch.arange(4))
+    if pad_first:
+        (batch,) = pipe.pad_to_fixed_size(sizes).fetch_feature(store, ["x"])
+    else:
+        (batch,) = pipe.fetch_feature(store, ["x"]).pad_to_fixed_size(sizes)
+    assert in_place == [True]
+    assert torch.equal(batch.node_features["x"], table[batch.input_nodes] * batch.input_nodes_mask[:, None])

@@ -64,3 +64,9 @@ def test_columns_must_match_the_nodes(function):
         function(edges, tensor([0, 1]))
     with pytest.raises(TypeError, match="dict by type of each"):
         function({"a:r:b": edges}, tensor([0]))
+
+
+def test_falling_offsets_are_refused():
+    csc, nodes = gb.CSCFormatBase(torch.tensor([0, 9, 2]), torch.tensor([1, 2])), torch.tensor([1, 2])
+    with pytest.raises(ValueError, match="column 1"):
+        gb.compact_csc_format(csc, nodes, nodes)

@@ -134,3 +134,9 @@ def test_mistakes_that_would_leave_the_links_in_are_refused():
             list(wrong)
     with pytest.raises(AssertionError, match="both be typed"):
         next(iter(pipe)).sampled_subgraphs[0].exclude_edges(tensor([[0, 0]]))
+
+
+def test_an_edge_in_no_column_joins_none():
+    csc = gb.CSCFormatBase(torch.tensor([1, 2, 3]), torch.tensor([0, 1, 2]))
+    layer = gb.SampledSubgraphImpl(csc, torch.tensor([1, 2]), torch.tensor([0, 1, 2]))
+    assert layer.exclude_edges(torch.tensor([[2, 2]])).sampled_csc.indptr.tolist() == [1, 2, 2]

@@ -180,3 +180,8 @@ def test_the_old_way_to_choose_labor_and_arguments_without_effect():
     state = torch.get_rng_state()
     source.sample_layer_neighbor(graph, [3], batch_dependency=4)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_mask_as_seeds_is_told_how_to_become_ids():
+    with pytest.raises(TypeError, match="nonzero"):
+        gb.from_edges(([0], [1])).in_subgraph(torch.tensor([True, False]))

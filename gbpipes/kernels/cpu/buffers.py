@@ -7,8 +7,11 @@ tensor, view and NumPy array made from a block keeps its lease alive.
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import math
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,7 @@ _MOST_IDLE_BLOCKS = 96
 _idle: dict[int, memoryview] = {}
 _leased: dict[int, weakref.ref[Array]] = {}
 _bytes_in_use: dict[int, int] = {}
+_room = contextvars.ContextVar("room", default=(0, 0))
 
 idle_tables: list[Any] = []
 """Scratch that kernels keep between calls because of its contents. A thread pops one and appends it again."""
@@ -43,7 +47,18 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return _as_tensor(_lease(size), shape, dtype)
+    rows, slots = _room.get()
+    return _as_tensor(_lease(size, size // rows * slots if shape[0] == rows else 0), shape, dtype)
+
+
+@contextlib.contextmanager
+def room_to_extend(rows: int, slots: int) -> Iterator[None]:
+    """Meanwhile, this thread's new tensors of ``rows`` rows can be extended to ``slots``."""
+    token = _room.set((rows, slots))
+    try:
+        yield
+    finally:
+        _room.reset(token)
 
 
 def extend(tensor: torch.Tensor, rows: int) -> torch.Tensor | None:
@@ -70,8 +85,8 @@ def _as_tensor(memory: Array, shape: tuple[int, ...], dtype: torch.dtype) -> tor
     return torch.from_numpy(memory).view(dtype).view(shape).detach()
 
 
-def _lease(size: int) -> Array:
-    address, block = _take_block(size)
+def _lease(size: int, room: int = 0) -> Array:
+    address, block = _take_block(max(size, room))
     lease = np.frombuffer(block, np.uint8)  # its base is no array, so NumPy makes it the base of all views
 
     def give_back(_: object, leased: Any = _leased, in_use: Any = _bytes_in_use, keep: Any = _keep) -> None:

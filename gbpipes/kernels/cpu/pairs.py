@@ -54,7 +54,7 @@ def _find_listed(
     indptr: Array, indices: Array, rows: Array, columns: Array, identity: bool, table: Array, kept: Array, found: Array
 ) -> int:
     """Returns the number found, or minus one minus the column that holds a bad offset or index."""
-    count = kept[0] = 0
+    count, kept[0] = 0, indptr[0]
     for i in range(len(indptr) - 1):
         start, end = indptr[i], indptr[i + 1]
         if start < 0 or end < start or end > len(indices):
