@@ -18,6 +18,12 @@ def data_dir():
     return DATA
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test depends on which others ran before it."""
+    torch.manual_seed(0)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

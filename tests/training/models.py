@@ -57,7 +57,8 @@ class Harness(torch.nn.Module):
         scores = {k: (out[ends(k)[0]][rows[:, 0]] * out[ends(k)[1]][rows[:, 1]]).sum(1) for k, rows in seeds.items()}
         old = batch.labels is None  # then padded positives lie between the real positives and negatives
         labels = batch.node_pairs_with_labels[1] if old else batch.labels
-        return None if old else scores, gb.masked_binary_cross_entropy_with_logits(scores, typed(labels), masks)
+        labels = {key: values.to(self.dtype) for key, values in typed(labels).items()}  # the loss takes their dtype
+        return None if old else scores, gb.masked_binary_cross_entropy_with_logits(scores, labels, masks)
 
     @property
     def dtype(self):
