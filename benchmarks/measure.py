@@ -1,6 +1,7 @@
 """Times one library on one case, in that library's environment, and prints the result as JSON."""
 
 import argparse
+import dataclasses
 import itertools
 import json
 import statistics
@@ -31,6 +32,14 @@ def steady_state(loader, size_of, seconds):
     return {"ms": statistics.median(rounds), "cpu_ms": cpu, "nodes": nodes, "edges": edges}
 
 
+def slowdown(loader, plain, seconds):
+    """The ratio of two loaders' times. They take turns, since a machine's speed drifts by more than they differ."""
+    rounds = [
+        [steady_state(each, cases.graphbolt_size, seconds / 4)["ms"] for each in (loader, plain)] for _ in range(5)
+    ]
+    return statistics.median(ours / theirs for ours, theirs in rounds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=["gbpipes", "gb21", "gb23", "pyg"])
@@ -49,6 +58,9 @@ def main():
         pipe = cases.graphbolt_pipe(gb, case, arrays)
         result = steady_state(gb.DataLoader(pipe, args.workers), cases.graphbolt_size, args.seconds)
         result |= {"waste": pipe.stats.waste} if case.padded else {}
+        if case.padded or case.strict:
+            plain = cases.graphbolt_pipe(gb, dataclasses.replace(case, padded=False, strict=False), arrays)
+            result["slowdown"] = slowdown(*(gb.DataLoader(each, args.workers) for each in (pipe, plain)), args.seconds)
     else:
         import dgl.graphbolt as gb
 

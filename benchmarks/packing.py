@@ -6,6 +6,7 @@ FOLDER holds hiv/graphs.npz and qm9/sizes.csv.gz. Without it the graphs are rand
 """
 
 import argparse
+import functools
 import importlib.util
 import statistics
 import time
@@ -46,15 +47,15 @@ def molecules(args):
     return graphs[:600] if args.tiny else graphs
 
 
-def timed(work, rounds):
-    """The median wall and CPU seconds of ``work``, after one run to warm up."""
-    work()
-    times = []
-    for _ in range(rounds):
-        wall, cpu = time.perf_counter(), time.process_time()
-        work()
-        times.append((time.perf_counter() - wall, time.process_time() - cpu))
-    return [statistics.median(column) for column in zip(*times)]
+def timed(works, rounds):
+    """The median wall and CPU seconds of each of ``works``. They take turns, and a first round warms up."""
+    times = [[] for _ in works]
+    for _ in range(rounds + 1):
+        for work, own in zip(works, times):
+            wall, cpu = time.perf_counter(), time.process_time()
+            work()
+            own.append((time.perf_counter() - wall, time.process_time() - cpu))
+    return [[statistics.median(column) for column in zip(*own[1:])] for own in times]
 
 
 def loaders(graphs):
@@ -79,10 +80,10 @@ def loaders(graphs):
 def report_loading(graphs, rounds):
     print(f"\nA shuffled epoch of {len(graphs):,} graphs, about {BATCH_SIZE} in a batch\n")
     print("| Loader | Batches | Nodes, edges a batch | Wall ms | CPU ms | Speed-up |\n|---|---|---|---|---|---|")
-    first = None
-    for name, loader in loaders(graphs):
+    first, named = None, dict(loaders(graphs))
+    times = timed([lambda loader=loader: sum(1 for _ in loader) for loader in named.values()], rounds)
+    for (name, loader), (wall, cpu) in zip(named.items(), times):
         shapes = [(len(batch.x), batch.edge_index.shape[1]) for batch in loader]
-        wall, cpu = timed(lambda loader=loader: sum(1 for _ in loader), min(rounds, 3) if "PyG" in name else rounds)
         first = first or wall
         nodes, edges = np.mean(shapes, 0)
         cells = (
@@ -136,7 +137,7 @@ def report_planning(graphs, copies, rounds):
     for times in copies:
         many = np.tile(sizes, (times, 1))
         order = np.random.default_rng(0).permutation(len(many))
-        wall, cpu = timed(lambda many=many, order=order: best_fit(many, np.array([222, 502, 256]), order), rounds)
+        ((wall, cpu),) = timed([functools.partial(best_fit, many, np.array([222, 502, 256]), order)], rounds)
         print(f"| {len(many):,} | {1e3 * wall:.1f} | {1e9 * cpu / len(many):.0f} |")
 
 

@@ -97,7 +97,8 @@ def main():
             if case.runs_on(library)
         }
         ours, theirs = results["gbpipes"], [result["ms"] for library, result in results.items() if library in PEERS]
-        note = f"{ours['waste']:.1%} padding" if "waste" in ours else ""
+        note = f"{ours['slowdown'] - 1:+.0%} on the plain case" if "slowdown" in ours else ""
+        note += f"; {ours['waste']:.1%} of slots are padding" if "waste" in ours else ""
         if theirs:
             ratios[name] = min(theirs) / ours["ms"]
             note = f"{ratios[name]:.1f}×"

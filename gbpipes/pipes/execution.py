@@ -30,7 +30,7 @@ DROP: Any = object()
 _Gates = dict[int, threading.Event]
 
 _BYTES_IN_FLIGHT = 1 << 30
-_CHEAP_SECONDS = 0.0005  # below this, handing a batch to a thread and sharing the GIL cost more than they save
+_CHEAP_SECONDS = 0.001  # below this, handing a batch to a thread and sharing the GIL cost more than they save
 _REVIEW_EVERY = 8  # batches
 _AHEAD_ON_GPU = 2  # batches
 
@@ -58,13 +58,22 @@ class Step(Protocol):
     def _apply(self, batch: Any, ticket: Ticket) -> Any: ...
 
 
+@dataclasses.dataclass
+class Pace:
+    """What a loader has seen of its batches' cost, kept from pass to pass."""
+
+    cheap: bool = False
+    seconds: list[float] = dataclasses.field(default_factory=list)
+    """Of the batches since the last review."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Pass:
     """What the consumer asks of one pass over a pipe."""
 
     workers: int = 0
-    adaptive: bool = False
-    """Leave the threads idle while batches are cheap."""
+    pace: Pace | None = None
+    """If given, leave the threads idle while batches are cheap."""
     epoch: int | None = None
     """Resume this epoch. ``None`` starts the source's next one."""
     cursor: Any = None
@@ -162,8 +171,7 @@ class _Pool:
         self._one_at_a_time = threading.Lock()
         self._failed = [math.inf]  # no stage starts on a batch after the first of these
         self._window = min(run.workers, 2) + 1  # until a batch's size is known
-        self._cheap = False
-        self._seconds: list[float] = []
+        self._pace = run.pace or Pace()
         self._modes = torch_modes()
 
     def map(self, flow: Flow) -> Flow:
@@ -181,7 +189,7 @@ class _Pool:
 
     def _results(self, flow: Flow, threads: Threads) -> Flow:
         for number in itertools.count():
-            while self._pending and (self._cheap or len(self._pending) >= self._window):
+            while self._pending and (self._pace.cheap or len(self._pending) >= self._window):
                 yield self._collect()
             try:
                 ticket, batch = next(flow)
@@ -191,10 +199,10 @@ class _Pool:
                 while self._pending:
                     yield self._collect()
                 raise
-            if self._cheap:
+            if self._pace.cheap and not self._pending:
                 start = time.perf_counter()
                 batch = apply_all(self._stages, batch, ticket)
-                self._seconds.append(time.perf_counter() - start)
+                self._pace.seconds.append(time.perf_counter() - start)
                 yield ticket, batch
             else:
                 earlier, self._last_gates = self._last_gates, {i: threading.Event() for i in self._ordered}
@@ -226,17 +234,18 @@ class _Pool:
         finally:
             for gate in gates.values():
                 gate.set()
-        self._seconds.append(time.perf_counter() - start)
+        self._pace.seconds.append(time.perf_counter() - start)
         return batch
 
     def _review(self, batch: Any) -> None:
         """Fit the work in flight to the size and cost of recent batches. Neither changes any result."""
-        seconds, self._seconds = sorted(self._seconds), []
-        if self._run.adaptive and len(seconds) >= _REVIEW_EVERY // 2:
+        pace = self._pace
+        if len(pace.seconds) >= _REVIEW_EVERY // 2:
+            seconds, pace.seconds = sorted(pace.seconds), []
             # Threads that contend for the GIL inflate each other's times, so go by a fast one of theirs.
-            typical = sum(seconds) / len(seconds) if self._cheap else seconds[1]
-            self._cheap = typical < _CHEAP_SECONDS
-        if batch is not DROP and not self._cheap:
+            typical = sum(seconds) / len(seconds) if pace.cheap else seconds[1]
+            pace.cheap = pace is self._run.pace and typical < _CHEAP_SECONDS
+        if batch is not DROP and not pace.cheap:
             size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
             self._window = max(2, min(self._run.workers + 2, _BYTES_IN_FLIGHT // (size + 1)))
 

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from gbpipes._errors import BadTypeError, check_int, describe
 from gbpipes.batch.graph_set import GraphSet
 from gbpipes.pipes.base import Pipe, as_pipe
-from gbpipes.pipes.execution import Flow, Pass
+from gbpipes.pipes.execution import Flow, Pace, Pass
 from gbpipes.pipes.ranks import usable_cores
 
 
@@ -54,13 +54,15 @@ class DataLoader(Pipe):
             )
         self.datapipe = as_pipe(datapipe)
         self.num_workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
+        self._pace = Pace()
 
     def __len__(self) -> int:
         return len(self.datapipe)  # type: ignore[arg-type]
 
     def _emit(self, run: Pass) -> Flow:
         workers = self._cores() if self.num_workers is None else self.num_workers
-        return self.datapipe._flow(dataclasses.replace(run, workers=workers, adaptive=self.num_workers is None))
+        pace = self._pace if self.num_workers is None else None
+        return self.datapipe._flow(dataclasses.replace(run, workers=workers, pace=pace))
 
     def _cores(self) -> int:
         if get_worker_info() is not None:  # torch's loader has spent the cores on processes

@@ -14,7 +14,7 @@ from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes import neighbor
 from gbpipes.pipes.base import Pipe, Stage, is_built_in
 from gbpipes.pipes.copy_to import CopyTo
-from gbpipes.pipes.execution import DROP, Pass
+from gbpipes.pipes.execution import DROP, Pace, Pass
 from gbpipes.pipes.fetcher import FeatureFetcher
 from gbpipes.pipes.graph_padder import GraphPadder, options_for_sample, options_for_set
 from gbpipes.pipes.graph_sources import sampler_of_graphs, without_copying
@@ -156,7 +156,7 @@ class FixedSizePadder(Stage):
                 "If it has side effects, pass saved sizes instead."
             )
         survey, graphs = Survey(), []
-        for ticket, batch in upstream._flow(Pass(run.workers, run.adaptive, calibrating=True)):
+        for ticket, batch in upstream._flow(Pass(run.workers, run.pace and Pace(), calibrating=True)):
             if isinstance(batch, GraphBatch):
                 columns, items = columns_of(batch), sum((ticket.items or {}).values())
                 full = len(columns) * ticket.batch_size // items if items and ticket.batch_size else len(columns)

@@ -111,6 +111,8 @@ def _take_block(size: int) -> tuple[int, memoryview]:
 
 def _keep(address: int, block: memoryview, idle: dict[int, memoryview] = _idle) -> None:
     idle[address] = block
+    if len(idle) <= _MOST_IDLE_BLOCKS and len(block) < 1 << 21:  # too small to matter for the total
+        return
     blocks = idle.copy()
     count, total = len(blocks), sum(map(len, blocks.values()))
     for oldest, old in blocks.items():

@@ -124,6 +124,19 @@ def _block_up_to(ranks: Array, start: Any, n: Any, limit: Any) -> Any:
 
 
 @helper
+def places_up_to(ranks: Array, n: Any, limit: Any, out: Array) -> Any:
+    """List the places of those of n uint32 ``ranks`` that are at most ``limit``, and return their number."""
+    found = 0
+    for start in range(0, n, 64):
+        bits = _block_up_to(ranks, start, n, limit)
+        while bits:
+            out[u64(found)] = u64(start) + lowest_bit(bits)
+            found += 1
+            bits &= bits - u64(1)
+    return found
+
+
+@helper
 def keep_smallest(ranks: Array, n: Any, k: Any, out: Array) -> None:
     """Keep in ``out[:k]`` those of ``out[:n]`` with the k smallest uint32 ``ranks``. Ties go to the earlier."""
     kept = 0
@@ -162,14 +175,7 @@ def smallest_uniform(ranks: Array, n: Any, k: Any, wanted: Any, out: Array) -> N
     """The places of the k smallest of n uniformly distributed ``ranks``, which are overwritten."""
     share = wanted / n
     while True:
-        limit = i64(min(share, 1.0) * _TOP_RANK)
-        found = 0
-        for start in range(0, n, 64):
-            bits = _block_up_to(ranks, start, n, limit)
-            while bits:
-                out[u64(found)] = u64(start) + lowest_bit(bits)
-                found += 1
-                bits &= bits - u64(1)
+        found = places_up_to(ranks, n, i64(min(share, 1.0) * _TOP_RANK), out)
         if found >= k:
             break
         share *= 2

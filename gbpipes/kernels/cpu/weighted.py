@@ -11,7 +11,7 @@ import numpy as np
 from gbpipes.kernels.cpu.intrinsics import float_bits
 from gbpipes.kernels.cpu.jit import Array, helper, i64, u32, u64
 from gbpipes.kernels.cpu.random import random_rank, random_unit, random_word
-from gbpipes.kernels.cpu.subsets import candidates_wanted, keep_smallest, sorted_fractions
+from gbpipes.kernels.cpu.subsets import candidates_wanted, keep_smallest, places_up_to, sorted_fractions
 
 
 @helper
@@ -30,11 +30,10 @@ def weighted_subset(ranks: Array, weights: Array, n: Any, k: Any, keys: Array, o
         total += (weights[u64(i)] + weights[u64(i + 1)]) + (weights[u64(i + 2)] + weights[u64(min(i + 3, n - 1))])
     limit, growth = max(candidates_wanted(k) / total, 1e-307), 2.0
     while True:
-        found, scale = 0, limit * 2.0**32
+        scale = limit * 2.0**32
         for i in range(n):
-            out[u64(found)] = i
-            found += ranks[i] <= weights[i] * scale
-        sure = 0
+            keys[i] = ranks[i] > weights[i] * scale
+        found, sure = places_up_to(keys, n, 0, out), 0
         for i in range(found):
             key = _exponential(ranks[u64(out[i])]) / weights[u64(out[i])]
             keys[i] = u32(float_bits(key) >> u64(31))
