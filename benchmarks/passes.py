@@ -49,7 +49,6 @@ KERNELS = {
     "compact_direct": ("relabel", lambda a: (0, len(a[0]) + len(a[1]), 0)),
     "compact_hashed": ("relabel", lambda a: (0, 0, a[3].nbytes)),
     "_sample_hops": ("fused hops", lambda a: (0.7 * a[3][:, 0].sum(), a[3][:, 0].sum(), 0)),  # 0.7 lines an edge
-    "_insert_pairs": ("exclude", None),
     "_find_listed": ("exclude", lambda a: (0, 0, a[0].nbytes + a[3].nbytes)),
     "_copy_between": ("exclude", lambda a: (0, 0, a[1] * a[2])),
     "_take": ("gather", lambda a: (len(a[4]), 0, len(a[4]) * a[3])),

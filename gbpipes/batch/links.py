@@ -79,7 +79,8 @@ def pair_ends(name: str, pairs: Any) -> tuple[torch.Tensor, torch.Tensor]:
     pairs = as_tensor(name, pairs)
     if pairs.ndim != 2 or pairs.shape[1] != 2:
         raise BadValueError(f"{name} must have shape (N, 2), but has shape {tuple(pairs.shape)}.")
-    return pairs[:, 0], pairs[:, 1]
+    sources, destinations = pairs.unbind(1)
+    return sources, destinations
 
 
 def typed_pairs(name: str, edges: Any) -> dict[TypeName, tuple[torch.Tensor, torch.Tensor]]:

@@ -20,6 +20,8 @@ import torch
 from gbpipes._errors import check_fits_memory
 from gbpipes.kernels.cpu.jit import Array
 
+NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "uint8", "float32", "float64")}
+
 _SMALLEST = 1 << 17  # malloc recycles smaller blocks by itself
 _HEADROOM = 1.15  # lets a block serve the next batch, and lets padding extend it in place
 _MOST_IDLE_BYTES = 2 << 30
@@ -82,6 +84,8 @@ def release_idle() -> None:
 
 
 def _as_tensor(memory: Array, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    if dtype in NUMPY_DTYPES:  # NumPy shapes an array in a fraction of torch's time
+        return torch.from_numpy(memory.view(NUMPY_DTYPES[dtype]).reshape(shape))
     return torch.from_numpy(memory).view(dtype).view(shape).detach()
 
 

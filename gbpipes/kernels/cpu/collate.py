@@ -14,7 +14,6 @@ from gbpipes.kernels.cpu.jit import Array, helper, kernel, u32, u64
 from gbpipes.kernels.cpu.random import random_below, random_unit, random_word
 from gbpipes.kernels.rules import bad_id
 
-_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "uint8", "float32", "float64")}
 _DAMAGED = "The arrays changed after they were validated, or their file is damaged: build or load the set again."
 
 
@@ -121,7 +120,7 @@ def copy_runs(column: torch.Tensor, starts: Array, ptr: Array, rows: int, fill: 
         index = np.repeat(starts - real[:-1], np.diff(real)) + np.arange(real[-1])
         padding = torch.from_numpy(fill).view(dtype)[0].expand(rows - len(index), *row_shape)
         return torch.cat([column[torch.from_numpy(index)], padding])
-    length, numpy_dtype = row_shape.numel(), _NUMPY_DTYPES.get(dtype)
+    length, numpy_dtype = row_shape.numel(), buffers.NUMPY_DTYPES.get(dtype)
     if numpy_dtype is None:
         out = buffers.empty((rows, *row_shape), dtype)
     else:  # NumPy shapes an array in a fraction of torch's time

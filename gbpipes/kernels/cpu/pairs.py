@@ -15,12 +15,17 @@ from gbpipes.kernels.rules import bad_id, bad_offsets
 ANY_SOURCE = -(2**63) + 1
 """A set also holds this with each of its destinations, so that one look-up clears a whole column."""
 _VACANT = -(2**63)
+_MARK_BITS = 17  # a bitmap of 16 KiB
+
+
+@helper
+def _mixed(source: Any, destination: Any) -> Any:
+    return (u64(source) * u64(0xD1342543DE82EF95) + u64(destination)) * u64(0x9E3779B97F4A7C15)
 
 
 @helper
 def _slot_of(table: Array, source: Any, destination: Any) -> Any:
-    mixed = (u64(source) * u64(0xD1342543DE82EF95) + u64(destination)) * u64(0x9E3779B97F4A7C15)
-    slot = u64(multiply_high(mixed, u64(len(table))))
+    slot = u64(multiply_high(_mixed(source, destination), u64(len(table))))
     while table[slot, 0] != _VACANT and (table[slot, 0] != source or table[slot, 1] != destination):
         slot = (slot + u64(1)) & u64(len(table) - 1)
     return slot
@@ -49,23 +54,57 @@ def pair_set(sources: Array, destinations: Array) -> Array:
     return table
 
 
+@helper
+def _mark_of(source: Any, destination: Any) -> Any:
+    """A word of a bitmap, and a bit in it."""
+    mark = _mixed(source, destination) >> u64(64 - _MARK_BITS)
+    return mark >> u64(6), u64(1) << (mark & u64(63))
+
+
 @kernel
 def _find_listed(
-    indptr: Array, indices: Array, rows: Array, columns: Array, identity: bool, table: Array, kept: Array, found: Array
+    indptr: Array,
+    indices: Array,
+    rows: Array,
+    columns: Array,
+    identity: bool,
+    listed: tuple[Array, Array],
+    scratch: Array,
+    kept: Array,
+    found: Array,
 ) -> int:
-    """Returns the number found, or minus one minus the column that holds a bad offset or index."""
+    """Returns the number found, or minus one minus the column that holds a bad offset or index.
+
+    A bitmap in the first cache rules out most columns and edges, with branches that the processor can predict.
+    """
+    marks = scratch[: 2**_MARK_BITS // 64].view(np.uint64)
+    table = scratch[len(marks) :].reshape((len(scratch) - len(marks)) // 2, 2)
+    for word in range(len(marks)):
+        marks[word] = 0
+    for slot in range(len(table)):
+        table[slot, 0] = _VACANT
+    for i in range(len(listed[0])):
+        source, destination = listed[0][i], listed[1][i]
+        slot = _slot_of(table, source, destination)
+        table[slot, 0], table[slot, 1] = source, destination
+        for word, bit in (_mark_of(source, destination), _mark_of(ANY_SOURCE, destination)):
+            marks[word] |= bit
     count, kept[0] = 0, indptr[0]
     for i in range(len(indptr) - 1):
         start, end = indptr[i], indptr[i + 1]
         if start < 0 or end < start or end > len(indices):
             return -1 - i
-        if has_pair(table, ANY_SOURCE, columns[i]):
+        word, bit = _mark_of(ANY_SOURCE, columns[i])
+        if marks[word] & bit:
             for e in range(start, end):
                 source = indices[u64(e)]
                 if not identity and u64(source) >= u64(len(rows)):
                     return -1 - i
-                found[u64(count)] = e
-                count += has_pair(table, source if identity else rows[u64(source)], columns[i])
+                node = source if identity else rows[u64(source)]
+                word, bit = _mark_of(node, columns[i])
+                if marks[word] & bit and has_pair(table, node, columns[i]):
+                    found[u64(count)] = e
+                    count += 1
         kept[i + 1] = end - count
     return count
 
@@ -84,10 +123,11 @@ def find_edges(
     and their ascending positions.
     """
     offsets, edges = indptr.numpy(), indices.numpy()
-    table = pair_set(sources.numpy(), destinations.numpy())
+    listed = sources.numpy(), destinations.numpy()
+    scratch = np.empty(2**_MARK_BITS // 64 + (2 << (3 * len(listed[0]) // 2).bit_length()), np.int64)
     kept, found = buffers.empty_array(len(offsets), offsets.dtype), buffers.empty_array(len(edges), np.int64)
     nodes = edges if rows is None else rows.numpy()
-    count = _find_listed(offsets, edges, nodes, columns.numpy(), rows is None, table, kept, found)
+    count = _find_listed(offsets, edges, nodes, columns.numpy(), rows is None, listed, scratch, kept, found)
     if count < 0:
         start, end = offsets[-1 - count], offsets[-count]
         if not 0 <= start <= end <= len(edges):
