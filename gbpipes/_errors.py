@@ -7,12 +7,15 @@ Each is the natural built-in type and also the type that GraphBolt raises for th
 from __future__ import annotations
 
 import importlib
+import numbers
 import operator
 import os
 import sys
 import warnings
 from types import FrameType, ModuleType
 from typing import Any
+
+import torch
 
 
 class BadValueError(ValueError, AssertionError):
@@ -84,6 +87,23 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise BadValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {describe(value)}.")
     return value
+
+
+def check_probability(name: str, value: Any) -> float:
+    """Return ``value`` as a float from 0 to 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise BadValueError(f"{name} must be a number from 0 to 1, but is {describe(value)}.")
+    return float(value)
+
+
+def check_device(value: Any) -> torch.device:
+    """Return the argument ``device`` as a torch device."""
+    try:
+        return torch.device(value)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise BadValueError(
+            f"device must be a torch device, such as 'cpu' or 'cuda', but is {describe(value)}."
+        ) from error
 
 
 def check_fits_memory(num_bytes: int, what: str, remedy: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe
+from gbpipes._errors import BadTypeError, check_device, check_flag, describe
 from gbpipes._types import map_leaves
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.record import Record, mover
@@ -46,12 +46,7 @@ class CopyTo(Stage):
         self.extra_attrs = _names(extra_attrs)
         if isinstance(non_blocking, Sequence) and not isinstance(non_blocking, str):
             non_blocking, self.extra_attrs = False, _names(non_blocking) + self.extra_attrs
-        try:
-            self.device = torch.device(device)
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise BadValueError(
-                f"device must be a torch device, such as 'cpu' or 'cuda', but is {device!r}."
-            ) from error
+        self.device = check_device(device)
         super().__init__(datapipe)
         self.non_blocking = non_blocking is not None and check_flag("non_blocking", non_blocking)
 

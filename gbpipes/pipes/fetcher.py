@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe
 from gbpipes._types import TypeName, by_type, type_name
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import SampledSubgraph
@@ -48,7 +48,7 @@ class FeatureFetcher(MiniBatchTransformer):
         overlap_fetch: bool = True,
         cooperative: bool = False,
     ) -> None:
-        if cooperative:
+        if check_flag("cooperative", cooperative):
             raise NotImplementedError("Cooperative fetching across GPUs is not supported. Use ShardedFeature.")
         super().__init__(datapipe)
         self.feature_store = feature_store

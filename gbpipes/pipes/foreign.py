@@ -93,7 +93,7 @@ class ForeignPipe(Source):
         reserved = {epochs: epochs.upcoming for epochs in self._epoch_counts()[1:]}
         for epochs in reserved:
             epochs.upcoming += 1
-        return self._tickets(run, self._take_epoch(run), reserved)
+        return self._tickets(run, self._take_epoch(), reserved)
 
     def _look_ahead(self) -> Flow:
         """Calibrate on the next pass's first items and keep them for it, so that the source is read only once."""

@@ -112,7 +112,7 @@ class ItemSampler(Source):
             samples = map(self._take, self._sample_indexes()) if self._indexed else self._look_ahead()
             return (self._finish(g, Ticket(self.seed, -1, i, calibrating=True)) for i, g in enumerate(samples))
         read = self._index_through if self._indexed else self._iterate_through
-        return read(self._take_epoch(run), run.cursor or 0, *run.shard or (0, 1))
+        return read(self._take_epoch(), run.cursor or 0, *run.shard or (0, 1))
 
     def _index_through(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
         length = len(self)

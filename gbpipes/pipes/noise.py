@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_int, check_probability, describe
 from gbpipes._types import by_type, type_name
 from gbpipes.batch.graph_batch import GraphBatch, spelled
 from gbpipes.batch.graph_columns import Field
@@ -76,13 +75,6 @@ class FeatureCorrupter(Stage):
             _set(result, target, with_padding(clean.long(), real, IGNORED_LABEL))
             result._layout += (target,)
         return result
-
-
-def check_probability(name: str, value: Any) -> float:
-    """Return ``value`` if it is a number from 0 to 1."""
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise BadValueError(f"{name} must be a number from 0 to 1, but is {describe(value)}.")
-    return float(value)
 
 
 def corrupted(

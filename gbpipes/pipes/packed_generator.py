@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from gbpipes._errors import (
     check_choice,
     check_flag,
     check_int,
+    check_probability,
     describe,
 )
 from gbpipes.batch.graph_batch import stack
@@ -27,7 +28,7 @@ from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import next_fit
 from gbpipes.kernels.cpu.random import permutation
 from gbpipes.kernels.keys import derive_key, seed_or_fresh
-from gbpipes.pipes.noise import check_probability, corrupted, with_padding
+from gbpipes.pipes.noise import corrupted, with_padding
 from gbpipes.shapes.graph_padding import Padding
 from gbpipes.shapes.options import FixedSizeOptions
 
@@ -278,7 +279,7 @@ class _Repeated(IterableDataset[Batch]):
 
 
 def _fold(dataset: Any, fold: str) -> GraphSet:
-    if isinstance(dataset, Mapping) and fold not in dataset:
+    if isinstance(dataset, Mapping) and not (isinstance(fold, Hashable) and fold in dataset):
         raise UnknownNameError(f"fold must be one of {[*dataset]}, but is {fold!r}.")
     graphs = check_graph_set(dataset[fold] if isinstance(dataset, Mapping) else dataset)
     needed = {**_FEATURES, "y": GRAPH}

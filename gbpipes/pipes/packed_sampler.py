@@ -115,7 +115,7 @@ class PackedSampler(Source):
             plan = self._plan_of(-1)
             steps = range(min(CALIBRATION_BATCHES, self._steps(plan)))
             return ((Ticket(self.seed, -1, i, calibrating=True), self._step(plan, i, Tally())) for i in steps)
-        return self._epoch(self._take_epoch(run), run.cursor or 0, *run.shard or (0, 1))
+        return self._epoch(self._take_epoch(), run.cursor or 0, *run.shard or (0, 1))
 
     def _epoch(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
         plan = self._plan_of(epoch)

@@ -9,7 +9,6 @@ from typing import Any
 from gbpipes._errors import BadValueError
 from gbpipes.pipes import ranks
 from gbpipes.pipes.base import Pipe
-from gbpipes.pipes.execution import Pass
 from gbpipes.pipes.torch_loader import Epochs
 
 CALIBRATION_BATCHES = 32
@@ -36,11 +35,10 @@ class Source(Pipe):
         place = ranks.join(self.seed, seed is not None, num_items, rank, world_size)
         self.rank, self.world_size, self.seed, self._ranks_on_host = place
 
-    def _take_epoch(self, run: Pass) -> int:
+    def _take_epoch(self) -> int:
         """The epoch of a pass that starts now."""
-        epoch = self._epochs.upcoming if run.epoch is None else run.epoch
-        self._epochs.upcoming = epoch + 1
-        return epoch
+        self._epochs.upcoming += 1
+        return self._epochs.upcoming - 1
 
     def _save(self) -> dict[str, Any]:
         return {"seed": self.seed, "epoch": self._epochs.upcoming}

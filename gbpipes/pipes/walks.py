@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadValueError, check_choice, check_int
+from gbpipes._errors import BadValueError, check_choice, check_int, check_probability
 from gbpipes._types import Tensors, TypeName, as_tensor, by_type, of_type, restore
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
@@ -22,7 +22,7 @@ from gbpipes.sampling.hop import attribute_filters, node_ids, with_every_type
 from gbpipes.sampling.layers import Layers, Layout
 from gbpipes.sampling.reverse import reversed_graph
 from gbpipes.sampling.seeds import Seeds
-from gbpipes.sampling.walks import check_probability, parse_metapaths, random_walks
+from gbpipes.sampling.walks import parse_metapaths, random_walks
 
 
 class RandomWalkSampler(MiniBatchTransformer):

@@ -9,7 +9,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
 from gbpipes._types import etype_str_to_tuple, type_name
 from gbpipes.batch.graph_batch import spelled
 from gbpipes.batch.graph_columns import EDGE, GRAPHS, LEVELS, NODE, Axis
@@ -128,7 +128,8 @@ class FixedSizeOptions:
         from gbpipes.shapes.sizing import measure, roomiest
 
         graphs = check_int("batch_size, which counts a padding graph,", batch_size, 2)
-        return roomiest(*measure(dataset, bool(progress_bar)), graphs)
+        progress = progress_bar is not None and check_flag("progress_bar", progress_bar)
+        return roomiest(*measure(dataset, progress), graphs)
 
     @staticmethod
     def from_loader(loader: Iterable[Any], sample_limit: int = 1000) -> FixedSizeOptions:

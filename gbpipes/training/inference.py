@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, check_flag, check_int, describe
+from gbpipes._errors import (
+    BadTypeError,
+    BadValueError,
+    check_device,
+    check_fits_memory,
+    check_flag,
+    check_int,
+    describe,
+)
 from gbpipes._types import Tensors, TypeName, by_type, of_type, restore
 from gbpipes.batch.subgraph import SampledSubgraph
 from gbpipes.features.base import Feature
@@ -77,7 +85,7 @@ def layerwise_inference(
         raise BadTypeError(f"spill_to must be the name of a folder, but is {describe(spill_to)}.")
     if spill_to is not None and not os.path.isdir(spill_to):
         raise NotADirectoryError(f"spill_to must be a folder that exists, but is {os.fspath(spill_to)!r}.")
-    device = graph.indices.device if device is None else device
+    device = graph.indices.device if device is None else check_device(device)
     for number, layer in enumerate(listed):
         outputs = _Outputs(graph, number, spill_to)
         title = f"Layer {number + 1} of {len(listed)}"
