@@ -63,14 +63,16 @@ class ItemSet:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
+        if self._seekable and indexes_for_itself(self):
+            return map(self.__getitem__, range(len(self)))
         return iter(self._columns[0]) if len(self._columns) == 1 else zip(*self._columns, strict=True)
 
     def __getitem__(self, index: Any) -> Any:
         return self._read(_checked_index(index, len(self)))
 
     def _take(self, index: int | slice | torch.Tensor) -> Any:
-        """``self[index]`` for an index that is known to be good. A subclass's own indexing is heeded."""
-        return self._read(index) if type(self).__getitem__ is ItemSet.__getitem__ else self[index]
+        """``self[index]`` for an index that is known to be good."""
+        return self[index] if indexes_for_itself(self) else self._read(index)
 
     def _read(self, index: int | slice | torch.Tensor) -> Any:
         values = tuple([_take(column, index) for column in self._columns])
@@ -125,6 +127,8 @@ class HeteroItemSet:
         return sum(map(len, self._itemsets.values()))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        if self._seekable and indexes_for_itself(self):
+            return map(self.__getitem__, range(len(self)))
         return ({key: item} for key, items in self._itemsets.items() for item in items)
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
@@ -138,6 +142,14 @@ class HeteroItemSet:
         if checked.start and checked.start in ends:  # GraphBolt keeps the type that ends here, empty
             parts = {keys[ends.index(checked.start)]: slice(0, 0), **parts}
         return {key: self._itemsets[key]._take(part) for key, part in parts.items()}
+
+    def _take(self, index: torch.Tensor) -> tuple[dict[Any, Any], dict[Any, int]]:
+        """``self[index]`` for an index that is known to be good, and the number of its items of each type."""
+        parts = self._split(index)
+        counts = {key: part.shape[0] for key, part in parts.items()}
+        if indexes_for_itself(self):
+            return self[index], counts
+        return {key: self._itemsets[key]._take(part) for key, part in parts.items()}, counts
 
     def _offsets(self) -> list[int]:
         return [0, *itertools.accumulate(map(len, self._itemsets.values()))]
@@ -175,6 +187,11 @@ class ItemSetDict(HeteroItemSet):
         super().__init__(itemsets)
         if "seeds" in (self._names or ()):
             gb_warning("In the final dialect, ItemSetDict is called HeteroItemSet.", DeprecationWarning)
+
+
+def indexes_for_itself(items: ItemSet | HeteroItemSet) -> bool:
+    """Whether ``items`` is of a user's subclass with a ``__getitem__`` of its own, which every read must go through."""
+    return type(items).__getitem__ not in (ItemSet.__getitem__, HeteroItemSet.__getitem__)
 
 
 class _Counted:

@@ -152,14 +152,11 @@ class ItemSampler(Source):
         if isinstance(index, slice):  # a slice would be a view, through which a stage could change the set
             index = torch.arange(index.start, index.stop, device="cpu")
         items, count = self._item_set, index.shape[0]
-        if not isinstance(items, HeteroItemSet):
-            return {None: items._take(index) if count else _none_of(items)}, {None: count}
-        if not count:
-            present = {key: part for key, part in items._itemsets.items() if len(part)}
-            return {key: _none_of(part) for key, part in present.items()}, dict.fromkeys(present, 0)
-        parts = items._split(index)
-        columns: dict[TypeName, Any] = {key: items._itemsets[key]._take(part) for key, part in parts.items()}
-        return columns, {key: part.shape[0] for key, part in parts.items()}
+        if isinstance(items, HeteroItemSet):
+            return items._take(index) if count else _none_of_each_type(items)
+        if count or isinstance(items, GraphSet):
+            return {None: items._take(index)}, {None: count}
+        return {None: _emptied(items._take(torch.zeros(1, dtype=torch.int64, device="cpu")))}, {None: 0}
 
     def _finish(self, taken: Taken, ticket: Ticket) -> tuple[Ticket, Any]:
         groups, ticket.items = taken
@@ -233,7 +230,10 @@ class ItemSampler(Source):
         """Single items as columns, by type."""
         typed = isinstance(self._item_set, HeteroItemSet)
         sets = self._item_set._itemsets if typed else {None: self._item_set}
-        rows = {key: [item[key] for item in items if key in item] for key in sets} if typed else {None: items}
+        rows: dict[TypeName, list[Any]] = {key: [] for key in sets}
+        for item in items:
+            for key, row in item.items() if typed else [(None, item)]:
+                rows[key].append(row)
         rows = {key: found for key, found in rows.items() if found}
         columns = {
             key: tuple(map(list, zip(*found))) if len(sets[key]._columns) > 1 else found for key, found in rows.items()
@@ -262,15 +262,18 @@ def _collated(columns: Any) -> Any:
     return tuple(map(collate, columns)) if isinstance(columns, tuple) else collate(columns)
 
 
-def _none_of(items: Any) -> Any:
-    """A batch of no items, with the dtypes and trailing shapes of any other."""
-    if not isinstance(items, ItemSet):
-        return items._take(torch.empty(0, dtype=torch.int64, device="cpu"))
-    one = _collated(items._take(torch.zeros(1, dtype=torch.int64, device="cpu")))
-    columns: list[Any] = [
-        c[:0] if isinstance(c, torch.Tensor) else [] for c in (one if isinstance(one, tuple) else [one])
-    ]
-    return tuple(columns) if isinstance(one, tuple) else columns[0]
+def _none_of_each_type(items: HeteroItemSet) -> Taken:
+    firsts = [first for first, end in itertools.pairwise(items._offsets()) if first < end]
+    ones, _ = items._take(torch.tensor(firsts, dtype=torch.int64, device="cpu"))
+    return {key: _emptied(one) for key, one in ones.items()}, dict.fromkeys(ones, 0)
+
+
+def _emptied(columns: Any) -> Any:
+    """A batch of no items, with the dtypes and trailing shapes of ``columns``."""
+    if isinstance(columns, tuple):
+        return tuple(map(_emptied, columns))
+    column = collate(columns)
+    return column[:0] if isinstance(column, torch.Tensor) else []
 
 
 def _takes_names_by_keyword_only(minibatcher: Callable[..., Any]) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 
 from gbpipes._errors import BadTypeError, gb_warning, import_extra
 from gbpipes._types import TypeName, restore
-from gbpipes.batch.itemset import HeteroItemSet, ItemSet, _Counted
+from gbpipes.batch.itemset import HeteroItemSet, ItemSet, _Counted, indexes_for_itself
 from gbpipes.batch.links import pair_ends
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 
@@ -84,7 +84,9 @@ class PlainColumns:
         sets: Any = item_set._itemsets if isinstance(item_set, HeteroItemSet) else {None: item_set}
         if not all(type(items) is ItemSet and all(map(_is_plain, items._columns)) for items in sets.values()):
             return None
-        return cls(sets) if item_set.names and _UNDERSTOOD - {"node_pairs"} >= set(item_set.names) else None
+        if indexes_for_itself(item_set) or not item_set.names:
+            return None
+        return cls(sets) if _UNDERSTOOD - {"node_pairs"} >= set(item_set.names) else None
 
     def read(self, index: npt.NDArray[Any]) -> tuple[MiniBatch, dict[TypeName, int]]:
         """The batch of the items at ``index``, and their number by type."""

@@ -106,7 +106,29 @@ def test_a_subclass_is_sampled_through_its_own_indexing(shuffle):
     items = Tenfold(torch.arange(4), names="seeds")
     (batch,) = gb.ItemSampler(items, 4, shuffle=shuffle)
     (typed,) = gb.ItemSampler(gb.HeteroItemSet({"a": items}), 4, shuffle=shuffle)
-    assert sorted(batch.seeds.tolist()) == sorted(typed.seeds["a"].tolist()) == [0, 10, 20, 30]
+    (iterated,) = gb.ItemSampler(items, 4, shuffle=shuffle, use_indexing=False)
+    for seeds in (batch.seeds, typed.seeds["a"], iterated.seeds):
+        assert sorted(seeds.tolist()) == [0, 10, 20, 30]
+
+
+class Halved(gb.HeteroItemSet):
+    def __getitem__(self, index):
+        return {key: ids / 2 for key, ids in super().__getitem__(index).items()}
+
+
+def halved():
+    return Halved({"a": gb.ItemSet(torch.tensor([2, 4]), "seeds"), "b": gb.ItemSet(torch.tensor([6]), "seeds")})
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"use_indexing": False}])
+def test_a_typed_subclass_is_sampled_through_its_own_indexing(options):
+    (batch,) = gb.ItemSampler(halved(), 4, **options)
+    assert {key: sorted(ids.tolist()) for key, ids in batch.seeds.items()} == {"a": [1, 2], "b": [3]}
+
+
+def test_an_empty_batch_has_the_dtypes_of_a_subclass_own_indexing():
+    (batch,) = gb.DistributedItemSampler(halved(), 4, seed=0, even_steps=True, rank=1, world_size=2)
+    assert [(len(ids), ids.dtype) for ids in batch.seeds.values()] == [(0, torch.float32)] * 2
 
 
 def test_an_empty_slice_of_a_typed_set_is_refused():
