@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ def masked_loss(
 
     Args:
         loss: A function that treats each row alone and takes ``reduction="none"``, such as ``F.huber_loss``.
+            The mean of a function of your own is over all the entries that it returns for real rows.
         output, target: Of one shape, unless ``target`` holds classes, with a row for each entry of ``mask``. If they
             are dicts by type, the loss is over the real rows of all the types of ``target`` together.
         mask: ``True`` for real rows, in the form of ``target``. ``None`` means that all are real, so the same
@@ -49,6 +51,10 @@ def masked_loss(
     """
     if isinstance(loss, torch.nn.Module) or not callable(loss):
         raise BadTypeError(f"loss must be a function such as F.mse_loss, but is {describe(loss)}.")
+    if isinstance(loss, functools.partial) and not loss.args:  # its keywords may change what a mean divides by
+        loss, options = loss.func, {**loss.keywords, **options}
+        if options.pop("reduction", "none") not in ("none", reduction):
+            raise BadValueError(f"loss has a reduction of its own, but masked_loss has {reduction!r}. Give it there.")
     terms = _class_terms if loss is F.cross_entropy or loss is F.nll_loss else _plain_terms
     return _reduce(terms, loss, output, target, mask, reduction=reduction, across_ranks=across_ranks, **options)
 
@@ -84,7 +90,8 @@ def _plain_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, targe
         _check_shape(target, output.shape, output)
     else:  # perhaps class labels
         _check_shape(target, output.shape[:1] + output.shape[2:], output)
-    return loss(output, target, reduction="none", **options), None
+    weights = options.get("weight") if loss is F.mse_loss or loss is F.l1_loss else None  # their means are weighted
+    return loss(output, target, reduction="none", **options), None if weights is None else widened(weights)
 
 
 def _paired_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, target: torch.Tensor) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 
 import pytest
 import torch
@@ -177,3 +178,19 @@ def test_all_compile_as_one_graph():
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss, F.huber_loss])
+def test_weights_of_entries_count_in_the_mean_as_in_torch(loss):
+    if "weight" not in inspect.signature(loss).parameters:
+        pytest.skip("needs torch 2.6")
+    output, target, weight = rand(3), rand(3).flip(0), rand(3).flip(1) * 5
+    actual = gb.masked_loss(loss, output, target, MASK, weight=spoiled(weight))
+    torch.testing.assert_close(actual, loss(output[MASK], target[MASK], weight=weight[MASK]))
+
+
+def test_the_keywords_of_a_partial_loss_count_in_the_mean():
+    loss = functools.partial(F.cross_entropy, weight=WEIGHT)
+    torch.testing.assert_close(gb.masked_loss(loss, rand(3), CLASSES, MASK), loss(rand(3)[MASK], CLASSES[MASK]))
+    with pytest.raises(ValueError, match="a reduction of its own"):
+        gb.masked_loss(functools.partial(F.mse_loss, reduction="sum"), rand(3), rand(3), MASK)
