@@ -23,6 +23,7 @@ _Step = TypeVar("_Step", bound=Callable[..., Any])
 WARM_UP_CALLS = 3
 _MOST_GRAPHS = 8  # each holds the memory of a whole step
 _MOST_WARMING = 32
+_SWITCHED = "_gbpipes_made_capturable"  # an optimiser's attribute: the numbers of those groups
 _PLAIN_VALUES = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device, Optimizer)
 
 
@@ -39,7 +40,8 @@ def capture(step: _Step, *, optimizers: Optimizer | Iterable[Optimizer] = ()) ->
 
     Args:
         step: Takes batches, tensors and plain values, nested in dicts, lists and tuples.
-        optimizers: Every optimiser that ``step`` steps. On a GPU they are made capturable.
+        optimizers: Every optimiser that ``step`` steps. On a GPU they are made capturable, which their
+            ``state_dict`` does not show, so it loads anywhere.
 
     >>> weight = torch.nn.Parameter(torch.ones(1))
     >>> optimizer = torch.optim.SGD([weight], lr=0.25)
@@ -94,7 +96,7 @@ class _Optimizers:
         """Make the optimisers capturable, which loading a state can undo, and send the rates to the card."""
         for optimizer in self.optimizers:
             vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True  # the warm-up is meant to run so
-            for group in optimizer.param_groups:
+            for number, group in enumerate(optimizer.param_groups):
                 if "capturable" not in group and type(optimizer) is not torch.optim.SGD:
                     raise BadTypeError(
                         f"{type(optimizer).__name__} has no capturable mode, so a CUDA graph cannot replay it. "
@@ -102,6 +104,7 @@ class _Optimizers:
                     )
                 if not group.get("capturable", True):
                     group["capturable"] = True
+                    _save_as_given(optimizer, number)
                     for parameter in group["params"]:
                         state = optimizer.state.get(parameter, {})
                         state.update({k: v.to(parameter.device) for k, v in state.items() if torch.is_tensor(v)})
@@ -159,6 +162,23 @@ class _Optimizers:
                 "Pass it as capture(step, optimizers=[optimizer])."
             )
         self.applied |= {id(parameter.grad) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def _save_as_given(optimizer: Optimizer, group: int) -> None:
+    """Keep a group's capturable mode out of ``state_dict``, since no optimiser on a CPU can step in it."""
+    if _SWITCHED not in vars(optimizer):
+        optimizer.register_state_dict_post_hook(_switch_back)
+    vars(optimizer).setdefault(_SWITCHED, set()).add(group)
+
+
+def _switch_back(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    for number in vars(optimizer)[_SWITCHED]:
+        group = saved["param_groups"][number]
+        group["capturable"] = False
+        for parameter in () if group.get("fused") else group["params"]:
+            state = saved["state"].get(parameter, {})
+            if "step" in state:  # ``state`` is the optimiser's own dict
+                saved["state"][parameter] = {**state, "step": state["step"].cpu()}
 
 
 @dataclasses.dataclass

@@ -90,6 +90,25 @@ def test_loading_an_optimizers_state_takes_effect(cuda):
     assert_close(*results)
 
 
+def test_a_checkpoint_of_a_captured_optimiser_trains_on_a_cpu(cuda):
+    results = []
+    for trainer in (Trainer(False), Trainer(True)):
+        for x in inputs(*[4] * 5):
+            trainer.step(x)
+        saved = trainer.optimizer.state_dict()
+        assert all(state["step"].is_cpu for state in saved["state"].values())
+        saved = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu().clone(), saved)
+        parameters = [parameter.detach().cpu().clone().requires_grad_() for parameter in trainer.model.parameters()]
+        optimizer = torch.optim.Adam(parameters)
+        optimizer.load_state_dict(saved)
+        sum(parameter.sum() for parameter in parameters).backward()
+        optimizer.step()
+        trainer.step(x)  # saving has left the original as it was
+        results.append([*parameters, *trainer.model.parameters()])
+    assert_close(*results)
+    assert trainer.python_calls <= 5
+
+
 @pytest.mark.parametrize("listed", [True, False])
 def test_gradients_add_up_over_calls(cuda, listed):
     results = []
