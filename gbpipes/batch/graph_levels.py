@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, check_choice, describe
-from gbpipes._types import TypeName, of_type, type_name
+from gbpipes._types import TypeName, of_type
 from gbpipes.batch.graph_columns import (
     EDGE,
     GRAPH,
@@ -23,6 +23,7 @@ from gbpipes.batch.graph_columns import (
     Field,
     Key,
     as_column,
+    attribute_key,
     end_axes,
     local_edges,
     offsets_of,
@@ -84,8 +85,7 @@ def check_levels(levels: Mapping[Any, str] | None) -> dict[Any, str]:
     if not isinstance(levels, (Mapping, type(None))):
         raise BadTypeError(f"levels must be a dict such as {{'y': 'graph'}}, but is {describe(levels)}.")
     return {
-        (type_name(key[0]), key[1]) if isinstance(key, tuple) else key: check_choice(f"levels[{key!r}]", level, LEVELS)
-        for key, level in (levels or {}).items()
+        attribute_key(key): check_choice(f"levels[{key!r}]", level, LEVELS) for key, level in (levels or {}).items()
     }
 
 
@@ -100,6 +100,17 @@ def check_iterable(name: str, value: Any) -> Any:
     """Return ``value`` if a loop can go over it, as over a dataset that can only be indexed."""
     if isinstance(value, str) or not (isinstance(value, Iterable) or hasattr(value, "__getitem__")):
         raise BadTypeError(f"{name} must be a list or another iterable, but is {describe(value)}.")
+    return value
+
+
+def check_indexable(name: str, value: Any) -> Any:
+    """Return ``value`` if it is a dataset with a length, whose graphs can be read by position."""
+    is_sequence = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    if not is_sequence or isinstance(value, (str, Mapping, torch.utils.data.IterableDataset)):
+        raise BadTypeError(
+            f"{name} must have a length and be indexable, but is {describe(value)}. For a stream, give torch's "
+            "DataLoader one of the collaters."
+        )
     return value
 
 

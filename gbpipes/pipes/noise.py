@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_int, check_probability, describe
-from gbpipes._types import by_type, type_name
+from gbpipes._types import by_type
 from gbpipes.batch.graph_batch import GraphBatch, spelled
-from gbpipes.batch.graph_columns import Field
+from gbpipes.batch.graph_columns import Field, attribute_key
 from gbpipes.batch.graph_levels import check_known
 from gbpipes.kernels.cpu.collate import redraw
 from gbpipes.kernels.keys import Ticket, derive_key
 from gbpipes.pipes.base import Stage
-from gbpipes.shapes.graph_padding import IGNORED_LABEL
+from gbpipes.shapes.rows import IGNORED_LABEL
 
 
 class FeatureCorrupter(Stage):
@@ -48,7 +48,7 @@ class FeatureCorrupter(Stage):
         super().__init__(datapipe)
         self.probability = check_probability("probability", probability)
         self.vocabularies = {
-            (type_name(key[0]), key[1]) if isinstance(key, tuple) else key: [
+            attribute_key(key): [
                 check_int(f"A size in vocabularies[{key!r}]", size, 1) for size in np.atleast_1d(sizes).tolist()
             ]
             for key, sizes in vocabularies.items()

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes._types import TypeName, by_type, column_types, ends_of, restore
-from gbpipes.batch.links import links_of
+from gbpipes._types import TypeName, by_type, ends_of, restore
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.subgraph import CSCFormatBase
 from gbpipes.kernels import gpu_kernels
-from gbpipes.shapes.fields import SEED_FIELDS, Field, Path, fields_of, length_of, measure, replaced
-from gbpipes.shapes.pad import ABSENT, _Padder, overflows, slots_of
-from gbpipes.shapes.sizes import FixedSizes, split_axis
+from gbpipes.shapes.fields import Path, fields_of, measure
+from gbpipes.shapes.pad import _Padder, overflows, slots_of
+from gbpipes.shapes.sizes import Axes, FixedSizes, split_axis
 
 Place = tuple[str, TypeName]
 """An axis and a type."""
@@ -40,31 +38,37 @@ def pad_bounded(batch: MiniBatch, sizes: FixedSizes, pad_values: Mapping[Any, fl
         return None
     if any(room[axis].keys() != slots[axis].keys() for axis in slots if axis != "seeds"):
         return None
-    padder = _BoundedPadder(batch, slots, sizes, pad_values)
+    padder = _BoundedPadder(batch, room, slots, sizes, pad_values)
     padder.pad_nodes()
     padder.pad_edges()
     for field in fields_of(batch, room, sizes.extras):
-        if field.path not in padder.changes and not padder.pad_seed_field(field, room["seeds"]):
-            return None
-    padder.mask_first_seeds(room["seeds"])
-    paths = sorted(padder.real, key=str)
-    lengths = [padder.real[path] for path in paths]
-    padder.changes["_padded_fields",] = tuple(paths)
-    padder.changes["_real_rows",] = torch.cat([padder.number(n) if isinstance(n, int) else n for n in lengths])
-    if pad_values:
-        padder.changes["_pad_values",] = tuple(pad_values.items())
+        if field.path not in padder.changes:
+            if split_axis(field.axis)[0] != "seeds":
+                return None
+            padder.pad_field(field)  # the host knows these lengths
+    padder.mask_seeds()
     limits = [slots[axis][key] - axis.startswith("nodes") for axis, key in padder.counts]
-    return Padded(replaced(batch, padder.changes), padder.counts, limits)
+    return Padded(padder.finished(), padder.counts, limits)
+
+
+def _extended(tensor: torch.Tensor, rows: int, fill: Any) -> torch.Tensor:
+    """`pad_rows`, where a fill may be a tensor. Nothing is copied from the host, not even a number."""
+    shape = rows - len(tensor), *tensor.shape[1:]
+    fill = torch.cat([column.long() for column in fill]) if isinstance(fill, list) else fill
+    padding = fill.to(tensor.dtype).expand(shape) if isinstance(fill, torch.Tensor) else tensor.new_full(shape, fill)
+    return torch.cat([tensor, padding])
 
 
 class _BoundedPadder(_Padder):
-    """Takes its pad values and blanks from the base class, and wherever that has a count, has a tensor."""
+    """Pads the seeds' fields by the base class's rules. Wherever that has a count of nodes or edges, has a tensor."""
 
-    real: dict[Any, Any]
-    first_node: dict[TypeName, Any]
+    _extended = staticmethod(_extended)
 
-    def __init__(self, batch: MiniBatch, slots: Any, sizes: FixedSizes, pad_values: Mapping[Any, float]) -> None:
+    def __init__(
+        self, batch: MiniBatch, room: Axes, slots: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float]
+    ) -> None:
         self.batch, self.slots, self.sizes, self.pad_values = batch, slots, sizes, pad_values
+        self.used = {"seeds": room["seeds"]}
         self.layers, self.kernels = batch.sampled_subgraphs, gpu_kernels().padding
         self.changes, self.real = {}, {}
         self.counts: dict[Place, torch.Tensor] = {}
@@ -77,6 +81,12 @@ class _BoundedPadder(_Padder):
         if value not in self._numbers:
             self._numbers[value] = torch.full((1,), value, dtype=torch.int64, device=self.device)
         return self._numbers[value]
+
+    def _as_tensor(self, lengths: list[Any]) -> torch.Tensor:
+        return torch.cat([self.number(length) if isinstance(length, int) else length for length in lengths])
+
+    def _real_columns(self, node_type: TypeName) -> torch.Tensor:
+        return self.counts[f"nodes:{len(self.layers)}", node_type]
 
     def _set(self, path: Path, values: dict[TypeName, Any], axis: str) -> None:
         self.changes[path] = restore(values)
@@ -127,51 +137,3 @@ class _BoundedPadder(_Padder):
                 for key, slots in self.slots[axis].items()
             }
             self._set(("sampled_subgraphs", i, "original_edge_ids"), padded, axis)
-
-    def pad_seed_field(self, field: Field, seeds: Mapping[TypeName, int]) -> bool:
-        """Pad a field that has a row for each seed, and say whether it is one. The host knows those lengths."""
-        (axis, multiple), padded = split_axis(field.axis), {}
-        if axis != "seeds" or field.is_feature or not field.values.keys() <= self.slots[axis].keys():
-            return False
-        for key in self._types_of(field, axis):
-            present, slots = key in field.values, self.slots[axis][key]
-            value = field.values[key] if present else self._blank(field, key)
-            self.real[field.path, key] = ABSENT if not present else 0 if value is None else length_of(value)
-            if present and value is not None and length_of(value) != seeds.get(key, 0) * multiple:
-                return False
-            padded[key] = None if value is None else self._pad(field, key, value, math.ceil(slots * multiple))
-        self.changes[field.path] = field.spelled(padded)
-        return True
-
-    def _pad(self, field: Field, key: TypeName, value: Any, rows: int) -> Any:
-        name = field.name
-        if name == "indexes":
-            return _extended(value, rows, len(value))
-        if name not in SEED_FIELDS or name == "labels":
-            return _extended(value, rows, self.fill_of(field, key, value.dtype))
-        fills = self.first_node
-        if name.startswith("compacted"):
-            fills = {end: self.counts[f"nodes:{len(self.layers)}", end] for end in fills}
-        if isinstance(value, (tuple, list)):
-            return tuple(_extended(ids, rows, fills[end]) for end, ids in zip(ends_of(key), value))
-        if "negative" in name:
-            return _extended(value, rows, fills[ends_of(key)[name.endswith("dsts")]])
-        ends = [key] if value.ndim == 1 else column_types(key, value.shape[1])
-        return _extended(value, rows, torch.cat([fills[end].long() for end in ends]))
-
-    def mask_first_seeds(self, seeds: Mapping[TypeName, int]) -> None:
-        links = links_of(replaced(self.batch, self.changes))
-        masks = {}
-        for key, slots in self.slots["seeds"].items():
-            mask = torch.arange(slots, device=self.device) < seeds.get(key, 0)
-            ratio = links[key].ratio if key in links else 0
-            masks[key] = torch.cat([mask, mask[:, None].expand(slots, ratio).flatten()]) if ratio else mask
-            self.real[("seeds_mask",), key] = ABSENT
-        self.changes["seeds_mask",] = restore(masks)
-
-
-def _extended(tensor: torch.Tensor, rows: int, fill: float | torch.Tensor) -> torch.Tensor:
-    """``tensor`` followed by rows of ``fill``. Nothing is copied from the host, not even a number."""
-    shape = rows - len(tensor), *tensor.shape[1:]
-    padding = fill.to(tensor.dtype).expand(shape) if isinstance(fill, torch.Tensor) else tensor.new_full(shape, fill)
-    return torch.cat([tensor, padding])

@@ -6,6 +6,7 @@ import copy
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ from gbpipes.batch.graph_columns import GRAPH, GRAPHS, Axis, Columns, Field, Key
 from gbpipes.batch.graph_levels import check_known
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.shapes.options import FixedSizeOptions, is_given, options_for
+from gbpipes.shapes.rows import IGNORED_LABEL, label_padding
+from gbpipes.shapes.sizes import GROWTH
 
 LABEL_NAMES = ("y", "label", "labels")
-IGNORED_LABEL = -100
 _BYTES_OF_AN_EMPTY_PACK = 2048
 
 
@@ -72,9 +74,9 @@ class Padding:
 
     def grown_to_fit(self, totals: Sequence[int]) -> Padding:
         """This padding with all sizes times the least power of 1.25 that leaves room for ``totals``."""
-        grown, factor = copy.copy(self), 1.0
+        grown, factor = copy.copy(self), Fraction(1)
         while not grown.holds(totals):
-            factor *= 1.25
+            factor *= GROWTH
             grown.limits = {axis: math.ceil(limit * factor) for axis, limit in self.limits.items()}
         grown.rows = np.array([*grown.limits.values()], np.int64)
         return grown
@@ -125,7 +127,7 @@ class Padding:
             return IGNORED_LABEL
         value = getattr(options, f"{field.level}_pad_value")
         if field.name in LABEL_NAMES and not (is_given(value) or self.is_even):
-            return math.nan if dtype.is_floating_point else IGNORED_LABEL if dtype.is_signed else 0
+            return label_padding(dtype)
         return value
 
     def _enough_edges(self, axis: Axis, counts: dict[Axis, Array]) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
 from gbpipes._types import etype_str_to_tuple, type_name
 from gbpipes.batch.graph_batch import spelled
-from gbpipes.batch.graph_columns import EDGE, GRAPHS, LEVELS, NODE, Axis
+from gbpipes.batch.graph_columns import EDGE, GRAPHS, LEVELS, NODE, Axis, attribute_key
 
 _VERSION = 1
 
@@ -91,7 +91,7 @@ class FixedSizeOptions:
         self.graph_pad_value = _pad_value("graph_pad_value", graph_pad_value)
         self.pad_graph_defaults = _by_name("pad_graph_defaults", pad_graph_defaults)
         self.pad_values = {
-            (type_name(key[0]), key[1]) if isinstance(key, tuple) else key: _pad_value(f"pad_values[{key!r}]", value)
+            attribute_key(key): _pad_value(f"pad_values[{key!r}]", value)
             for key, value in _by_name("pad_values", pad_values).items()
         }
 

@@ -60,9 +60,9 @@ def grow_to_fit(batch: MiniBatch, used: Axes, sizes: FixedSizes) -> FixedSizes:
     if any(most == 0 and not axis.startswith("nodes") for axis, _, _, most in overflows(batch, used, sizes)):
         sizes = sizes._mapped(lambda size: max(size, 1))
     steps = 0
-    while overflows(batch, used, sizes.grown(steps)):
+    while overflows(batch, used, sizes._grown(steps)):
         steps += 1
-    return sizes.grown(steps)
+    return sizes._grown(steps)
 
 
 def pad(batch: MiniBatch, used: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float]) -> MiniBatch:
@@ -78,26 +78,22 @@ def pad(batch: MiniBatch, used: Axes, sizes: FixedSizes, pad_values: Mapping[Any
         padder.changes["input_nodes_mask",] = padder.mask("nodes:0")
     for i, layer in enumerate(batch.sampled_subgraphs or ()):
         padder.pad_layer(i, by_type(layer.sampled_csc))
-    # Real lengths differ from batch to batch, so they are a tensor. Which fields they are of does not.
-    paths = sorted(padder.real, key=str)
-    padder.changes["_padded_fields",] = tuple(paths)
-    padder.changes["_real_rows",] = torch.tensor([padder.real[path] for path in paths], device=padder.device)
-    if pad_values:
-        padder.changes["_pad_values",] = tuple(pad_values.items())
-    return replaced(batch, padder.changes)
+    return padder.finished()
 
 
 class _Padder:
     """Collects the changes that pad one batch."""
+
+    _extended = staticmethod(pad_rows)
 
     def __init__(
         self, batch: MiniBatch, used: Axes, slots: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float]
     ) -> None:
         self.batch, self.used, self.slots, self.sizes, self.pad_values = batch, used, slots, sizes, pad_values
         self.changes: dict[Path, Any] = {}
-        self.real: dict[tuple[Path, TypeName], int] = {}
+        self.real: dict[tuple[Path, TypeName], Any] = {}
         nodes, self.device = by_type(batch.input_nodes), _some_ids(batch).device
-        self.first_node = {key: _first(ids) for key, ids in nodes.items() if ids.shape[0]}
+        self.first_node: dict[TypeName, Any] = {key: _first(ids) for key, ids in nodes.items() if ids.shape[0]}
         self.first_edge: dict[TypeName, int] = {}
         for layer in reversed(batch.sampled_subgraphs or ()):
             self.first_edge |= {
@@ -105,6 +101,18 @@ class _Padder:
             }
         self._masks: dict[str, Any] = {}
         self._padded_ids: dict[tuple[int, str, TypeName], torch.Tensor] = {}
+
+    def finished(self) -> MiniBatch:
+        """The padded batch. Real lengths differ from batch to batch, so they are a tensor. Their fields do not."""
+        paths = sorted(self.real, key=str)
+        self.changes["_padded_fields",] = tuple(paths)
+        self.changes["_real_rows",] = self._as_tensor([self.real[path] for path in paths])
+        if self.pad_values:
+            self.changes["_pad_values",] = tuple(self.pad_values.items())
+        return replaced(self.batch, self.changes)
+
+    def _as_tensor(self, lengths: list[Any]) -> torch.Tensor:
+        return torch.tensor(lengths, device=self.device)
 
     def mask(self, axis: str) -> Any:
         if axis not in self._masks:
@@ -154,12 +162,12 @@ class _Padder:
         if name == "original_edge_ids":
             return pad_rows(value, rows, self.first_edge.get(key, 0))
         if field.path == ("indexes",):
-            return pad_rows(value, rows, value.shape[0])
+            return self._extended(value, rows, value.shape[0])
         if name in SEED_FIELDS and name != "labels":
             return self._pad_seed_ids(name, key, value, rows)
-        return pad_rows(value, rows, self.fill_of(field, key, value.dtype))
+        return self._extended(value, rows, self._fill_of(field, key, value.dtype))
 
-    def fill_of(self, field: Field, key: TypeName, dtype: torch.dtype) -> float:
+    def _fill_of(self, field: Field, key: TypeName, dtype: torch.dtype) -> float:
         """What pads the labels, or an attribute that is not one of the batch's fields."""
         name = field.name
         default = label_padding(dtype) if name == "labels" else -1 if name == "walks" else 0
@@ -171,24 +179,26 @@ class _Padder:
 
     def _pad_seed_ids(self, name: str, key: TypeName, value: Any, rows: int) -> Any:
         """Node IDs repeat a real one, and compacted IDs point at the first padding column."""
-        columns = self.used.get(f"nodes:{len(self.sizes.edges)}", {})
 
-        def fill(node_type: TypeName, real: torch.Tensor) -> int:
+        def fill(node_type: TypeName, real: torch.Tensor) -> Any:
             if name.startswith("compacted"):
-                return columns.get(node_type, 0)
+                return self._real_columns(node_type)
             if node_type not in self.first_node and real.numel():  # there are no layers
                 self.first_node[node_type] = int(real.flatten()[0])
             return self.first_node.get(node_type, 0)
 
         if isinstance(value, (tuple, list)):
-            return tuple(pad_rows(ids, rows, fill(end, ids)) for end, ids in zip(ends_of(key), value))
+            return tuple(self._extended(ids, rows, fill(end, ids)) for end, ids in zip(ends_of(key), value))
         if "negative" in name:
-            return pad_rows(value, rows, fill(ends_of(key)[name.endswith("dsts")], value))
+            return self._extended(value, rows, fill(ends_of(key)[name.endswith("dsts")], value))
         if value.ndim == 1:
-            return pad_rows(value, rows, fill(key, value))
-        return pad_rows(
-            value, rows, [fill(end, value[:, i]) for i, end in enumerate(column_types(key, value.shape[1]))]
-        )
+            return self._extended(value, rows, fill(key, value))
+        ends = column_types(key, value.shape[1])
+        return self._extended(value, rows, [fill(end, value[:, i]) for i, end in enumerate(ends)])
+
+    def _real_columns(self, node_type: TypeName) -> Any:
+        """How many the last layer has."""
+        return self.used.get(f"nodes:{len(self.sizes.edges)}", {}).get(node_type, 0)
 
     def _blank(self, field: Field, key: TypeName) -> Any:
         """No rows, for a type that the field lacks in this batch."""

@@ -16,8 +16,10 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
-from gbpipes._types import type_name
+from gbpipes.batch.graph_columns import attribute_key
 from gbpipes.kernels.cpu import buffers
+
+IGNORED_LABEL = -100
 
 
 def pad_rows(tensor: torch.Tensor, rows: int, fill: Any) -> torch.Tensor:
@@ -72,7 +74,9 @@ def pad_csc(
 
 def label_padding(dtype: torch.dtype) -> float:
     """What cross-entropy ignores for classes, and NaN for floats, so that a forgotten mask is loud."""
-    return float("nan") if dtype.is_floating_point else -100 if dtype.is_signed and not dtype.is_complex else 0
+    if dtype.is_floating_point:
+        return float("nan")
+    return IGNORED_LABEL if dtype.is_signed and not dtype.is_complex else 0
 
 
 class PadValues(dict[Any, float]):
@@ -83,8 +87,7 @@ class PadValues(dict[Any, float]):
         if not (isinstance(given, Mapping) and all(isinstance(value, numbers.Real) for value in given.values())):
             raise BadTypeError(f"pad_values must be a dict of numbers by feature name, but is {describe(given)}.")
         for key, value in given.items():
-            name = (type_name(key[0]), key[1]) if isinstance(key, tuple) and len(key) == 2 else key
-            self[name] = int(value) if isinstance(value, numbers.Integral) else float(value)
+            self[attribute_key(key)] = int(value) if isinstance(value, numbers.Integral) else float(value)
         self.unused = set(self)
 
     def warn_of_unused(self) -> None:

@@ -100,7 +100,7 @@ class FixedSizes:
         }
         return axes if self.seeds is None else {"seeds": by_type(self.seeds), **axes}
 
-    def grown(self, steps: int) -> FixedSizes:
+    def _grown(self, steps: int) -> FixedSizes:
         """All sizes times 1.25 ** ``steps``, rounded up."""
         return self._mapped(lambda size: math.ceil(size * GROWTH**steps))
 

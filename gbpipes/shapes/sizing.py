@@ -18,9 +18,9 @@ from gbpipes.batch.graph_set import GraphSet, without_subset
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import best_fit
 from gbpipes.kernels.cpu.random import permutation
+from gbpipes.shapes.calibrate import SIGMAS
 from gbpipes.shapes.options import FixedSizeOptions, options_for
 
-_SIGMAS = 6
 _TRIAL_GRAPHS = 20_000
 _TRIAL_PACKS = 400  # enough that the last, partly filled pack does not decide
 _EDGE_SLACKS = (0.98, 1.0, 1.01, 1.02, 1.04, 1.08)
@@ -75,7 +75,7 @@ def likely_case(sizes: Array, batch_size: int) -> Array:
     The tail of graph sizes is long, so beside mean + 6σ there is room for the largest graph among usual ones.
     """
     mean, spread = sizes.mean(0), sizes.std(0)
-    normal = batch_size * mean + _SIGMAS * spread * math.sqrt(batch_size)
+    normal = batch_size * mean + SIGMAS * spread * math.sqrt(batch_size)
     with_largest = sizes.max(0) + (batch_size - 1) * mean + 3 * spread * math.sqrt(batch_size - 1)
     return np.ceil(np.maximum(normal, with_largest)).astype(np.int64)
 

@@ -177,7 +177,7 @@ def test_a_loaded_state_brings_its_sizes():
     loader = gb.DataLoader(build().pad_to_fixed_size())
     state = json.loads(json.dumps((next(iter(loader)), loader.state_dict())[1]))
     fresh = build().pad_to_fixed_size()
-    fresh.sizes = loader.datapipe.sizes.grown(1)
+    fresh.sizes = gb.FixedSizes([4096] * len(loader.datapipe.sizes.nodes), loader.datapipe.sizes.edges)
     resumed = gb.DataLoader(fresh)
     resumed.load_state_dict(state)
     assert fresh.sizes == loader.datapipe.sizes
