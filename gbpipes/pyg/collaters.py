@@ -15,9 +15,10 @@ from gbpipes._errors import BadTypeError, BadValueError, SizeOverflowError, chec
 from gbpipes._types import etype_str_to_tuple
 from gbpipes.batch.graph_batch import GraphBatch
 from gbpipes.batch.graph_columns import EDGE, GRAPHS, NODE, Axis, Columns, end_axes
-from gbpipes.batch.graph_levels import UnbatchableError, check_levels, gather, survey
+from gbpipes.batch.graph_levels import UnbatchableError, check_indexable, check_known, check_levels, gather, survey
 from gbpipes.interop.pyg_graphs import check_keys, pyg_data, raw_graphs, to_pyg_batch
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.pyg.flatten import check_graph
 from gbpipes.shapes.collate import Selection, select_all
 from gbpipes.shapes.graph_padding import Padding
 from gbpipes.shapes.options import FixedSizeOptions, check_options
@@ -37,7 +38,7 @@ class Chosen(NamedTuple):
 
 def make_exclude_keys(include_keys: Iterable[str], data: Any) -> tuple[str, ...]:
     """The names of the attributes of ``data`` that are not in ``include_keys``."""
-    return tuple(sorted(set(data.keys()) - set(check_keys("include_keys", include_keys))))
+    return tuple(sorted(set(check_graph(data).keys()) - set(check_keys("include_keys", include_keys))))
 
 
 class Collater:
@@ -144,6 +145,8 @@ class FixedSizeCollater(Collater):
         return padding.holds(graphs.totals) or not _excess(dict(zip(padding.limits, graphs.totals)), padding)
 
     def _settle_on_first(self, columns: Columns) -> Padding:
+        check_known("levels", self._levels, columns.layout)
+        check_known("pad_values", self.fixed_size_options.pad_values, columns.layout)
         if self.fixed_size_options.num_edges is None and columns.edges and get_worker_info() is not None:
             raise BadValueError("Each worker would derive an edge limit of its own. Set num_edges in the options.")
         # Later graphs may be twice as dense as any of these, and large enough to fill a batch alone.
@@ -185,10 +188,13 @@ class CombinedBatchingCollater:
     """
 
     def __init__(self, collater: Callable[[Any], Any], mini_batch_size: int | None = None) -> None:
+        if not callable(collater):
+            raise BadTypeError(f"collater must be callable, such as Collater(), but is {describe(collater)}.")
         self.collater = collater
         self.mini_batch_size = None if mini_batch_size is None else check_int("mini_batch_size", mini_batch_size, 1)
 
     def __call__(self, graphs: Sequence[Any]) -> Any:
+        check_indexable("graphs", graphs)
         size = self.mini_batch_size or len(graphs)
         if not graphs or len(graphs) % size:
             raise BadValueError(f"Invalid batch size: {len(graphs)} graphs are not whole mini-batches of {size}.")

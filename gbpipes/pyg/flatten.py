@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gbpipes._errors import BadValueError, describe
+from gbpipes.batch.graph_levels import check_iterable
 from gbpipes.interop.pyg_graphs import pyg_data
 
 
@@ -21,7 +22,7 @@ class PyGArgsParser:
 
     def yieldTensors(self, struct: Any) -> Iterator[torch.Tensor]:
         """The tensors of ``struct``."""
-        return (store[name] for store, name in _places(_checked(struct)))
+        return (store[name] for store, name in _places(check_graph(struct)))
 
     def reconstruct(self, original_structure: Any, tensor_iterator: Iterable[torch.Tensor]) -> Any:
         """A copy of ``original_structure`` with the next tensors, in the order of `yieldTensors`, as its own.
@@ -29,7 +30,10 @@ class PyGArgsParser:
         Shapes are not checked. A batch keeps the original's counts, but can no longer be split into graphs.
         Attributes that are no tensors are kept only in typed graphs.
         """
-        result, tensors = copy.copy(_checked(original_structure)), iter(tensor_iterator)
+        result, tensors = (
+            copy.copy(check_graph(original_structure)),
+            iter(check_iterable("tensor_iterator", tensor_iterator)),
+        )
         places = _places(result)
         for number, (store, name) in enumerate(places):
             tensor = next(tensors, None)
@@ -51,7 +55,8 @@ class PyGArgsParser:
         return result
 
 
-def _checked(struct: Any) -> Any:
+def check_graph(struct: Any) -> Any:
+    """Return ``struct`` if it is a PyG graph or batch."""
     if not isinstance(struct, (pyg_data().Data, pyg_data().HeteroData)):
         raise BadValueError(f"Expected a PyG Data, HeteroData or Batch, but got {describe(struct)}.")
     return struct

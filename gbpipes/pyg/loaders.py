@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
-from gbpipes.batch.graph_columns import Axis
-from gbpipes.batch.graph_levels import UnbatchableError, check_known, gather, survey
+from gbpipes._errors import BadValueError, check_flag, check_int
+from gbpipes.batch.graph_columns import Axis, Field
+from gbpipes.batch.graph_levels import UnbatchableError, check_indexable, check_known, gather, survey
 from gbpipes.batch.graph_set import GraphSet, without_subset
 from gbpipes.interop.pyg_graphs import pyg_data, raw_graphs
 from gbpipes.kernels.cpu.jit import Array
@@ -32,16 +32,19 @@ class _Graphs(torch.utils.data.Dataset[Any]):
         self._dataset = dataset = without_subset(dataset)
         self._set = dataset if isinstance(dataset, GraphSet) else None
         self._model: Any = None
+        self._fields: Sequence[Field] = ()
 
     def _read(self, exclude: Sequence[str], levels: dict[Any, str] | None) -> tuple[Sequence[Axis], Array]:
         """Look at every graph, keep them if they are constant, and return their sizes. ``levels`` learns theirs."""
         if self._set is not None:
             if levels:
                 raise BadValueError("A GraphSet's levels were settled when it was built. Declare them there.")
+            self._fields = self._set._columns.layout
             return self._set._axes, self._set._sizes()
         raw: Any = raw_graphs(map(self._dataset.__getitem__, range(len(self))), exclude)
         raw = list(raw) if self._is_constant else raw
         found = survey(raw, levels or {}, any_level=levels is None)
+        self._fields = found.fields
         if levels is not None:
             check_known("levels", levels, found.fields)
             levels.update(found.levels)
@@ -136,6 +139,11 @@ class DataLoader(torch.utils.data.DataLoader):
     ) -> None:
         _refuse_collate_fn(kwargs)
         self.device_iterations = check_int("device_iterations", device_iterations, 1)
+        if batch_size is not None or self.device_iterations > 1:  # None is for a dataset that yields lists
+            batch_size = check_int("batch_size", batch_size, 1)
+        shuffle = _check_shuffle(shuffle)
+        if not isinstance(dataset, IterableDataset) and not kwargs.keys() & {"sampler", "batch_sampler"}:
+            check_indexable("dataset", dataset)
         collater = Collater(follow_batch, exclude_keys)
         self.follow_batch, self.exclude_keys = collater.follow_batch, collater.exclude_keys
         graphs = dataset if isinstance(dataset, IterableDataset) else _Graphs(dataset)
@@ -144,11 +152,13 @@ class DataLoader(torch.utils.data.DataLoader):
                 graphs._read(collater.exclude_keys, None)
         order = None
         if self.device_iterations > 1:
-            drop_last = kwargs.pop("drop_last", True)
+            drop_last = check_flag("drop_last", kwargs.pop("drop_last", True))
             batches = kwargs.pop("batch_sampler", None)
             if batches is None:
-                order = _order(_indexable(dataset), shuffle, kwargs)
+                order = _order(check_indexable("dataset", dataset), shuffle, kwargs)
                 batches = BatchSampler(order, batch_size, drop_last)
+            elif shuffle or batch_size != 1:
+                raise BadValueError("A batch_sampler chooses the batches, so leave batch_size and shuffle out.")
             kwargs["batch_sampler"] = _Steps(batches, self.device_iterations, drop_last)
         else:
             kwargs.update(batch_size=batch_size, shuffle=shuffle)
@@ -246,8 +256,9 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
             )
         trims = ("node" in policy.trims, "edge" in policy.trims)
         collater = FixedSizeCollater(options, add_pad_masks, *trims, follow_batch, exclude_keys, levels=levels)
-        graphs = _Graphs(_indexable(dataset))
+        graphs = _Graphs(check_indexable("dataset", dataset))
         axes, sizes = graphs._read(collater.exclude_keys, collater._levels)
+        check_known("pad_values", options.pad_values, graphs._fields)
         if fixed_size_options is None:
             # A row for each slot, or the reserve would refuse a batch of graphs that have no edges.
             collater.fixed_size_options = roomiest(axes, np.maximum(sizes, 1), batch_size)
@@ -257,7 +268,7 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
         self.follow_batch, self.exclude_keys = collater.follow_batch, collater.exclude_keys
 
         skips = policy.name == "skip"
-        order: Any = _order(dataset, shuffle, kwargs) if batches is None else None
+        order: Any = _order(dataset, _check_shuffle(shuffle), kwargs) if batches is None else None
         if packs:
             batches = TypedStreamPackingSampler(sizes, padding.limits, order, skips, bool(policy.trims))
             batches.stats = self.stats
@@ -290,13 +301,8 @@ def _refuse_collate_fn(kwargs: dict[str, Any]) -> None:
         raise BadValueError("This loader collates for itself, so it takes no collate_fn. Use torch's DataLoader.")
 
 
-def _indexable(dataset: Any) -> Any:
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise BadTypeError(
-            f"The dataset must have a length and be indexable, but is {describe(dataset)}. For a stream, give torch's "
-            "DataLoader one of the collaters."
-        )
-    return dataset
+def _check_shuffle(shuffle: Any) -> bool:
+    return shuffle is not None and check_flag("shuffle", shuffle)  # None is torch's default
 
 
 def _order(dataset: Any, shuffle: bool, kwargs: dict[str, Any]) -> Iterable[int]:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import RandomSampler, Sampler, SequentialSampler
 
-from gbpipes._errors import BadValueError, SizeOverflowError, check_flag, check_int
+from gbpipes._errors import BadTypeError, BadValueError, SizeOverflowError, check_flag, check_int, describe
 from gbpipes._types import as_id_vector
 from gbpipes.batch.graph_columns import EDGE, NODE, Axis, counted
+from gbpipes.batch.graph_levels import check_indexable
 from gbpipes.kernels.cpu.gather import check_ids
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import fill_in_order
@@ -35,7 +36,8 @@ class StreamPackingSampler(Sampler[list[int]]):
         data_source: A PyG dataset or a `GraphSet`.
         max_num_graphs: The most graphs in a batch.
         max_num_nodes, max_num_edges: By default, the largest graph's times ``max_num_graphs``.
-        base_sampler: The order of the graphs; sequential by default. Over a ``RandomSampler`` there is no ``len``.
+        base_sampler: The order of the graphs; sequential by default. ``len`` counts the batches of one pass, once.
+            Over a ``RandomSampler`` or an iterator there is none.
         allow_skip_data: Leave out a graph that does not fit an empty batch, instead of raising.
 
     Attributes:
@@ -53,9 +55,11 @@ class StreamPackingSampler(Sampler[list[int]]):
     ) -> None:
         if max_num_graphs is None:
             raise BadValueError("max_num_graphs must be at least 1, but is None.")
-        self.data_source = data_source
+        self.data_source = check_indexable("data_source", data_source)
         self.max_num_graphs = graphs = check_int("max_num_graphs", max_num_graphs, 1)
         self.allow_skip_data = check_flag("allow_skip_data", allow_skip_data)
+        if not isinstance(base_sampler, (Iterable, type(None))):
+            raise BadTypeError(f"base_sampler must be an iterable of indices, but is {describe(base_sampler)}.")
         self.base_sampler = SequentialSampler(data_source) if base_sampler is None else base_sampler
         if isinstance(self.base_sampler, Sized) and not len(self.base_sampler):
             raise BadValueError("There is nothing to pack: the dataset or base_sampler is empty.")
@@ -79,6 +83,8 @@ class StreamPackingSampler(Sampler[list[int]]):
     def __len__(self) -> int:
         if isinstance(self.base_sampler, RandomSampler):
             raise NoLengthError("The number of batches depends on the order of the graphs, which is random.")
+        if isinstance(self.base_sampler, Iterator):  # ``list`` asks for a length, and would then find nothing left
+            raise NoLengthError("Counting the batches would use up base_sampler, which is an iterator. Give a list.")
         if self._length is None:
             self._length = sum(1 for _ in self._batches(PaddingStats()))
         return self._length
@@ -148,6 +154,6 @@ class TypedStreamPackingSampler(StreamPackingSampler):
 def _limit(name: str, given: int | None, counts: Array, graphs: int) -> int:
     if given is None:
         return int(counts.max(initial=1)) * graphs
-    if check_int(name, given) < graphs:
+    if check_int(name, given, 0) < graphs:
         raise BadValueError(f"{name} must be at least max_num_graphs, which is {graphs}, but is {given}.")
     return int(given)

@@ -298,3 +298,27 @@ def test_a_distributed_samplers_epoch_is_set_through_the_loader(make):
     loader = make(graphs, sampler=sampler)
     loader.sampler.set_epoch(3)
     assert sampler.epoch == 3 and [y - 1 for batch in loader for y in batch.y.tolist() if y] == list(sampler)
+
+
+def test_an_iterator_as_the_order_is_not_used_up_by_counting():
+    graphs = fake("molecules")[:5]
+    assert list(pyg.StreamPackingSampler(graphs, 2, base_sampler=iter(range(5)))) == [[0, 1], [2, 3], [4]]
+    loader = fixed(graphs, (99, 199, 3), PACK, sampler=iter(range(5)))
+    assert sum(int(batch.graphs_mask.sum()) for batch in list(loader)) == 5
+
+
+@pytest.mark.parametrize("clash", [{"shuffle": True}, {"batch_size": 2}])
+def test_a_batch_sampler_goes_with_no_other_choice_of_batches(clash):
+    with pytest.raises(ValueError, match="batch_sampler"):
+        pyg.DataLoader(fake("small"), batch_sampler=[[0], [0]], device_iterations=2, **clash)
+
+
+def test_a_misspelt_attribute_is_refused():
+    graphs, options = fake("molecules")[:2], FixedSizeOptions(99, 199, 3, pad_values={"why": -1})
+    for dataset in (graphs, gb.GraphSet.from_pyg(graphs)):
+        with pytest.raises(KeyError, match="pad_values names 'why'"):
+            pyg.FixedSizeDataLoader(dataset, 3, fixed_size_options=options)
+    with pytest.raises(KeyError, match="pad_values names 'why'"):
+        pyg.FixedSizeCollater(options)(graphs)
+    with pytest.raises(KeyError, match="levels names 'why'"):
+        pyg.FixedSizeCollater(FixedSizeOptions(99, 199, 3), levels={"why": "graph"})(graphs)
