@@ -39,7 +39,8 @@ class EdgeSplit(NamedTuple):
     validation: torch.Tensor
     test: torch.Tensor
     edge_ids: Split
-    """The original ID of an edge of each pair, with which to look up its rating or label."""
+    """The original ID of an edge of each pair, with which to look up its rating or label. If the graph has no
+    ``ORIGINAL_EDGE_ID``, it is the edge's position in the ``indices`` of the graph that was split."""
 
 
 def split_nodes(
@@ -200,7 +201,9 @@ def split_edges(
         ORIGINAL_EDGE_ID: torch.arange(len(sources), dtype=graph.csc_indptr.dtype),
         **(graph.edge_attributes or {}),
     }
-    rows = torch.from_numpy(np.flatnonzero(kept))
+    original_ids, rows = attributes[ORIGINAL_EDGE_ID], torch.from_numpy(np.flatnonzero(kept))
+    if not graph._has_edge_ids and (len(schema.edges) > 1 or graph._edge_order_lost):
+        del attributes[ORIGINAL_EDGE_ID]  # positions, which would fetch the features of other edges
     remaining = graph._parts._replace(
         csc_indptr=torch.from_numpy(np.concatenate([[0], np.cumsum(kept)])[indptr].astype(indptr.dtype)),
         indices=cpu.take_rows(graph.indices, rows),
@@ -212,7 +215,7 @@ def split_edges(
     seeds = [
         torch.from_numpy((np.stack([sources[at], targets[at]], 1) - offsets).astype(sources.dtype)) for at in chosen
     ]
-    edge_ids = Split(*(cpu.take_rows(attributes[ORIGINAL_EDGE_ID], torch.from_numpy(at)) for at in chosen))
+    edge_ids = Split(*(cpu.take_rows(original_ids, torch.from_numpy(at)) for at in chosen))
     return EdgeSplit(FusedCSCSamplingGraph._trusting(remaining), seeds[0], seeds[1], seeds[2], edge_ids)
 
 

@@ -85,3 +85,15 @@ def test_negative_ids_and_a_word_for_a_flag_are_refused():
         gb.split_nodes(torch.tensor([2, -1]))
     with pytest.raises(TypeError, match="stratify"):
         gb.split_nodes({"a": 6}, labels={"a": torch.arange(6) % 2}, stratify="no")
+
+
+def test_a_split_does_not_pass_positions_off_as_edge_ids():
+    graph = gb.from_edges({"a:r:a": ([2, 0, 1], [1, 2, 0]), "a:s:a": ([1], [0])})
+    graph.edge_attributes = None
+    store = gb.BasicFeatureStore({("edge", "a:r:a", "w"): torch.arange(4)})
+    split = gb.split_edges(graph, (1, 0, 0), edge_type="a:r:a")
+    assert sorted(split.edge_ids.train.tolist()) == [0, 2, 3]
+    for each in (graph, split.graph):
+        source = gb.ItemSampler(gb.HeteroItemSet({"a": gb.ItemSet(3, "seeds")}), 3)
+        with pytest.raises(ValueError, match="which edge is which"):
+            list(source.sample_neighbor(each, [-1]).fetch_feature(store, edge_feature_keys={"a:r:a": ["w"]}))
