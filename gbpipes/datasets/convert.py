@@ -118,6 +118,7 @@ def _node_files(nodes: Any) -> dict[TypeName, list[dict[str, Any]]]:
     for file in itertools.chain(*files.values()):
         file["path"] = as_path("A file of nodes", file.get("path"))
         format_of(file["path"])
+        checked_name(file.get("name"))
         take_text_options(file, ("path", "name", *COLUMN_OPTIONS))
     return {key: own for key, own in files.items() if own}
 
@@ -165,6 +166,10 @@ def _add_nodes(parts: DatasetWriter, node_type: TypeName, joins: Any, shares: li
                 parts.add_feature(key(name, file["path"]), sparse)
             else:
                 parts.add_blocks(key(name, file["path"]), join.dense_blocks(), {"columns": columns} if columns else {})
+        elif file.get("name") is not None:
+            raise BadValueError(
+                f"name is {file['name']!r}, but {file['path']} gives no features to name. Leave it out."
+            )
         labels, classes = join.labels()
         if labels is not None:
             parts.add_blocks(key(LABELS, file["path"]), [labels], {})

@@ -157,3 +157,9 @@ def test_a_split_without_labels_is_announced(tmp_path):
         gb.convert_files(edges, tmp_path / "out", nodes=nodes, split=(0.5, 0, 0.5))
     dataset = gb.convert_files(edges, tmp_path / "out", nodes={"path": nodes, "label": "y"}, split=(0.5, 0, 0.5))
     assert len(dataset.tasks[0].test_set) == 1 and not any("Nothing was split" in note for note in dataset.notes)
+
+
+def test_a_name_for_features_needs_features(tmp_path):
+    edges, nodes = write(tmp_path, "src,dst\n0,1\n"), write(tmp_path, "id,label\n0,a\n1,b\n", "n.csv")
+    with pytest.raises(ValueError, match="name is 'topic', but .* gives no features"):
+        gb.convert_files(edges, tmp_path / "out", nodes={"path": nodes, "name": "topic"})

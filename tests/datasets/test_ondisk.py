@@ -229,3 +229,10 @@ def test_a_feature_of_another_length_is_warned_of(path, words, tmp_path):
     np.save(tmp_path / f"data/{path}.npy", np.arange(8))
     with pytest.warns(UserWarning, match=words):
         load(tmp_path, include_original_edge_id=True)
+
+
+@pytest.mark.filterwarnings("error::gbpipes.GBWarning")
+def test_a_first_edge_is_an_edge_even_if_it_reads_like_the_sizes(tmp_path):
+    samples.untyped(tmp_path)
+    samples.edge_file(tmp_path, "edges/all.csv", [(1, 2), (0, 1), (1, 0)])
+    assert gb.OnDiskDataset(tmp_path).load().graph.num_edges == 3

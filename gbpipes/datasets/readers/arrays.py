@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gbpipes.datasets.folder import BadFileError
-from gbpipes.datasets.notes import Notes
+from gbpipes.datasets.notes import Notes, listed
+from gbpipes.datasets.readers import headings
 from gbpipes.datasets.readers.options import TextOptions
 from gbpipes.datasets.readers.sniffing import first_lines
 from gbpipes.datasets.readers.splitting import WHITESPACE
@@ -118,25 +119,45 @@ def open_matrix_market(path: Path, options: TextOptions, notes: Notes) -> Matrix
     return MatrixMarket(table, (rows, columns), count, kind[3] == "symmetric")
 
 
-def edge_table(path: Path, options: TextOptions, notes: Notes) -> tuple[Table, tuple[int, int] | None]:
-    """The edges in a NumPy file, and the shape of the matrix if they are the entries of one."""
+def edge_table(path: Path, options: TextOptions, notes: Notes) -> tuple[Table, tuple[int, int] | None, int | None]:
+    """The edges in a NumPy file, the shape of the matrix if they are the entries of one, and its ``num_nodes``."""
     loaded = load_numpy(path)
     if not isinstance(loaded, dict):
-        return _table_of_array(path, loaded, options, notes), None
+        return _table_of_array(path, loaded, options, notes), None, None
+    stated = loaded.pop("num_nodes", None)
+    if stated is not None and (stated.size != 1 or stated.dtype.kind not in "iuf" or not _is_count(stated.item())):
+        raise BadFileError(
+            f"{path} has num_nodes, which must be one whole number, but holds {listed(stated.ravel()[:6].tolist())}."
+        )
+    return *_table_of_archive(path, loaded, options, notes), None if stated is None else int(stated.item())
+
+
+def _is_count(value: float) -> bool:
+    return 0 <= value < 2**63 and value == int(value)
+
+
+def _table_of_archive(
+    path: Path, loaded: dict[str, Array], options: TextOptions, notes: Notes
+) -> tuple[Table, tuple[int, int] | None]:
     lists: list[str] = [key for key in ("edge_index", "edges", "edge_list", "edgelist") if key in loaded]
     lists = lists or (list(loaded) if len(loaded) == 1 else [])
     prefixes = [prefix for prefix in sparse_prefixes(loaded) if prefix in ("", "adj_", "adj_matrix.")]
     if prefixes and not lists:
         *arrays, shape = sparse_entries(path, loaded, prefixes[0])
         return ArrayTable(path, ["row", "column", "weight"], arrays, options), shape
-    columns: dict[str, Any] = {key: array for key, array in loaded.items() if array.ndim == 1}
+    columns: dict[str, Any] = {key: a.reshape(-1) for key, a in loaded.items() if a.ndim and a.shape[1:] in ((), (1,))}
     if lists:
         table = _table_of_array(path, loaded[lists[0]], options, notes)
         if table.width > 2 or table.names:
             return table, None
         ends = dict(zip(("source", "target"), table.arrays))
         count = len(ends["source"])
-        columns = {**ends, **{key: array for key, array in columns.items() if len(array) == count and key not in ends}}
+        others = {key: array for key, array in columns.items() if len(array) == count and key not in (*ends, lists[0])}
+        for key in loaded:
+            if key not in others and headings.is_one_of(key, headings.WEIGHT | headings.TIME):
+                shape = loaded[key].shape
+                notes.doubt(f"{key!r} in {path} was not read: it has the shape {shape}, but there are {count:,} edges.")
+        columns = {**ends, **others}
     elif len(columns) < 2:
         raise BadFileError(
             f"{path} holds the arrays {list(loaded)}, but edges must be one array named edge_index, "

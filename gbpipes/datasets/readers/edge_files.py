@@ -16,7 +16,7 @@ from gbpipes.datasets.notes import Notes, listed
 from gbpipes.datasets.readers import arrays, headings
 from gbpipes.datasets.readers.cells import Cells, as_float32, integers, looks_like_number, plain_integers
 from gbpipes.datasets.readers.options import as_list, take_text_options
-from gbpipes.datasets.readers.sniffing import counts_rows
+from gbpipes.datasets.readers.sniffing import Row, counts_rows
 from gbpipes.datasets.readers.streams import Advance
 from gbpipes.datasets.readers.tables import ParquetTable, Table, TextTable, format_of
 from gbpipes.datasets.readers.times import TimeReader
@@ -46,13 +46,16 @@ class EdgeChunk(NamedTuple):
 class EdgeFile:
     """A file whose first rows have been looked at."""
 
-    def __init__(self, path: Path, options: Mapping[str, Any], notes: Notes) -> None:
+    def __init__(self, path: Path, options: Mapping[str, Any], notes: Notes, may_state_sizes: bool = True) -> None:
         self.path, self._notes = path, notes
         self.shape: tuple[int, int] | None = None
         """The numbers of nodes at each end, if the file is a matrix."""
+        self.num_nodes: int | None = None
+        """The number of nodes, if the file states one beside its edges."""
         self._market: arrays.MatrixMarket | None = None
         self._konect = ""
         self._table = table = self._open(options)
+        self._sizes_row = _like_sizes(table) if may_state_sizes and not (self._konect or self._market) else None
         self.bipartite = self._konect == "bip" or (self.shape is not None and self.shape[0] != self.shape[1])
 
         given = {role: options.get(role) for role in ("source", "target", "weight", "time")}
@@ -64,20 +67,24 @@ class EdgeFile:
             named = [c for c in free if headings.is_one_of(table.name(c), phrases) or (self._konect and c == place)]
             if given[role] is None and named:
                 found[role] = named[0]
-            if role in found:
-                self._attributes[name] = found[role]
-        self._time, self._time_unit = found.get("time"), options.get("time_unit")
+            if role in found and self._attributes.setdefault(name, found[role]) != found[role]:
+                raise BadValueError(
+                    f"Columns {table.label(found[role])} and {table.label(self._attributes[name])} of {path} would "
+                    f"both be the edge attribute {name!r}. Leave the second out of attributes, or pass {role}=False."
+                )
+        self._time_unit = options.get("time_unit")
         self._ends = self._find_ends(found, {*found.values(), *others})
         self._refuse_brackets()
 
     def _open(self, options: Mapping[str, Any]) -> Table:
         text, kind = take_text_options(options, (*COLUMN_OPTIONS, "time_unit")), format_of(self.path)
+        text.doubt_unused(self.path, kind, self._notes)
         if kind == "json":
             raise BadFileError(f"{self.path} is JSON, but edges must be a table. Save them as CSV or Parquet.")
         if kind == "parquet":
             return ParquetTable(self.path, text)
         if kind == "numpy":
-            table, self.shape = arrays.edge_table(self.path, text, self._notes)
+            table, self.shape, self.num_nodes = arrays.edge_table(self.path, text, self._notes)
             return table
         if kind == "matrix market":
             self._market = arrays.open_matrix_market(self.path, text, self._notes)
@@ -190,15 +197,18 @@ class EdgeFile:
         table, count = self._table, 0
         readers: dict[str, Callable[[Cells], Array]] = {
             name: TimeReader(table.number_reader(), table.options.day_first, self._time_unit)
-            if name == TIMESTAMP and column == self._time
+            if name == TIMESTAMP
             else _attribute_reader(table, name)
-            for name, column in self._attributes.items()
+            for name in self._attributes
         }
 
         def prepare(cells: list[Cells]) -> tuple[tuple[End, End], list[Cells]]:
             return (End(cells[0], plain_integers(cells[0])), End(cells[1], plain_integers(cells[1]))), cells[2:]
 
+        sizes = [] if self._sizes_row is None else [int(self._sizes_row.cells[column]) for column in table.columns]
         for ends, others in table.chunks([*self._ends, *self._attributes.values()], prepare, advance):
+            if sizes and not all(_within(end, 0 if count else 1, max(sizes[:-1])) for end in ends):
+                sizes = []
             count += len(ends[0].cells)
             chunk = EdgeChunk(ends, {name: read(cells) for (name, read), cells in zip(readers.items(), others)})
             if len(ends[0].cells):
@@ -208,12 +218,26 @@ class EdgeFile:
                 f"{self.path} declares {self._market.num_entries:,} entries but has {count:,}, so it is cut short or "
                 "was edited. Copy it again, or mend its line of sizes."
             )
+        if sizes and count > 1 and sizes[-1] == count - 1:
+            self._question_sizes(max(sizes[:-1]), sizes[-1])
         if count == 0:
             self._notes.doubt(f"{self.path} has no edges.")
         if self._konect == "sym" and not undirected:
             self._notes.doubt(
                 f"{self.path} lists each edge of an undirected graph once. Pass undirected=True for both."
             )
+
+    def _question_sizes(self, num_nodes: int, num_edges: int) -> None:
+        """The first row would be right as the numbers of nodes and edges."""
+        row = self._sizes_row
+        assert row is not None
+        question = (
+            f"{self.path}, line {row.line}: {row.text[:60]!r} seems to give the numbers of nodes and edges. If so, "
+            f"pass skip_rows={row.line}; header=False confirms that it is an edge."
+        )
+        if num_edges > num_nodes:  # a real edge would hardly have such a number by chance
+            raise BadFileError(question)
+        self._notes.doubt(f"{question} It was read as one.")
 
     def _as_entries(self, chunk: EdgeChunk, undirected: bool) -> EdgeChunk:
         """A matrix's entries, within its shape and counting from 0."""
@@ -237,8 +261,21 @@ class EdgeFile:
     @property
     def sizes(self) -> tuple[int, int]:
         """How many nodes the file declares for the sources and the targets."""
-        shape = self.shape or (0, 0)
+        shape = self.shape or (self.num_nodes or 0, self.num_nodes or 0)
         return shape[::-1] if self._ends == (1, 0) else shape
+
+
+def _like_sizes(table: Table) -> Row | None:
+    """The first row, if it could be ``nodes edges`` or ``rows columns edges``, as contests and matrices begin."""
+    if not isinstance(table, TextTable) or table.options.header is not None or table.layout.header_line is not None:
+        return None
+    cells = [row.cells[column] for row in table.rows[:1] for column in table.columns]
+    return table.rows[0] if len(cells) in (2, 3) and all(re.fullmatch("[0-9]{1,18}", cell) for cell in cells) else None
+
+
+def _within(end: End, start: int, largest: int) -> bool:
+    """Whether the IDs from row ``start`` are integers up to ``largest``."""
+    return not len(end.cells) or (end.plain is not None and end.plain[start:].max(initial=0) <= largest)
 
 
 def _attribute_reader(table: Table, name: str) -> Callable[[Cells], Array]:

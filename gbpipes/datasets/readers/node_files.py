@@ -47,19 +47,24 @@ class NodeRows:
 def read_rows(path: Path, options: Mapping[str, Any], notes: Notes, show: bool, scratch: Path | None) -> NodeRows:
     """Read a file. Features from a table are kept in the file ``scratch``, if there is one, and not in memory."""
     text, kind = take_text_options(options, COLUMN_OPTIONS), format_of(path)
+    text.doubt_unused(path, kind, notes)
+    key, label = options.get("id"), options.get("label")
     if not isinstance(options.get("fill", 0), Real):
         raise BadTypeError(f"fill must be a number, but is {describe(options['fill'])}.")
     if kind in ("text", "parquet"):
         return _from_table(_open_table(path, kind, text, options, notes), options, notes, show, scratch)
     if "fill" in options:
         raise BadValueError(f"fill is for the empty cells of a table, but {path} is not one. Leave fill out.")
-    if options.get("id") not in (None, False):
-        raise BadValueError(f"id is {options['id']!r}, but {path} has no column of IDs to choose. Leave id out.")
+    if key is not None and key is not False:  # 0 is a position
+        raise BadValueError(f"id is {key!r}, but {path} has no column of IDs to choose. Leave id out.")
     if kind == "numpy":
         return _from_numpy(path, options, notes)
-    if options.get("features") is not None or options.get("label") not in (None, False):
+    if options.get("features") is not None or (label is not None and label is not False):
         raise BadValueError(f"{path} has no columns to choose from. Leave out features and label.")
-    return _from_json(path, text, notes) if kind == "json" else _from_matrix_market(path, text, notes)
+    rows = _from_json(path, text, notes) if kind == "json" else _from_matrix_market(path, text, notes)
+    return dataclasses.replace(
+        rows, keys=None if key is False else rows.keys, labels=None if label is False else rows.labels
+    )
 
 
 def node_keys(source: Any, notes: Notes) -> Iterator[Cells]:
@@ -275,6 +280,14 @@ def _from_numpy(path: Path, options: Mapping[str, Any], notes: Notes) -> NodeRow
         rows.labels, rows.count = _cells(path, repr(label), values.reshape(-1)), len(values)
     if len(loaded) > 1:
         notes.fact(f"Read from {path}: {listed([key for key in (features, label) if key is not None])}.")
+    for key in loaded:
+        if (
+            key not in (features, label)
+            and headings.is_node_id(key)
+            and loaded[key].shape == (rows.count,)
+            and not np.array_equal(loaded[key], np.arange(rows.count))
+        ):
+            notes.doubt(f"{key!r} in {path} was not read: row i is about node i. To join by it, save a table.")
     if splits := [key for key in loaded if {"train", "test"} & set(headings.words(key))]:
         notes.fact(f"The split in {path} ({listed(splits)}) is not read.")
     return rows

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
+from gbpipes.datasets.notes import Notes
+
+_ABOUT_LINES = ("delimiter", "header", "skip_rows", "comment")
 
 
 @dataclasses.dataclass
@@ -33,6 +37,14 @@ class TextOptions:
             raise BadValueError(f"delimiter must be such as ',', '\\t', '::' or ' ', but is {self.delimiter!r}.")
         if self.decimal is not None:
             check_choice("decimal", self.decimal, (".", ","))
+
+    def doubt_unused(self, path: Path, kind: str, notes: Notes) -> None:
+        """Warn of options that mean nothing to a file of this `format_of`. They may be meant for other files."""
+        unused = {"text": (), "json": _ABOUT_LINES, "matrix market": _ABOUT_LINES}.get(
+            kind, (*_ABOUT_LINES, "encoding")
+        )
+        if given := [name for name in unused if getattr(self, name) != getattr(TextOptions, name)]:
+            notes.doubt(f"{path} is not delimited text, so it was read without {' and '.join(given)}.")
 
 
 def take_text_options(options: Mapping[str, Any], others: tuple[str, ...]) -> TextOptions:

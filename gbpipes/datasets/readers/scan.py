@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
 from gbpipes._types import TypeName, ends_of, of_type, type_name
 from gbpipes.datasets.folder import as_path
-from gbpipes.datasets.notes import Notes
+from gbpipes.datasets.notes import Notes, counted
 from gbpipes.datasets.progress import Progress
 from gbpipes.datasets.readers.cells import plain_integers
 from gbpipes.datasets.readers.edge_files import TIMESTAMP, WEIGHT, EdgeFile, End
@@ -69,8 +69,7 @@ class Scan:
         self._attribute_names = list(
             dict.fromkeys(name for files in self._files.values() for file in files for name in file.attribute_names)
         )
-        if options.get("time_unit") is not None and TIMESTAMP not in self._attribute_names:
-            raise BadValueError("time_unit has no effect, as no column of times was found. Name one with time=.")
+        _check_time_unit(options, itertools.chain(*self._files.values()))
         self.relations: dict[TypeName, Relation] = {}
         while not self.relations:
             with contextlib.suppress(FoundNames):
@@ -156,11 +155,16 @@ class Scan:
                 raise BadValueError(f"num_nodes{of_type(node_type)} is {count:,}, but the files {found}. Leave it out.")
             return count
         declared = max((file.sizes[i] for name, i in sides for file in self._files[name]), default=0)
+        count = numbering.count if numbering.renumbers else max(declared, numbering.count)
+        for file in (file for name, _ in sides for file in self._files[name] if file.num_nodes not in (None, count)):
+            self._notes.doubt(
+                f"{file.path} says that num_nodes is {file.num_nodes:,}, but the graph has {counted(count, 'node')}"
+                f"{of_type(node_type)}, as the IDs require."
+            )
         if numbering.renumbers or declared < numbering.count:
             spools = [self.relations[name].ends[i] for name, i in sides] + as_list(self._listed.get(node_type))
             numbering.check_dense(itertools.chain(*spools))
-            return numbering.count
-        return declared
+        return count
 
     @property
     def attribute_dtypes(self) -> dict[str, Any]:
@@ -190,13 +194,20 @@ def _open_files(paths: Any, options: Mapping[str, Any], notes: Notes) -> dict[Ty
         for entry in as_list(entries):
             own = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
             path = as_path(f"The file of edges{of_type(name)}", own.pop("path", None))
-            files[name] += [EdgeFile(part, {**options, **own}, notes) for part in _parts(path)]
+            parts = [EdgeFile(part, {**options, **own}, notes) for part in _parts(path)]
+            _check_time_unit(own, parts)
+            files[name] += parts
         if not files[name]:
             raise BadValueError(f"There is no file of edges{of_type(name)} in {entries!r}.")
     if not typed and any(file.bipartite for file in files[None]):
         notes.fact(f"The edges join two kinds of node, so their type is {BIPARTITE_TYPE!r}.")
         return {BIPARTITE_TYPE: files[None]}
     return files
+
+
+def _check_time_unit(options: Mapping[str, Any], files: Iterable[EdgeFile]) -> None:
+    if options.get("time_unit") is not None and not any(TIMESTAMP in file.attribute_names for file in files):
+        raise BadValueError("time_unit has no effect, as no column of times was found. Name one with time=.")
 
 
 def _parts(path: Path) -> list[Path]:

@@ -160,3 +160,39 @@ def test_a_data_frames_index_can_hold_the_sources(tmp_path, users):
         saved.to_parquet(tmp_path / "e.parquet")
         assert rows_of(gb.read_edges(tmp_path / "e.parquet")) == list(zip(users, [7, 8, 9]))
     assert rows_of(gb.read_edges(tmp_path / "e.parquet", source="friend", target="user"))[0] == (7, users[0])
+
+
+@pytest.mark.filterwarnings("error::gbpipes.GBWarning")
+@pytest.mark.parametrize("arrays", [{"edge_index": ARRAY.T}, {"e": ARRAY}, {"src": ARRAY[:, 0], "dst": ARRAY[:, 1]}])
+def test_an_npz_may_state_its_number_of_nodes(tmp_path, arrays):
+    path = tmp_path / "e.npz"
+    for count in (12, [12], 12.0):
+        np.savez(path, num_nodes=count, **arrays)
+        edges = gb.read_edges(path)
+        assert (rows_of(edges), edges.graph.num_nodes) == (EDGES, 12)
+    assert gb.convert_files(path, tmp_path / "out").graph.num_nodes == 12
+    assert gb.read_edges(path, num_nodes=9).graph.num_nodes == 9
+    np.savez(path, num_nodes=7, **arrays)
+    with pytest.warns(gb.GBWarning, match="num_nodes is 7, but the graph has 8 nodes"):
+        gb.read_edges(path)
+    for count in (-1, 1.5, np.nan, [4, 8], "8"):
+        np.savez(path, num_nodes=count, **arrays)
+        with pytest.raises(ValueError, match="e.npz has num_nodes, which must be one whole number"):
+            gb.read_edges(path)
+
+
+def test_the_weights_in_an_npz_are_read_or_missed_aloud(tmp_path):
+    np.savez(tmp_path / "e.npz", edge_index=ARRAY.T, edge_weight=[[1], [2], [3]])
+    assert rows_of(gb.read_edges(tmp_path / "e.npz"), "weight") == [(5, 1, 1), (2, 7, 2), (7, 3, 3)]
+    np.savez(tmp_path / "e.npz", edge_index=ARRAY.T, edge_weight=[1, 2])
+    with pytest.warns(gb.GBWarning, match="'edge_weight' in .* was not read.*3 edges"):
+        gb.read_edges(tmp_path / "e.npz")
+
+
+@pytest.mark.parametrize("read", [gb.read_edges, gb.read_nodes])
+def test_options_for_text_are_not_silently_dropped_for_other_files(tmp_path, read):
+    np.save(tmp_path / "e.npy", ARRAY)
+    pq.write_table(pa.table({"src": [0], "dst": [1]}), tmp_path / "e.parquet")
+    for name in ("e.npy", "e.parquet"):
+        with pytest.warns(gb.GBWarning, match="read without skip_rows and encoding"):
+            read(tmp_path / name, skip_rows=1, encoding="utf-8")

@@ -150,3 +150,24 @@ def test_a_data_frames_index_names_the_nodes_in_parquet_as_in_csv(tmp_path, inde
 def test_an_index_beside_a_column_of_nodes_is_announced(tmp_path):
     with pytest.warns(gb.GBWarning, match="not by 'account_no'"):
         gb.read_nodes(write(tmp_path, ",account_no,x\n1,0,5\n0,1,6\n"), gb.from_edges(([0], [1])))
+
+
+def test_ids_in_an_array_are_not_silently_passed_over(tmp_path):
+    graph = gb.from_edges(([0], [1]))
+    np.save(tmp_path / "x.npy", [[1, 10], [0, 20]])
+    with pytest.raises(ValueError, match="id is 0, but"):
+        gb.read_nodes(tmp_path / "x.npy", graph, id=0)
+    np.savez(tmp_path / "x.npz", x=np.eye(2), node_id=[1, 0])
+    with pytest.warns(gb.GBWarning, match="'node_id' in .* was not read"):
+        gb.read_nodes(tmp_path / "x.npz", graph)
+    np.savez(tmp_path / "x.npz", x=np.eye(2), node_id=[0, 1])
+    assert gb.read_nodes(tmp_path / "x.npz", graph).features.tolist() == [[1, 0], [0, 1]]
+
+
+def test_json_obeys_id_and_label(tmp_path):
+    graph, path = gb.from_edges(([0], [1])), write(tmp_path, '{"1": 2, "0": 3}', "n.json")
+    assert gb.read_nodes(path, graph).labels.tolist() == [3, 2]
+    assert gb.read_nodes(path, graph, id=False).labels.tolist() == [2, 3]
+    assert gb.read_nodes(path, graph, label=False).labels is None
+    with pytest.raises(ValueError, match="no columns to choose from"):
+        gb.read_nodes(path, graph, label=0)

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 import gbpipes as gb
+from gbpipes.datasets.readers import streams
 from tests.datasets.files import rows_of, write
 
 pytestmark = pytest.mark.filterwarnings("error::gbpipes.GBWarning")
@@ -184,6 +185,7 @@ def test_options_settle_what_the_file_does_not(tmp_path, contents, options, expe
         ("".join(f"{i},7,{i % 3}\n" for i in range(20)), "taken for an index", [(7, i % 3) for i in range(20)]),
         ("Mentor,Pupil\n" + "ann,bo\n" * 8, "taken for the header", [("ann", "bo")] * 8),
         ("source,target\n", "no edges", []),
+        ("3 2\n0 1\n1 2\n", "numbers of nodes and edges", [(3, 2), (0, 1), (1, 2)]),
     ],
 )
 def test_a_guess_is_never_silent(tmp_path, contents, message, expected):
@@ -273,3 +275,30 @@ def test_users_and_movies_do_not_silently_share_numbers(tmp_path):
 def test_a_unit_of_time_needs_times(tmp_path):
     with pytest.raises(ValueError, match="no column of times"):
         gb.read_edges(write(tmp_path, "src,dst,sent\n0,1,1.5\n"), time_unit="ms")
+
+
+@pytest.mark.parametrize("sizes", ["3 5", "3 3 5"])
+@pytest.mark.parametrize("block_bytes", [16, 1 << 20])
+def test_a_line_of_sizes_is_not_taken_for_an_edge(tmp_path, monkeypatch, sizes, block_bytes):
+    monkeypatch.setattr(streams, "BLOCK_BYTES", block_bytes)
+    pairs, weight = [(1, 2), (2, 3), (3, 1), (1, 3), (2, 1)], " 0.5" * (sizes == "3 3 5")
+    path = write(tmp_path, f"# a graph\n{sizes}\n" + "".join(f"{s} {d}{weight}\n" for s, d in pairs))
+    options = {"weight": 2} if weight else {}
+    with pytest.raises(ValueError, match="line 2.*numbers of nodes and edges.*skip_rows=2"):
+        gb.read_edges(path, **options)
+    assert rows_of(gb.read_edges(path, skip_rows=2, **options)) == pairs
+    assert rows_of(gb.read_edges(path, header=False, **options))[1:] == pairs
+
+
+@pytest.mark.parametrize("contents", ["3 2\n1 2\n2 4\n", "3 2\n1 2\n", "src dst\n3 2\n1 2\n2 3\n"])
+def test_a_first_edge_that_cannot_be_the_sizes_passes_in_silence(tmp_path, contents):
+    assert rows_of(gb.read_edges(write(tmp_path, contents)))[0] == (3, 2)
+
+
+def test_no_column_or_unit_that_was_asked_for_is_dropped(tmp_path):
+    path = write(tmp_path, "src,dst,stars,weight,timestamp\n0,1,5,80,1.5\n")
+    with pytest.raises(ValueError, match="'stars' and 'weight'.*both be"):
+        gb.read_edges(path, weight="stars", attributes=["weight"])
+    assert rows_of(gb.read_edges(path, attributes=["timestamp"], time_unit="ms"), "timestamp") == [(0, 1, 1500)]
+    with pytest.raises(ValueError, match="no column of times"):
+        gb.read_edges([{"path": path, "time": False, "time_unit": "ms"}])
