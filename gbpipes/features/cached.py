@@ -2,19 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
 from gbpipes._types import as_id_vector
-from gbpipes.features.base import Feature
+from gbpipes.features.base import Feature, is_built_in
 from gbpipes.features.memory import ROW_ID
 from gbpipes.kernels import backend
 
 MOST_KEYS = 2**63 - 1
 _FEW_ROWS = 1 << 20
+
+
+class RowCache:
+    """What the caches on the CPU and on a GPU share: the shape of their rows, their counts and their checks."""
+
+    def __init__(self, cache_shape: Sequence[int], dtype: torch.dtype) -> None:
+        if not isinstance(cache_shape, Sequence) or not cache_shape:
+            raise BadTypeError(f"cache_shape must be a tuple like (rows, width), but is {describe(cache_shape)}.")
+        self._shape = tuple(check_int("An entry of cache_shape", size, 0) for size in cache_shape)
+        if not isinstance(dtype, torch.dtype):
+            raise BadTypeError(f"dtype must be a torch dtype, but is {describe(dtype)}.")
+        self._dtype = dtype
+        self.total_queries = self.total_miss = 0
+
+    @property
+    def miss_rate(self) -> float:
+        """The share of the keys asked for so far that were not there, or 0 before the first."""
+        return self.total_miss / max(self.total_queries, 1)
+
+    @property
+    def max_size_in_bytes(self) -> int:
+        """The bytes that the rows take when the cache is full, without its bookkeeping."""
+        return math.prod(self._shape) * self._dtype.itemsize
+
+    def _check_rows(self, values: Any, count: int) -> None:
+        shape = (count, *self._shape[1:])
+        if not isinstance(values, torch.Tensor) or values.shape != shape or values.dtype != self._dtype:
+            raise BadValueError(
+                f"For {count} keys this cache needs a tensor of shape {shape} and dtype {self._dtype}, "
+                f"but got {describe(values)}."
+            )
+        if values.requires_grad:
+            raise BadValueError("These rows require a gradient, which a cache would cut off. Read them without one.")
+
+    @staticmethod
+    def _check_reader(reader_fn: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        if not callable(reader_fn):
+            raise BadTypeError(f"reader_fn must be a function from keys to rows, but is {describe(reader_fn)}.")
 
 
 class CachedFeature(Feature):
@@ -28,13 +67,13 @@ class CachedFeature(Feature):
     def __init__(self, fallback_feature: Feature, cache: Any, offset: int = 0) -> None:
         if not isinstance(cache, self._cache_type):
             raise BadTypeError(f"cache must be a {self._cache_type.__name__}, but is {describe(cache)}.")
-        self._fallback_feature = _checked_feature(fallback_feature)
+        self._fallback_feature = checked_feature(fallback_feature)
         self._use(cache, check_int("offset", offset, 0))
 
     def _use(self, cache: Any, offset: int) -> None:
         self._feature, self._offset = cache, offset
         # An ID beyond this would find the rows of the next feature in a shared cache.
-        self._num_keys = _count_or(self._fallback_feature, MOST_KEYS - offset)
+        self._num_keys = count_or(self._fallback_feature, MOST_KEYS - offset)
 
     def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
         """The rows at ``ids``, on their device. The whole table is read past the cache."""
@@ -53,11 +92,11 @@ class CachedFeature(Feature):
             return
         fallback.update(value)
         cache._forget_range(self._offset, self._offset + self._num_keys)
-        row = _sample_row(fallback)
-        same_rows = (row.shape[1:], row.dtype) == (cache.shape[1:], cache.dtype)
-        count = _count_or(fallback, self._num_keys)
+        row = sample_row(fallback)
+        same_rows = (row.shape[1:], row.dtype) == (cache._shape[1:], cache._dtype)
+        count = count_or(fallback, self._num_keys)
         if not same_rows or count != self._num_keys:
-            self._use(cache._like(_cache_shape(cache.max_size_in_bytes, row, count), row.dtype), 0)
+            self._use(cache._like(fitting_shape(cache.max_size_in_bytes, row, count), row.dtype), 0)
 
     def _keys(self, ids: torch.Tensor) -> torch.Tensor:
         ids = as_id_vector("ids", ids)
@@ -85,6 +124,10 @@ class CachedFeature(Feature):
     def cache_size_in_bytes(self) -> int:
         """The bytes that the cache's rows take when it is full."""
         return int(self._feature.max_size_in_bytes)
+
+    @property
+    def _thread_safe(self) -> bool:
+        return is_built_in(self) and is_built_in(self._feature) and self._fallback_feature._thread_safe
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._fallback_feature!r}, cache_size_in_bytes={self.cache_size_in_bytes})"
@@ -121,7 +164,7 @@ def wrap_with_cached_feature(
         )
     several = isinstance(fallback_features, Mapping)
     features = fallback_features if several else {None: fallback_features}
-    rows = {key: _sample_row(_checked_feature(feature)) for key, feature in features.items()}
+    rows = {key: sample_row(checked_feature(feature)) for key, feature in features.items()}
     if len({(row.shape, row.dtype) for row in rows.values()}) != 1:
         found = {key: (tuple(row.shape[1:]), row.dtype) for key, row in rows.items()}
         raise BadValueError(
@@ -129,7 +172,7 @@ def wrap_with_cached_feature(
             "Give each kind a cache of its own."
         )
     row = next(iter(rows.values()))
-    shape = _cache_shape(max_cache_size_in_bytes, row, sum(_count_or(f, MOST_KEYS) for f in features.values()))
+    shape = fitting_shape(max_cache_size_in_bytes, row, sum(count_or(f, MOST_KEYS) for f in features.values()))
     cache = cached_feature_type._cache_type(shape, row.dtype, *args, **kwargs)
     wrapped, offset = {}, 0
     for key, feature in features.items():
@@ -138,7 +181,8 @@ def wrap_with_cached_feature(
     return wrapped if several else wrapped[None]
 
 
-def _checked_feature(feature: Any) -> Feature:
+def checked_feature(feature: Any) -> Feature:
+    """``feature``, if a cache can go before it."""
     if not isinstance(feature, Feature):
         raise BadTypeError(
             f"Only a gb.Feature can be cached, but got {describe(feature)}. Wrap a tensor in TorchBasedFeature."
@@ -151,19 +195,20 @@ def _checked_feature(feature: Any) -> Feature:
     return feature
 
 
-def _count_or(feature: Feature, default: int) -> int:
+def count_or(feature: Feature, default: int) -> int:
+    """The number of rows, if the feature can say."""
     try:
         return feature.count()
     except NotImplementedError:  # GraphBolt's old dialect has no count()
         return default
 
 
-def _sample_row(feature: Feature) -> torch.Tensor:
+def sample_row(feature: Feature) -> torch.Tensor:
     """A tensor with the shape and dtype of one row, also for a feature that has none."""
-    rows = feature.read(torch.zeros(min(_count_or(feature, 1), 1), dtype=torch.int64, device="cpu"))
+    rows = feature.read(torch.zeros(min(count_or(feature, 1), 1), dtype=torch.int64, device="cpu"))
     return torch.empty((1, *rows.shape[1:]), dtype=rows.dtype, device="meta")
 
 
-def _cache_shape(num_bytes: int, row: torch.Tensor, count: int) -> tuple[int, ...]:
+def fitting_shape(num_bytes: int, row: torch.Tensor, count: int) -> tuple[int, ...]:
     """Room beyond a table's ``count`` rows is never used, but its bookkeeping could take far more than the rows."""
     return (min(bytes_to_number_of_items(num_bytes, row), max(count, _FEW_ROWS)), *row.shape[1:])

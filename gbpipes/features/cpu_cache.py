@@ -10,24 +10,21 @@ import numpy as np
 import torch
 
 from gbpipes._errors import (
-    BadTypeError,
     BadValueError,
     check_choice,
     check_fits_memory,
     check_flag,
     check_int,
-    describe,
 )
 from gbpipes._types import as_id_vector
-from gbpipes.features.base import is_built_in
-from gbpipes.features.cached import MOST_KEYS, CachedFeature, wrap_with_cached_feature
+from gbpipes.features.cached import MOST_KEYS, CachedFeature, RowCache, wrap_with_cached_feature
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.cache import MOST_ROWS, POLICIES, Slots, exchange_rows
 from gbpipes.kernels.cpu.jit import Array
 
 
-class CPUFeatureCache:
+class CPUFeatureCache(RowCache):
     """Holds up to ``cache_shape[0]`` rows by integer key. Any number of threads may use it at once.
 
     Args:
@@ -49,37 +46,21 @@ class CPUFeatureCache:
         num_parts: int | None = None,
         pin_memory: bool = False,
     ) -> None:
-        if not isinstance(cache_shape, Sequence) or not cache_shape:
-            raise BadTypeError(f"cache_shape must be a tuple like (rows, width), but is {describe(cache_shape)}.")
-        self.shape = torch.Size([check_int("An entry of cache_shape", size, 0) for size in cache_shape])
-        if self.shape[0] > MOST_ROWS:
-            raise BadValueError(f"A cache holds at most {MOST_ROWS:,} rows, but {self.shape[0]:,} were asked for.")
-        if not isinstance(dtype, torch.dtype):
-            raise BadTypeError(f"dtype must be a torch dtype, but is {describe(dtype)}.")
+        super().__init__(cache_shape, dtype)
+        if self._shape[0] > MOST_ROWS:
+            raise BadValueError(f"A cache holds at most {MOST_ROWS:,} rows, but {self._shape[0]:,} were asked for.")
         if num_parts is not None:
             check_int("num_parts", num_parts, 1)
-        self.dtype = dtype
-        self.policy = check_choice("policy", "sieve" if policy is None else policy, POLICIES)
+        self._policy = check_choice("policy", "sieve" if policy is None else policy, POLICIES)
         self._pinned = check_flag("pin_memory", pin_memory)
         if self._pinned and not torch.cuda.is_available():
             raise BadValueError("pin_memory=True needs a CUDA GPU, and torch finds none. Leave it out.")
-        check_fits_memory(self.max_size_in_bytes, f"A cache of {self.shape[0]:,} rows", "Ask for a smaller one.")
-        self.total_queries = self.total_miss = 0
+        check_fits_memory(self.max_size_in_bytes, f"A cache of {self._shape[0]:,} rows", "Ask for a smaller one.")
         memory = np.empty(self.max_size_in_bytes + dtype.itemsize, np.uint8)  # unlike torch, asks for huge pages
-        self._rows = torch.from_numpy(memory).view(dtype)[:-1].view(self.shape)
-        self._slots = Slots(self.shape[0], self.policy)
+        self._rows = torch.from_numpy(memory).view(dtype)[:-1].view(self._shape)
+        self._slots = Slots(self._shape[0], self._policy)
         self._lock = threading.Lock()
         self._updates = 0
-
-    @property
-    def miss_rate(self) -> float:
-        """The share of the keys asked for so far that were not there, or 0 before the first."""
-        return self.total_miss / max(self.total_queries, 1)
-
-    @property
-    def max_size_in_bytes(self) -> int:
-        """The bytes that the rows take when the cache is full."""
-        return self.shape.numel() * self.dtype.itemsize
 
     def is_pinned(self) -> bool:
         """Whether rows are returned in pinned memory."""
@@ -107,8 +88,7 @@ class CPUFeatureCache:
         self, keys: torch.Tensor, reader_fn: Callable[[torch.Tensor], torch.Tensor], offset: int = 0
     ) -> torch.Tensor:
         """The rows of ``keys``, on their device. Missing ones come from ``reader_fn(missing_keys)``, and are kept."""
-        if not callable(reader_fn):
-            raise BadTypeError(f"reader_fn must be a function from keys to rows, but is {describe(reader_fn)}.")
+        self._check_reader(reader_fn)
         keys = as_id_vector("keys", keys)
         host_keys, updates = keys.cpu(), self._updates
         shifted = _shifted(host_keys, offset)
@@ -122,11 +102,11 @@ class CPUFeatureCache:
         return values.to(keys.device, non_blocking=self._pinned)
 
     def _query(self, keys: Array) -> tuple[torch.Tensor, Array]:
-        shape = (len(keys), *self.shape[1:])
+        shape = (len(keys), *self._shape[1:])
         if self._pinned:
-            values = torch.empty(shape, dtype=self.dtype, device="cpu", pin_memory=True)
+            values = torch.empty(shape, dtype=self._dtype, device="cpu", pin_memory=True)
         else:
-            values = buffers.empty(shape, self.dtype)
+            values = buffers.empty(shape, self._dtype)
         with self._lock:
             slots, writes = self._slots.look_up(keys), self._slots.writes
         # Threads copy their hits side by side. A row that was overwritten meanwhile then counts as a miss.
@@ -140,14 +120,7 @@ class CPUFeatureCache:
         return values, missing
 
     def _checked(self, values: Any, count: int) -> torch.Tensor:
-        shape = (count, *self.shape[1:])
-        if not isinstance(values, torch.Tensor) or values.shape != shape or values.dtype != self.dtype:
-            raise BadValueError(
-                f"For {count} keys this cache needs a tensor of shape {shape} and dtype {self.dtype}, "
-                f"but got {describe(values)}."
-            )
-        if values.requires_grad:
-            raise BadValueError("These rows require a gradient, which a cache would cut off. Read them without one.")
+        self._check_rows(values, count)
         return values.cpu().resolve_conj().resolve_neg().contiguous()
 
     def _forget(self, keys: torch.Tensor, offset: int) -> None:
@@ -162,11 +135,11 @@ class CPUFeatureCache:
             self._slots.forget_range(first, end)
 
     def _like(self, cache_shape: Sequence[int], dtype: torch.dtype) -> CPUFeatureCache:
-        return type(self)(cache_shape, dtype, self.policy, None, self._pinned)
+        return type(self)(cache_shape, dtype, self._policy, None, self._pinned)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty."""
-        return type(self), (tuple(self.shape), self.dtype, self.policy, None, self._pinned)
+        return type(self), (self._shape, self._dtype, self._policy, None, self._pinned)
 
 
 def _shifted(keys: torch.Tensor, offset: int) -> Array:
@@ -184,11 +157,6 @@ class CPUCachedFeature(CachedFeature):
     def is_pinned(self) -> bool:
         """Whether rows are returned in pinned memory."""
         return bool(self._feature.is_pinned())
-
-    @property
-    def _thread_safe(self) -> bool:
-        own = is_built_in(self) and is_built_in(self._feature)
-        return own and getattr(self._fallback_feature, "_thread_safe", False)
 
 
 def cpu_cached_feature(

@@ -3,36 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes._errors import BadTypeError, TooLargeError, check_int, describe
 from gbpipes._types import as_id_vector
-from gbpipes.features.base import Feature, is_built_in
+from gbpipes.features.base import Feature
 from gbpipes.features.cached import (
     MOST_KEYS,
     CachedFeature,
-    _cache_shape,
-    _checked_feature,
-    _count_or,
-    _sample_row,
+    RowCache,
+    checked_feature,
+    count_or,
+    fitting_shape,
+    sample_row,
     wrap_with_cached_feature,
 )
 from gbpipes.kernels import backend, streams
 
 _WAYS = 16
+_MOST_BYTES = 2**48  # below this, torch itself says that the card is too small
 _EMPTY = -1
 _NEVER = torch.iinfo(torch.int64).max
 
 
-class GPUFeatureCache:
+class GPUFeatureCache(RowCache):
     """Holds up to ``cache_shape[0]`` rows by integer key, on the current GPU. Threads and streams may share it.
 
     A key belongs to one set of at most 16 rows, from which the least recently used leaves. Consecutive keys
-    spread evenly, so a table that is no larger than the cache never loses a row.
+    spread evenly, so a table that is no larger than the cache never loses a row. Bookkeeping takes 16 bytes a row.
 
     Args:
         cache_shape: The number of rows, then the shape of one.
@@ -42,41 +45,29 @@ class GPUFeatureCache:
     """
 
     def __init__(self, cache_shape: Sequence[int], dtype: torch.dtype) -> None:
-        if not isinstance(cache_shape, Sequence) or not cache_shape or not isinstance(dtype, torch.dtype):
-            raise BadTypeError(
-                f"A cache needs a shape like (rows, width) and a torch dtype, but got {describe(cache_shape)} and "
-                f"{describe(dtype)}."
+        super().__init__(cache_shape, dtype)
+        if self.max_size_in_bytes + 16 * self._shape[0] >= _MOST_BYTES:
+            raise TooLargeError(
+                f"No GPU holds a cache of shape {self._shape} and dtype {dtype}. Ask for a smaller one."
             )
-        self.shape, self.dtype = torch.Size([check_int("An entry of cache_shape", n, 0) for n in cache_shape]), dtype
-        self.device = streams.resolve(torch.device("cuda"))
-        self.total_queries = self.total_miss = 0
-        self._sets = max(-(-self.shape[0] // _WAYS), 1)
+        self._device = streams.resolve(torch.device("cuda"))
+        self._sets = max(-(-self._shape[0] // _WAYS), 1)
         with torch.inference_mode(False):
-            self._rows = torch.zeros((max(self.shape[0], 1), *self.shape[1:]), dtype=dtype, device=self.device)
+            self._rows = torch.zeros((max(self._shape[0], 1), *self._shape[1:]), dtype=dtype, device=self._device)
             # Way w of set s is row w * sets + s. Ways beyond the last row are never the least recently used.
-            self._keys = torch.full((self._sets, _WAYS), _EMPTY, dtype=torch.int64, device=self.device)
-            beyond = self.shape[0] <= torch.arange(_WAYS * self._sets, device=self.device).view(_WAYS, -1).T
+            self._keys = torch.full((self._sets, _WAYS), _EMPTY, dtype=torch.int64, device=self._device)
+            beyond = self._shape[0] <= torch.arange(_WAYS * self._sets, device=self._device).view(_WAYS, -1).T
             self._used = torch.zeros_like(self._keys).masked_fill_(beyond, _NEVER)
         self._clock = self._updates = 0
         self._lock = threading.Lock()
-        self._last_use = streams.current(self.device).record_event()
-
-    @property
-    def miss_rate(self) -> float:
-        """The share of the keys asked for so far that were not there, or 0 before the first."""
-        return self.total_miss / self.total_queries if self.total_queries else 0.0
-
-    @property
-    def max_size_in_bytes(self) -> int:
-        """The bytes that the rows take. Keeping track of them takes 16 more a row."""
-        return self._rows[: self.shape[0]].nbytes
+        self._last_use = streams.current(self._device).record_event()
 
     def query(self, keys: torch.Tensor, offset: int = 0) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Look ``keys`` up, and return ``(values, missing_index, missing_keys)`` on the GPU.
 
         ``values[missing_index]`` is arbitrary.
         """
-        keys = as_id_vector("keys", keys).to(self.device)
+        keys = as_id_vector("keys", keys).to(self._device)
         shifted = self._shifted(keys, offset)
         with self._exclusive():
             sets, ways, found = self._find(shifted)
@@ -98,6 +89,7 @@ class GPUFeatureCache:
         self, keys: torch.Tensor, reader_fn: Callable[[torch.Tensor], torch.Tensor], offset: int = 0
     ) -> torch.Tensor:
         """The rows of ``keys``, on their device. Missing ones come from ``reader_fn(missing_keys)``, and are kept."""
+        self._check_reader(reader_fn)
         keys, updates = as_id_vector("keys", keys), self._updates
         values, missing, missing_keys = self.query(keys, offset)
         if len(missing):
@@ -111,7 +103,7 @@ class GPUFeatureCache:
     def _exclusive(self) -> Iterator[None]:
         """One use at a time, on the host and on the card."""
         with self._lock:
-            stream = streams.current(self.device)
+            stream = streams.current(self._device)
             stream.wait_event(self._last_use)
             self._clock += 1
             try:
@@ -128,13 +120,13 @@ class GPUFeatureCache:
     def _store(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         keys, inverse = keys.unique(return_inverse=True)
         last = torch.zeros_like(keys).scatter_reduce_(
-            0, inverse, torch.arange(len(inverse), device=self.device), "amax"
+            0, inverse, torch.arange(len(inverse), device=self._device), "amax"
         )
         self._drop(keys)
         sets, order = (keys % self._sets).sort(stable=True)
-        turn = torch.arange(len(sets), device=self.device) - torch.searchsorted(sets, sets)  # among those of its set
+        turn = torch.arange(len(sets), device=self._device) - torch.searchsorted(sets, sets)  # among those of its set
         ways = self._used[sets].argsort(dim=1, stable=True).gather(1, turn.clamp(max=_WAYS - 1)[:, None]).view(-1)
-        fitting = ((turn < _WAYS) & (ways * self._sets + sets < self.shape[0])).nonzero().view(-1)
+        fitting = ((turn < _WAYS) & (ways * self._sets + sets < self._shape[0])).nonzero().view(-1)
         sets, ways, order = sets[fitting], ways[fitting], order[fitting]
         self._keys[sets, ways], self._used[sets, ways] = keys[order], self._clock
         self._rows[ways * self._sets + sets] = values[last[order]]
@@ -146,18 +138,13 @@ class GPUFeatureCache:
         self._used.view(-1).index_fill_(0, places, 0)
 
     def _shifted(self, keys: torch.Tensor, offset: int) -> torch.Tensor:
-        keys = as_id_vector("keys", keys).to(self.device)
+        keys = as_id_vector("keys", keys).to(self._device)
         backend(keys).check_ids(keys, MOST_KEYS - check_int("offset", offset, 0), "Cache key")
         return keys.long() + offset
 
     def _checked(self, values: Any, count: int) -> torch.Tensor:
-        wanted = (count, *self.shape[1:]), self.dtype, False
-        if not isinstance(values, torch.Tensor) or (values.shape, values.dtype, values.requires_grad) != wanted:
-            raise BadValueError(
-                f"For {count} keys this cache needs a tensor of shape {wanted[0]} and dtype {self.dtype} that requires "
-                f"no gradient, but got {describe(values)}."
-            )
-        return values.to(self.device)
+        self._check_rows(values, count)
+        return values.to(self._device)
 
     def _forget(self, keys: torch.Tensor, offset: int) -> None:
         shifted = self._shifted(keys, offset)
@@ -173,12 +160,12 @@ class GPUFeatureCache:
             self._used.masked_fill_(gone, 0)
 
     def _like(self, cache_shape: Sequence[int], dtype: torch.dtype) -> GPUFeatureCache:
-        with streams.using(self.device):
+        with streams.using(self._device):
             return type(self)(cache_shape, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty."""
-        return type(self), (tuple(self.shape), self.dtype)
+        return type(self), (self._shape, self._dtype)
 
 
 GPUCache = GPUFeatureCache
@@ -207,21 +194,19 @@ class GPUCachedFeature(CachedFeature):
     ) -> None:
         if sum(value is not None for value in (cache, cache_size, max_cache_size_in_bytes)) != 1:
             raise BadTypeError("GPUCachedFeature needs exactly one of cache, cache_size and max_cache_size_in_bytes.")
+        if cache is not None and not isinstance(cache, (GPUFeatureCache, numbers.Integral)):
+            raise BadTypeError(f"cache must be a GPUFeatureCache or a number of rows, but is {describe(cache)}.")
         if not isinstance(cache, GPUFeatureCache):
-            row = _sample_row(_checked_feature(fallback_feature))
+            row = sample_row(checked_feature(fallback_feature))
             if max_cache_size_in_bytes is None:
                 shape = (
                     check_int("The cache's number of rows", cache_size if cache is None else cache, 0),
                     *row.shape[1:],
                 )
             else:
-                shape = _cache_shape(max_cache_size_in_bytes, row, _count_or(fallback_feature, MOST_KEYS))
+                shape = fitting_shape(max_cache_size_in_bytes, row, count_or(fallback_feature, MOST_KEYS))
             cache = GPUFeatureCache(shape, row.dtype)
         super().__init__(fallback_feature, cache, offset)
-
-    @property
-    def _thread_safe(self) -> bool:
-        return is_built_in(self) and is_built_in(self._feature) and self._fallback_feature._thread_safe
 
 
 def gpu_cached_feature(fallback_features: Any, max_cache_size_in_bytes: int) -> Any:

@@ -57,7 +57,7 @@ def test_worked_example(policy, victim):
     for name in "abbcad":  # LRU goes by the last use; the others spare whatever was hit
         feature.read(torch.tensor(["abcd".index(name)]))
     assert feature._feature.query(torch.arange(4))[2].tolist() == ["abcd".index(victim)]
-    assert feature._feature.policy == (policy or "sieve")
+    assert feature._feature._policy == (policy or "sieve")
 
 
 def test_s3_fifo_keeps_its_working_set_through_a_scan():
@@ -199,7 +199,7 @@ def test_a_pickled_cache_starts_empty_and_is_still_shared():
     copies = pickle.loads(pickle.dumps(features))
     assert copies["a"]._feature is copies["b"]._feature
     assert torch.equal(copies["a"].read(torch.arange(4)), numbered(4))
-    assert (copies["a"].miss_rate, copies["a"]._feature.policy) == (1, "clock")
+    assert (copies["a"].miss_rate, copies["a"]._feature._policy) == (1, "clock")
 
 
 def test_bad_arguments_are_refused():

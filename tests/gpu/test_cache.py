@@ -74,3 +74,5 @@ def test_sizes_and_bad_arguments(cuda):
         gb.GPUCachedFeature(feature(), 3, max_cache_size_in_bytes=20)
     with pytest.raises(ValueError, match="shape"):
         gb.GPUFeatureCache((3, 2), torch.float32).replace(torch.tensor([1]), torch.ones(1, 3))
+    with pytest.raises(TypeError, match="reader_fn"):
+        gb.GPUFeatureCache((3, 2), torch.float32).query_and_replace(torch.tensor([1]), table())
