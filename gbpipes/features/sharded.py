@@ -8,7 +8,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,10 +18,12 @@ from gbpipes._errors import BadTypeError, BadValueError, describe
 from gbpipes._types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature
 from gbpipes.features.memory import ROW_ID, TorchBasedFeature
+from gbpipes.features.npy import map_npy
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.keys import current_ticket
 
+_T = TypeVar("_T")
 _REFUSED, _READ, _UPDATE = range(3)
 
 
@@ -54,20 +56,15 @@ class ShardedFeature(Feature):
     _collective = True
 
     def __init__(self, share: Any, metadata: dict[str, Any] | None = None, *, timeout: float = 300.0) -> None:
-        if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0 < timeout < math.inf:
-            raise BadValueError(f"timeout must be a positive number of seconds, but is {describe(timeout)}.")
-        self._rank, world_size = _place()
-        self._share = TorchBasedFeature(share, metadata)
-        table = self._share._tensor
-        if table.requires_grad or not table.is_cpu:
-            raise BadTypeError("A share must be on the CPU and need no gradient. Pass share.detach().cpu().")
-        shares: list[Any] = [None] * world_size
-        dist.all_gather_object(shares, (len(table), f"{tuple(table.shape[1:])} {table.dtype}"))
+        if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0.001 <= timeout <= 1e9:
+            raise BadValueError(f"timeout must be a number of seconds from 0.001 to 1e9, but is {describe(timeout)}.")
+        self._rank, _ = _place()
+        self._share, shares = _together(lambda: _checked_share(share, metadata))
         counts, kinds = zip(*shares)
         if len(set(kinds)) > 1:
             raise BadValueError(f"All shares need rows of one shape and dtype, but the ranks have {list(kinds)}.")
         self._bounds = np.array([0, *itertools.accumulate(counts)])
-        self._dtype, self._timeout = table.dtype, timeout
+        self._dtype, self._timeout = self._share._tensor.dtype, timeout
         self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=timeout))
         self._process, self._busy = os.getpid(), threading.Lock()
         self._broken = False
@@ -79,11 +76,13 @@ class ShardedFeature(Feature):
         ``table`` is a tensor, an array or the path of a ``.npy`` file, of which only the share is read.
         """
         rank, world_size = _place()
-        if isinstance(table, (str, os.PathLike)):
-            table = np.load(table, mmap_mode="r", allow_pickle=False)
-        if not isinstance(table, (torch.Tensor, np.ndarray)) or table.ndim == 0:
-            raise BadTypeError(f"table must be a tensor, an array or a .npy file's path, but is {describe(table)}.")
-        rows = table[len(table) * rank // world_size : len(table) * (rank + 1) // world_size]
+        whole, counts = _together(lambda: _checked_table(table))
+        if len(set(counts)) > 1:
+            raise BadValueError(
+                f"split needs the same whole table on every rank, but theirs have {counts} rows. "
+                "If each has only its own rows, pass them to ShardedFeature()."
+            )
+        rows = whole[len(whole) * rank // world_size : len(whole) * (rank + 1) // world_size]
         share = rows.clone() if isinstance(rows, torch.Tensor) else np.array(rows, order="C")
         return cls(share, metadata, timeout=timeout)
 
@@ -157,7 +156,7 @@ class ShardedFeature(Feature):
             if theirs == step or call == _REFUSED:
                 continue
             if theirs[0] == _REFUSED:
-                raise RuntimeError(f"Rank {rank} gave this ShardedFeature bad arguments. Its own error says which.")
+                raise _refused_by(rank)
             raise RuntimeError(
                 f"The ranks are out of step: rank {self._rank} is {_doing(*step)}, but rank {rank} is "
                 f"{_doing(*theirs)}. All must leave a loop at the same batch, and need even_steps=True."
@@ -203,6 +202,42 @@ def _place() -> tuple[int, int]:
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("ShardedFeature needs a process group. Call torch.distributed.init_process_group() first.")
     return dist.get_rank(), dist.get_world_size()
+
+
+def _together(prepare: Callable[[], tuple[_T, Any]]) -> tuple[_T, list[Any]]:
+    """This rank's first result of ``prepare``, and every rank's second. If it fails on one rank, it fails on all."""
+    heard: list[Any] = [None] * dist.get_world_size()
+    try:
+        own, told = prepare()
+    except Exception:
+        dist.all_gather_object(heard, None)
+        raise
+    dist.all_gather_object(heard, told)
+    if None in heard:
+        raise _refused_by(heard.index(None))
+    return own, heard
+
+
+def _checked_share(share: Any, metadata: dict[str, Any] | None) -> tuple[TorchBasedFeature, tuple[int, str]]:
+    feature = TorchBasedFeature(share, metadata)
+    table = feature._tensor
+    if table.requires_grad or not table.is_cpu:
+        raise BadTypeError("A share must be on the CPU and need no gradient. Pass share.detach().cpu().")
+    return feature, (len(table), f"{tuple(table.shape[1:])} {table.dtype}")
+
+
+def _checked_table(table: Any) -> tuple[Any, int]:
+    if isinstance(table, (str, os.PathLike)):
+        table = map_npy(table)
+    if not isinstance(table, (torch.Tensor, np.ndarray)) or table.ndim == 0:
+        raise BadTypeError(f"table must be a tensor, an array or a .npy file's path, but is {describe(table)}.")
+    if isinstance(table, torch.Tensor) and table.layout != torch.strided:
+        raise BadTypeError(f"table must be dense, but has the layout {table.layout}. Pass table.to_dense().")
+    return table, len(table)
+
+
+def _refused_by(rank: int) -> RuntimeError:
+    return RuntimeError(f"Rank {rank} gave this ShardedFeature bad arguments. Its own error says which.")
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -82,6 +82,27 @@ def check_reads(rank, world_size, folder):
         gb.ShardedFeature(torch.zeros(2, 1 + rank))
 
 
+def check_bad_tables(rank, world_size, folder):
+    """A mistake on one rank is an error on all, and leaves none waiting."""
+    with pytest.raises(ValueError, match=r"same whole table.*\[6, 7"):
+        gb.ShardedFeature.split(torch.zeros(6 + rank))
+    (folder / f"{rank}.csv").write_text("1,2\n")
+    make, split, good = gb.ShardedFeature, gb.ShardedFeature.split, torch.zeros(6)
+    for build, bad, error, message in [
+        (make, None, TypeError, "tensor or an array"),
+        (make, torch.tensor(1), ValueError, "a row for each ID"),
+        (make, torch.zeros(6, requires_grad=True), TypeError, "detach"),
+        (split, [1, 2], TypeError, "table must be"),
+        (split, torch.eye(6).to_sparse(), TypeError, "to_dense"),
+        (split, np.array(list("abcdef")), TypeError, "tensor or an array"),
+        (split, folder / "absent.npy", FileNotFoundError, "absent.npy"),
+        (split, folder / f"{rank}.csv", ValueError, "csv is not a whole .npy file"),
+    ]:
+        with pytest.raises(RuntimeError if rank else error, match="Rank 0" if rank else message):
+            build(good if rank else bad)
+    assert split(good).count() == 6
+
+
 def check_dealing(rank, world_size):
     torch.manual_seed(rank)
     pipe = gb.DistributedItemSampler(gb.ItemSet(23, "seeds"), 4, shuffle=True)
@@ -174,6 +195,7 @@ def check_everything(rank, world_size, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
     check_reads(rank, world_size, folder)
+    check_bad_tables(rank, world_size, folder)
     check_dealing(rank, world_size)
     check_typed_pipe(rank)
     check_gradients(rank, world_size)

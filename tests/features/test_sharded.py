@@ -37,8 +37,9 @@ def test_reads_dealing_gradients_and_failures_across_ranks(world_size, tmp_path)
 def test_bad_arguments_are_refused():
     with pytest.raises(RuntimeError, match="init_process_group"):
         gb.ShardedFeature.split(torch.zeros(3))
-    with pytest.raises(ValueError, match="timeout"):
-        gb.ShardedFeature(torch.zeros(3), timeout=0)
+    for timeout in (0, 1e-9, 1e300, float("nan"), "5", None, True):
+        with pytest.raises(ValueError, match="timeout"):
+            gb.ShardedFeature(torch.zeros(3), timeout=timeout)
 
 
 @pytest.mark.slow
