@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_int, describe, gb_warning
+from gbpipes._errors import BadTypeError, BadValueError, check_device, check_int, describe, gb_warning
 from gbpipes._types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature, is_built_in
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature, torch_can_share
@@ -102,6 +102,8 @@ class DiskBasedFeature(Feature):
 
     def to(self: _Feature, device: torch.device | str) -> _Feature:
         """Warn and return this feature, which stays on disk. It answers IDs on any device."""
+        if device != "pinned":
+            check_device(device)
         gb_warning(f"{self._path} stays on disk. To move it to {device}, call read_into_memory() first.")
         return self
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_choice, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_device, describe
 from gbpipes._types import as_id_vector, as_tensor, type_name
 from gbpipes.features.base import Feature, FeatureKey, FeatureStore, is_built_in, unknown_feature
 from gbpipes.kernels import backend, cpu
@@ -110,7 +110,7 @@ class TorchBasedFeature(Feature):
         return self._tensor.is_pinned()
 
     def _move(self, device: torch.device | str) -> None:
-        moved = self._tensor.cpu().pin_memory() if device == "pinned" else self._tensor.to(device)
+        moved = self._tensor.cpu().pin_memory() if device == "pinned" else self._tensor.to(check_device(device))
         if moved is not self._tensor:
             self._tensor, self._read_only = moved, False
 
@@ -180,6 +180,8 @@ class BasicFeatureStore(FeatureStore):
 
     def to(self: _Store, device: torch.device | str) -> _Store:
         """A copy of this store with its features on ``device``, or in pinned memory for ``"pinned"``."""
+        if device != "pinned":
+            check_device(device)
         moved = copy.copy(self)
         moved._features = {key: method(device) for key, method in self._methods("to").items()}
         return moved

@@ -7,9 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, check_int, describe, gb_warning
+from gbpipes._errors import (
+    BadTypeError,
+    BadValueError,
+    check_device,
+    check_fits_memory,
+    check_int,
+    describe,
+    gb_warning,
+)
 from gbpipes._types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature, is_built_in
+from gbpipes.features.memory import ROW_ID
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.sparse import dense_rows
@@ -49,9 +58,7 @@ class SparseFeature(Feature):
     def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
         """The dense rows at ``ids``, on their device, or the whole dense table."""
         ids = torch.arange(self.count(), device="cpu") if ids is None else as_id_vector("ids", ids)
-        return dense_rows(self._indptr, self._indices, self._values, self._width, ids.cpu(), "Feature row").to(
-            ids.device
-        )
+        return dense_rows(self._indptr, self._indices, self._values, self._width, ids.cpu(), ROW_ID).to(ids.device)
 
     def size(self) -> torch.Size:
         """The shape of one dense row."""
@@ -67,7 +74,7 @@ class SparseFeature(Feature):
 
     def to(self, device: torch.device | str) -> SparseFeature:
         """Return this feature, with a warning unless ``device`` is the CPU. It answers IDs on any device."""
-        if device == "pinned" or torch.device(device).type != "cpu":
+        if device == "pinned" or check_device(device).type != "cpu":
             gb_warning(f"A SparseFeature stays in ordinary memory. To move it to {device}, store its read() instead.")
         return self
 

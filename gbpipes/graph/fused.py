@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from gbpipes._errors import BadTypeError, UnknownNameError, describe
+from gbpipes._errors import BadTypeError, UnknownNameError, check_device, describe
 from gbpipes._types import ORIGINAL_EDGE_ID, map_tensors
 from gbpipes.graph.methods import SamplingMethods
 from gbpipes.graph.parts import Parts, check_contents, check_layout, checked_attribute
@@ -70,6 +70,7 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
         self._derived: dict[Any, Any] = {}  # what samplers have worked out from the parts
 
     def __getstate__(self) -> dict[str, Any]:
+        # Stored pickles also name this class and its module, so neither can be renamed.
         return {"version": 1, **self._parts._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -149,6 +150,7 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
         """A new graph on ``device``, or in page-locked host memory for ``"pinned"``."""
         if device == "pinned":
             return copy.copy(self).pin_memory_()
+        device = check_device(device)
         return self._trusting(map_tensors(lambda tensor: tensor.to(device), self._parts))
 
     def pin_memory_(self) -> FusedCSCSamplingGraph:

@@ -164,3 +164,16 @@ def test_rows_can_be_updated_from_the_table_itself():
     feature = gb.TorchBasedFeature(table())
     feature.update(feature.read()[:3], torch.tensor([1, 2, 3]))
     assert torch.equal(feature.read(), table()[[0, 0, 1, 2]])
+
+
+@pytest.mark.parametrize("device", [torch.float16, "gpu", None])
+def test_only_a_device_can_be_moved_to(tmp_path, device):
+    gb.numpy_save_aligned(tmp_path / "x.npy", torch.eye(2).numpy())
+    features = (
+        gb.TorchBasedFeature(torch.eye(2)),
+        gb.SparseFeature(torch.eye(2)),
+        gb.DiskBasedFeature(tmp_path / "x.npy"),
+    )
+    for movable in (*features, gb.BasicFeatureStore({}), gb.from_edges(([0], [1]))):
+        with pytest.raises((TypeError, ValueError), match="device must"):
+            movable.to(device)
