@@ -39,11 +39,13 @@ _STORAGES = {
     "ComplexFloatStorage": torch.complex64,
     "ComplexDoubleStorage": torch.complex128,
 }
+# Names as stored files spell them, whatever the code comes to be called.
 _CLASSES = {
     ("dgl.graphbolt.impl.fused_csc_sampling_graph", "FusedCSCSamplingGraph"),
     ("torch", "ScriptObject"),
-    (FusedCSCSamplingGraph.__module__, FusedCSCSamplingGraph.__name__),
+    ("gbpipes.graph.fused", "FusedCSCSamplingGraph"),
 }
+_LINK = ("gbpipes.datasets.ondisk_graph", "_follow_link")
 
 
 def write_graph_file(graph: FusedCSCSamplingGraph, path: Path, final_path: Path) -> None:
@@ -58,7 +60,7 @@ class _Link(collections.namedtuple("_Link", "folder checksum")):
 
 
 def _follow_link(folder: str, checksum: int) -> FusedCSCSamplingGraph:
-    """Stored files name this function, so it must keep its name and module."""
+    """``torch.load`` calls this for every preprocessed dataset: never change its name, module or arguments."""
     if not Path(folder, MANIFEST).is_file() or _checksum(Path(folder)) != checksum:
         raise BadFileError(
             f"This file stands for the graph that was in {folder}, which has moved or changed. "
@@ -155,7 +157,7 @@ class _Unpickler(pickle.Unpickler):
             return type(name, (_StandIn,), {})
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return functools.partial(_tensor)
-        if (module, name) == (__name__, _follow_link.__name__):
+        if (module, name) == _LINK:
             return lambda *_: None
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
