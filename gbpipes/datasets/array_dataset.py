@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, describe
-from gbpipes._types import TypeName, by_type, restore
+from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._types import TypeName, by_type, of_type, restore
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of
 from gbpipes.datasets.folder import BadFileError, FolderWriter, PathLike, Stored, read_folder, write_folder
@@ -58,7 +58,7 @@ class ArrayDataset(Dataset):
         self._feature = (
             feature if isinstance(feature, FeatureStore) else BasicFeatureStore({} if feature is None else feature)
         )
-        self.node_names = node_names
+        self.node_names = _checked_names(node_names, graph)
         self.notes: list[str] = []
         """What was guessed or left out when the dataset's files were read."""
 
@@ -92,7 +92,7 @@ class ArrayDataset(Dataset):
         with write_folder(folder, "dataset", VERSIONS["dataset"]) as writer:
             add_graph(writer, self._graph)
             parts = DatasetWriter(writer, self._name)
-            for node_type, names in by_type(self.node_names).items():
+            for node_type, names in by_type(_checked_names(self.node_names, self._graph)).items():
                 parts.add_names(node_type, None if names is None else names._arrow)
             for key in self._feature.keys():  # noqa: SIM118
                 parts.add_feature(key, self._feature[key])
@@ -103,6 +103,18 @@ class ArrayDataset(Dataset):
     def __repr__(self) -> str:
         features = [tuple(key) for key in self._feature.keys()]  # noqa: SIM118
         return f"{type(self).__name__}({self._name!r}, graph={self._graph}, features={features}, tasks={self._tasks})"
+
+
+def _checked_names(node_names: Any, graph: FusedCSCSamplingGraph) -> Any:
+    for node_type, names in by_type(node_names).items():
+        if names is None:
+            continue
+        if not isinstance(names, NodeNames):
+            raise BadTypeError(f"node_names must be those that read_edges gives, but holds {describe(names)}.")
+        count = graph._schema.node_range(node_type).size
+        if len(names) != count:
+            raise BadValueError(f"node_names has {len(names):,} names for the {count:,} nodes{of_type(node_type)}.")
+    return node_names
 
 
 def checked_name(name: Any) -> str | None:
@@ -222,7 +234,7 @@ def _names(stored: Stored, prefix: str, is_text: bool) -> NodeNames:
     if not is_text:
         return NodeNames(arrow_of(stored.arrays[prefix].numpy(), stored.files[prefix]))
     offsets, utf8 = (stored.arrays[f"{prefix}/{part}"].numpy() for part in ("offsets", "utf8"))
-    return NodeNames(strings_of(offsets, utf8), checked=False)
+    return NodeNames(strings_of(offsets, utf8))
 
 
 def _feature(stored: Stored, prefix: str, entry: dict[str, Any], mmap: bool) -> Feature:

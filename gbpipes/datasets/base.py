@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+from gbpipes._errors import BadValueError, describe
 from gbpipes._types import by_type
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet, ItemSetDict
 from gbpipes.features.base import FeatureStore
+
+OGB_SPLITS = ("train", "valid", "test")
 
 
 class Task:
@@ -112,3 +116,11 @@ def item_set_of(sets: dict[Any, ItemSet]) -> ItemSet | HeteroItemSet:
         return sets[None]
     is_final = any("seeds" in (items.names or ()) for items in sets.values())
     return HeteroItemSet(sets) if is_final else ItemSetDict(sets)
+
+
+def official_split(split: Any) -> list[Any]:
+    """The three parts in what an OGB dataset's ``get_idx_split()`` returned."""
+    if not isinstance(split, Mapping) or not split.keys() >= set(OGB_SPLITS):
+        found = f"has {list(split)}" if isinstance(split, Mapping) else f"is {describe(split)}"
+        raise BadValueError(f"get_idx_split() must give a dict with the keys {list(OGB_SPLITS)}, but it {found}.")
+    return [split[part] for part in OGB_SPLITS]

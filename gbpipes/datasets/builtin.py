@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 from pathlib import Path
 from typing import ClassVar
 
 from gbpipes._errors import BadValueError, UnknownNameError, describe
-from gbpipes.datasets.folder import BadFileError, PathLike, _locked, as_path
+from gbpipes.datasets.folder import BadFileError, PathLike, as_path, locked
 from gbpipes.datasets.ondisk import OnDiskDataset
 
 _NAMES = (
@@ -39,7 +40,13 @@ class BuiltinDataset(OnDiskDataset):
     ) -> None:
         if not isinstance(name, str) or not name:
             raise BadValueError(f"name must be a dataset's name, such as 'cora', but is {describe(name)}.")
+        if base_url is not None and not _is_like(base_url, r"(https?://[^/\s]|file:///)\S*"):
+            raise BadValueError(f"base_url must be a URL such as 'https://host/folder', but is {describe(base_url)}.")
+        if sha256 is not None and not _is_like(sha256, "[0-9a-f]{64}"):
+            raise BadValueError(f"sha256 must be a string of 64 hexadecimal digits, but is {describe(sha256)}.")
         parent = as_path("root", root)
+        if parent.is_file():
+            raise NotADirectoryError(f"root must be a folder to hold datasets, but {parent} is a file.")
         final_name = name if "seeds" in name else name + "-seeds"
         folder = next((parent / each for each in (final_name, name) if (parent / each).exists()), None)
         if folder is None:
@@ -49,10 +56,14 @@ class BuiltinDataset(OnDiskDataset):
                 )
             folder = parent / final_name
             parent.mkdir(parents=True, exist_ok=True)
-            with _locked(parent):
+            with locked(parent):
                 if not folder.exists():  # or else another process has fetched it meanwhile
                     _fetch(f"{(base_url or self._base_url).rstrip('/')}/{final_name}.zip", folder, sha256)
         super().__init__(folder, force_preprocess=False)
+
+
+def _is_like(value: object, pattern: str) -> bool:
+    return isinstance(value, str) and re.fullmatch(pattern, value, re.IGNORECASE) is not None
 
 
 def _fetch(url: str, folder: Path, sha256: str | None) -> None:

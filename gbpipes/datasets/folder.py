@@ -44,7 +44,6 @@ class Stored(NamedTuple):
     """The contents of a folder."""
 
     kind: str
-    version: int
     meta: dict[str, Any]
     arrays: dict[str, torch.Tensor]
     files: dict[str, Path]
@@ -110,15 +109,15 @@ class FolderWriter:
     def _commit(self, kind: str, version: int) -> None:
         shutil.rmtree(self.scratch)
         manifest = {"kind": kind, "version": version, "folder": self._generation.name}
-        manifest = json.loads(json.dumps({**manifest, "meta": self.meta, "arrays": self._entries}))
+        manifest = json.loads(json.dumps({**manifest, "meta": self.meta, "arrays": self._entries}, default=_as_json))
         with open(self._generation / MANIFEST, "wb") as file:
             file.write(json.dumps({**manifest, "crc32": _digest(manifest)}, indent=1).encode())
             _sync(file)
         folder = self._generation.parent
-        _sync_folder(self._generation)
-        _sync_folder(folder)
+        sync_folder(self._generation)
+        sync_folder(folder)
         os.replace(self._generation / MANIFEST, folder / MANIFEST)
-        _sync_folder(folder)
+        sync_folder(folder)
 
 
 @contextlib.contextmanager
@@ -132,7 +131,7 @@ def write_folder(path: PathLike, kind: str, version: int) -> Iterator[FolderWrit
         raise NotADirectoryError(f"{folder} is a file, but a {kind} is saved as a folder. Choose another name.")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+    with locked(folder):
         old = _current(folder)
         if old.get("kind", kind) != kind:
             raise FileExistsError(f"{folder} holds a {old['kind']}, which a {kind} would destroy. Choose another.")
@@ -176,7 +175,7 @@ def read_folder(path: PathLike, newest: Mapping[str, int], *, mmap: bool = True,
             generation = folder / Path(manifest["folder"]).name
             files = {name: generation / Path(entry["file"]).name for name, entry in manifest["arrays"].items()}
             arrays = {name: _read(files[name], entry, mmap, verify) for name, entry in manifest["arrays"].items()}
-            return Stored(kind, version, manifest["meta"], arrays, files)
+            return Stored(kind, manifest["meta"], arrays, files)
         except FileNotFoundError as error:
             if _current(folder).get("folder") == manifest["folder"]:  # or else a writer has just replaced it
                 raise _damaged(error.filename, "it is missing") from None
@@ -253,6 +252,15 @@ def _header(dtype: torch.dtype, shape: tuple[int, ...]) -> bytes:
     return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
 
 
+def _as_json(value: Any) -> Any:
+    """Such as the ``labels.max() + 1`` in a task's metadata."""
+    if isinstance(value, (np.generic, np.ndarray, torch.Tensor)) and value.ndim == 0:
+        return value.item()
+    raise BadTypeError(
+        f"Metadata is saved as JSON, but holds {describe(value)}. Use numbers, strings, lists and dicts."
+    )
+
+
 def _digest(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
 
@@ -271,7 +279,8 @@ def _sync(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
+    """Put a folder's entries, or a file's bytes, on the disk."""
     if sys.platform == "win32":
         return
     descriptor = os.open(folder, os.O_RDONLY)
@@ -285,7 +294,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Wait for other writers. The system drops the lock of a process that dies."""
     if sys.platform == "win32":
         yield

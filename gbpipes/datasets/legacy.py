@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from gbpipes._errors import BadValueError, describe
-from gbpipes._types import as_ids, as_tensor, etype_tuple_to_str
+from gbpipes._types import as_id_vector, as_tensor, etype_tuple_to_str, of_type, restore
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
-from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of, item_set_of
+from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of, item_set_of, official_split
 from gbpipes.features.memory import BasicFeatureStore
 from gbpipes.graph.edges import build_graph
+from gbpipes.kernels import cpu
 
 _Split = dict[str | None, torch.Tensor]
 
@@ -26,11 +27,14 @@ class LegacyDataset(Dataset):
     """
 
     def __init__(self, legacy: Any) -> None:
-        if not hasattr(legacy, "__len__") or len(legacy) != 1:
-            found = f"has {len(legacy)}" if hasattr(legacy, "__len__") else f"is {describe(legacy)}"
-            raise BadValueError(f"legacy must be a dataset of one graph, but {found}. For many, use GraphSet.")
+        if not hasattr(legacy, "__len__") or not hasattr(legacy, "__getitem__") or isinstance(legacy, (str, Mapping)):
+            raise BadValueError(f"legacy must be a DGL or OGB dataset object, but is {describe(legacy)}.")
+        if len(legacy) != 1:
+            raise BadValueError(
+                f"legacy must be a dataset of one graph, but has {len(legacy)}. For many, use GraphSet."
+            )
         item = legacy[0]
-        graph, labels = item if isinstance(item, tuple) else (item, None)
+        graph, labels = item if isinstance(item, tuple) and len(item) == 2 else (item, None)
         if not hasattr(graph, "canonical_etypes"):
             raise BadValueError(f"legacy must hold a DGLGraph, but holds {describe(graph)}.")
         typed = not graph.is_homogeneous
@@ -47,10 +51,11 @@ class LegacyDataset(Dataset):
                 for name, values in data.items()
             }
         )
+        counts = {name if typed else None: graph.num_nodes(name) for name in graph.ntypes}
         edges = {name: graph.edges(order="eid", etype=each) for name, each in edge_types.items()}
         self._graph = build_graph(
-            edges if typed else edges[None],
-            {name: graph.num_nodes(name) for name in graph.ntypes} if typed else graph.num_nodes(),
+            restore(edges),
+            restore(counts),
             False,
             None if typed else dict(node_data[None]),
             None if typed else dict(edge_data[None]),
@@ -58,7 +63,7 @@ class LegacyDataset(Dataset):
         )
         target = getattr(legacy, "predict_category", getattr(legacy, "target_ntype", None)) if typed else None
         labels = _node_data(node_data, "label", "labels") if labels is None else _by_type(labels, target)
-        sets = [_labelled(split, labels) for split in _splits(legacy, node_data, target)]
+        sets = [_labelled(split, labels, counts) for split in _splits(legacy, node_data, target)]
         num_classes = getattr(legacy, "num_classes", None)
         self._tasks = [OnDiskTask({"num_classes": num_classes, "name": "node_classification"}, *sets)]
 
@@ -99,8 +104,7 @@ def _node_data(node_data: dict[Any, Any], *names: str) -> _Split:
 
 def _splits(legacy: Any, node_data: dict[Any, Any], target: str | None) -> list[_Split]:
     if hasattr(legacy, "get_idx_split"):
-        split = legacy.get_idx_split()
-        return [_by_type(split[name], target) for name in ("train", "valid", "test")]
+        return [_by_type(part, target) for part in official_split(legacy.get_idx_split())]
     if hasattr(legacy, "train_idx"):
         return [_by_type(getattr(legacy, f"{name}_idx", {}), target) for name in ("train", "val", "test")]
     masks = [_node_data(node_data, f"{name}_mask") for name in ("train", "val", "test")]
@@ -109,15 +113,26 @@ def _splits(legacy: Any, node_data: dict[Any, Any], target: str | None) -> list[
             "legacy has no get_idx_split(), train_idx or node data 'train_mask'. Give it splits with "
             "dgl.data.AsNodePredDataset(legacy, [0.8, 0.1, 0.1])."
         )
+    for mask in (mask for by_type in masks for mask in by_type.values() if mask.numel() != len(mask)):
+        raise BadValueError(
+            f"legacy has masks of shape {tuple(mask.shape)}, which hold several splits. Keep one in each mask, as in "
+            "g.ndata['train_mask'] = g.ndata['train_mask'][:, 0]."
+        )
     return [{name: mask.nonzero()[:, 0] for name, mask in by_type.items()} for by_type in masks]
 
 
-def _labelled(split: _Split, labels: _Split) -> ItemSet | HeteroItemSet | None:
+def _labelled(split: _Split, labels: _Split, counts: dict[Any, int]) -> ItemSet | HeteroItemSet | None:
     sets = {}
     for node_type, nodes in split.items():
         if node_type not in labels:
             raise BadValueError(f"legacy has no labels for its nodes of type {node_type!r}: no node data 'label'.")
-        ids, values = as_ids("A split", nodes), labels[node_type]
+        ids, values = as_id_vector("A split", nodes), labels[node_type]
+        if values.ndim == 0 or len(values) != counts.get(node_type):
+            raise BadValueError(
+                f"legacy needs a label for each node of a type, but has the nodes {restore(counts)}, and its "
+                f"labels{of_type(node_type)} are {describe(values)}."
+            )
+        cpu.check_ids(ids.cpu(), len(values), f"A split's node{of_type(node_type)}")
         sets[node_type] = ItemSet(
             (ids, values[ids].squeeze(-1) if values.ndim > 1 else values[ids]), ("seeds", "labels")
         )

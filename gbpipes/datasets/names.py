@@ -22,12 +22,14 @@ class NodeNames(Sequence[Any]):
     An int gives one name, and a slice, list or tensor gives a list of them. `ids` goes the other way.
     """
 
-    def __init__(self, names: Any, checked: bool = True) -> None:
-        self._names, self._checked = names, checked
+    def __init__(self, names: Any) -> None:
+        if str(getattr(names, "type", None)) not in ("int64", "large_string"):
+            raise BadTypeError(f"NodeNames come from read_edges and load_dataset, not from {describe(names)}.")
+        self._names, self._checked = names, False
 
     @property
     def _arrow(self) -> Any:
-        if not self._checked:  # Arrow trusts the offsets, which came from a file
+        if not self._checked:  # Arrow trusts the offsets, which may come from a file
             try:
                 self._names.validate(full=True)
             except (ValueError, IndexError) as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from gbpipes._errors import BadValueError, check_flag
-from gbpipes.datasets.folder import BadFileError, PathLike, _locked, _sync_folder, as_path
+from gbpipes.datasets.folder import BadFileError, PathLike, as_path, locked, sync_folder
 from gbpipes.datasets.ondisk_convert import GRAPH_FILE, convert, graph_of_source
 from gbpipes.datasets.ondisk_graph import read_parts
 from gbpipes.datasets.ondisk_metadata import METADATA, BadDatasetError, MissingDatasetError, Source, read_yaml
@@ -56,7 +56,7 @@ def preprocess_ondisk_dataset(
         raise MissingDatasetError(f"There is no dataset at {dataset}.")
     if not dataset.is_dir():
         raise BadDatasetError(f"A dataset is a folder that holds a {METADATA}, but {dataset} is a file.")
-    with _locked(dataset):
+    with locked(dataset):
         return str(_prepared(dataset, edge_ids, auto_cast, force) / METADATA)
 
 
@@ -132,12 +132,12 @@ def _rebuild(source: Source, folder: Path, options: dict[str, bool]) -> None:
         (draft / METADATA).write_text(yaml.safe_dump(data, sort_keys=False), encoding="utf-8")
         write_stamp(draft / STAMP, options, facts)
         for path in [*draft.rglob("*"), draft]:
-            _sync_folder(path)
+            sync_folder(path)
         if target.exists():
             shutil.rmtree(old, ignore_errors=True)
             os.rename(target, old)
         os.rename(draft, target)
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
     finally:
         _recover(folder)
 

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
-from gbpipes._types import TypeName, as_id_vector, as_tensor, by_type, ends_of, restore, type_name
+from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe
+from gbpipes._types import TypeName, as_id_vector, as_tensor, by_type, ends_of, of_type, restore, type_name
 from gbpipes.graph.edges import from_edges, reverse_type
 
 if TYPE_CHECKING:
     from gbpipes.datasets.array_dataset import ArrayDataset
 
-_SPLITS = ("train", "valid", "test")
 _STORED_ONE_WAY = ("products", "proteins")  # OGB's loader adds their reverse edges
 
 
@@ -53,10 +52,15 @@ def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None 
         undirected: Add each edge's reverse. By default only where OGB's loader would, and has not yet.
         split: The split's name, if there are several.
     """
-    from gbpipes.datasets.array_dataset import LABELS, ArrayDataset, node_task
+    from gbpipes.datasets.array_dataset import FEATURES, LABELS, ArrayDataset, node_task
+    from gbpipes.datasets.folder import as_path
 
+    if not isinstance(split, str | None):
+        raise BadTypeError(f"split must be a name such as 'time', but is {describe(split)}.")
+    if undirected is not None:
+        check_flag("undirected", undirected)
     is_folder = isinstance(dataset, (str, os.PathLike))
-    found = _read_folder(Path(dataset).expanduser(), split) if is_folder else _read_object(dataset, split)
+    found = _read_folder(as_path("dataset", dataset), split) if is_folder else _read_object(dataset, split)
     if undirected is None:
         undirected = is_folder and str(found.name).endswith(_STORED_ONE_WAY)
     graph = from_edges(restore(found.edges), restore(found.counts), undirected=undirected)
@@ -66,6 +70,7 @@ def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None 
             features[domain, reverse_type(kind), name] = values
     labels = {kind: _labels(values) for kind, values in found.labels.items()}
     features.update({("node", kind, LABELS): values for kind, values in labels.items()})
+    _check_row_counts(found, {key: values for key, values in features.items() if key[2] in (FEATURES, LABELS)})
     splits = {kind: [as_id_vector("A split", ids) for ids in parts] for kind, parts in found.splits.items()}
     about: dict[str, Any] = {"name": "node_prediction"}
     if all(values.ndim == 1 and not values.is_floating_point() for values in labels.values()):
@@ -78,6 +83,18 @@ def is_ogb_folder(path: Path) -> bool:
     return (path / "raw").is_dir() and (path / "split").is_dir()
 
 
+def _check_row_counts(found: _Contents, arrays: dict[tuple[str, TypeName, str], Any]) -> None:
+    """A file that was cut short at the end of a line reads like a whole one."""
+    counts = {("node", kind): count for kind, count in found.counts.items()}
+    counts |= {("edge", kind): len(ends[0]) for kind, ends in found.edges.items()}
+    for (domain, kind, name), values in arrays.items():
+        if (domain, kind) in counts and tuple(np.shape(values)[:1]) != (counts[domain, kind],):
+            raise BadValueError(
+                f"The dataset has {counts[domain, kind]:,} {domain}s{of_type(kind)}, but their {name!r} is "
+                f"{describe(values)}. Download or unpack it again."
+            )
+
+
 def _labels(values: Any) -> torch.Tensor:
     labels = as_tensor("The labels", values)
     if labels.ndim == 2 and labels.shape[1] == 1:
@@ -88,12 +105,15 @@ def _labels(values: Any) -> torch.Tensor:
 
 
 def _read_object(dataset: Any, split: str | None) -> _Contents:
-    if not hasattr(dataset, "get_idx_split") or len(dataset) != 1:
+    from gbpipes.datasets.base import official_split
+
+    is_one = all(hasattr(dataset, name) for name in ("get_idx_split", "__len__", "__getitem__")) and len(dataset) == 1
+    found, item = _Contents(getattr(dataset, "name", None)), dataset[0] if is_one else None
+    graph, labels = item if isinstance(item, tuple) and len(item) == 2 else (item, None)
+    if not (isinstance(graph, dict) or hasattr(graph, "canonical_etypes") or hasattr(graph, "to_dict")):
         raise BadTypeError(
             f"from_ogb takes one of OGB's datasets for node tasks or its folder, not {describe(dataset)}."
         )
-    found, item = _Contents(getattr(dataset, "name", None)), dataset[0]
-    graph, labels = item if isinstance(item, tuple) else (item, None)
     if hasattr(graph, "canonical_etypes"):
         graph = _dict_of_dgl(graph, typed=isinstance(labels, dict))
     elif not isinstance(graph, dict):  # PyG's Data
@@ -112,8 +132,14 @@ def _read_object(dataset: Any, split: str | None) -> _Contents:
     for key, value in graph.items():
         found.add(key, value)
     found.labels = by_type(labels)
-    indexes = dataset.get_idx_split() if split is None else dataset.get_idx_split(split)
-    found.splits = {kind: [by_type(indexes[part])[kind] for part in _SPLITS] for kind in by_type(indexes["train"])}
+    for part, held in ("num_nodes", found.counts), ("edge_index", found.edges), ("labels", found.labels):
+        if not held:
+            raise BadValueError(f"The dataset's graph has no {part}. from_ogb takes OGB's datasets for node tasks.")
+    parts = [by_type(part) for part in official_split(dataset.get_idx_split(*([] if split is None else [split])))]
+    if any(part.keys() != parts[0].keys() or part.keys() - found.labels.keys() for part in parts):
+        types = [list(part) for part in parts]
+        raise BadValueError(f"The split's parts have the types {types}, but the labels have {list(found.labels)}.")
+    found.splits = {kind: [part[kind] for part in parts] for kind in parts[0]}
     return found
 
 
@@ -132,6 +158,7 @@ def _dict_of_dgl(graph: Any, typed: bool) -> dict[str, Any]:
 
 
 def _read_folder(folder: Path, split: str | None) -> _Contents:
+    from gbpipes.datasets.base import OGB_SPLITS
     from gbpipes.datasets.readers.arrays import load_numpy
 
     if not is_ogb_folder(folder):
@@ -161,14 +188,20 @@ def _read_folder(folder: Path, split: str | None) -> _Contents:
         raise BadValueError(f"split must be one of {choices} in {folder}, but is {split!r}.")
     for kind in found.labels:
         place = folder / "split" / (split or choices[0]) / (kind or "")
-        found.splits[kind] = [_read_csv(place / part)[1][:, 0] for part in _SPLITS]
+        found.splits[kind] = [_read_csv(place / part)[1][:, 0] for part in OGB_SPLITS]
     return found
 
 
 def _read_csv_files(found: _Contents, folder: Path, kind: TypeName) -> None:
     for stem in sorted({path.name.split(".")[0] for path in folder.glob("*.csv*")}):
         if stem == "edge":
-            found.edges[kind] = _read_csv(folder / stem)[1].T
+            ends = found.edges[kind] = _read_csv(folder / stem)[1].T
+            if any(folder.glob("num-edge-list.csv*")):
+                stated = int(_read_csv(folder / "num-edge-list")[1].sum())
+                if ends.shape[1] != stated:
+                    raise BadValueError(
+                        f"{folder} should have {stated:,} edges, but has {ends.shape[1]:,}. Unpack the dataset again."
+                    )
         elif stem == "node-label":
             found.labels[kind] = _read_csv(folder / stem)[1]
         elif stem.startswith(("node", "edge")):

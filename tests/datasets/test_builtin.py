@@ -156,3 +156,27 @@ def test_an_archive_too_large_for_the_disk_is_not_unpacked(root, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(OSError, match="has room for 100"):
         gb.BuiltinDataset("cora", root)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"name": name} for name in (None, "", 3)),
+        *({"root": root} for root in (None, "", 3)),
+        *({"base_url": url} for url in ("", 3, "mirror", "http://")),
+        *({"sha256": digest} for digest in ("", True, "0" * 32, "g" * 64, bytes(32))),
+    ],
+    ids=str,
+)
+def test_bad_arguments_are_refused_before_any_download(server, root, options):
+    with pytest.raises((ValueError, TypeError), match=f"{next(iter(options))} must be"):
+        gb.BuiltinDataset(**{"name": "cora", "root": root, **options})
+    assert server.requests == [] and not root.exists()
+
+
+def test_a_mirror_may_be_a_folder_but_root_may_not_be_a_file(server, root, tmp_path):
+    (tmp_path / "cora-seeds.zip").write_bytes(server.archive)
+    assert opens(root, base_url=tmp_path.as_uri())
+    with pytest.raises(NotADirectoryError, match="root must be a folder"):
+        gb.BuiltinDataset("cora", tmp_path / "cora-seeds.zip")
+    assert server.requests == []

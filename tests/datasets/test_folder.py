@@ -133,3 +133,21 @@ def test_version_1_of_a_dataset_still_opens(tmp_path, saved_again):
     assert task.metadata == {"name": "node_classification", "num_classes": 2, "classes": ["cat", "dog"]}
     items = [plain(items[0]) for items in (task.train_set, task.validation_set, task.test_set)]
     assert sorted(items) == [[0, 0], [1, 1], [2, 0]] and task.train_set.names == ("seeds", "labels")
+
+
+def test_metadata_is_saved_as_json_or_refused(tmp_path):
+    def save(**metadata):
+        gb.ArrayDataset(small_graph(), tasks=[gb.OnDiskTask(metadata, None, None, None)]).save(tmp_path)
+
+    save(num_classes=torch.tensor([0, 2]).max() + 1)
+    with pytest.raises(TypeError, match="Metadata is saved as JSON, but holds a set"):
+        save(classes={"cat"})
+    assert gb.load_dataset(tmp_path).tasks[0].metadata == {"num_classes": 3}
+
+
+def test_names_must_be_those_of_the_graph():
+    with pytest.raises(ValueError, match="3 names for the 5 nodes"):
+        gb.ArrayDataset(small_graph(), node_names=gb.load_dataset(SAMPLES / "dataset-1").node_names)
+    for build in (gb.NodeNames, lambda names: gb.ArrayDataset(small_graph(), node_names=names)):
+        with pytest.raises(TypeError, match="read_edges"):
+            build(list("abcde"))

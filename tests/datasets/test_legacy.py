@@ -74,3 +74,32 @@ def test_what_is_not_one_labelled_graph_with_splits_is_refused():
         gb.LegacyDataset(Legacy(untyped()))
     with pytest.raises(ValueError, match="no labels"):
         gb.LegacyDataset(Legacy(typed(), train_idx=torch.tensor([0]), target_ntype="p"))
+
+
+@pytest.mark.parametrize("legacy", [None, 3, "c", {"graph": 1}, {1}, [(1, 2, 3)]], ids=str)
+def test_what_is_no_dataset_is_refused(legacy):
+    with pytest.raises(ValueError, match="legacy must"):
+        gb.LegacyDataset(legacy)
+
+
+def test_masks_with_several_splits_are_not_merged_into_one():
+    graph = untyped()
+    graph.ndata.update(train_mask=torch.eye(4, 2).bool(), val_mask=torch.eye(4, 2).bool().flip(1))
+    with pytest.raises(ValueError, match=r"shape \(4, 2\), which hold several splits"):
+        gb.LegacyDataset(Legacy(graph))
+
+
+@pytest.mark.parametrize(
+    ("labels", "attributes", "error", "message"),
+    [
+        (torch.arange(4), {"train_idx": [-1]}, IndexError, "split's node.*-1"),
+        (torch.arange(4), {"train_idx": [4]}, IndexError, "split's node.*4"),
+        (torch.arange(4), {"train_idx": [[0, 1]]}, ValueError, "one dimension"),
+        (torch.arange(4), {"train_idx": [True, False]}, TypeError, "mask"),
+        (torch.arange(4), {"get_idx_split": lambda: {"train": [0]}}, ValueError, r"has \['train'\]"),
+        (torch.arange(3), {"train_idx": [0]}, ValueError, "a label for each node"),
+    ],
+)
+def test_bad_splits_and_labels_are_refused(labels, attributes, error, message):
+    with pytest.raises(error, match=message):
+        gb.LegacyDataset(Legacy((untyped(), labels), **attributes))

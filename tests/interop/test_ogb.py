@@ -110,3 +110,35 @@ def test_what_is_not_a_node_dataset_is_refused(tmp_path):
         gb.from_ogb(unpack(tmp_path, PLAIN), split="random")
     with pytest.raises(TypeError, match="node tasks"):
         gb.from_ogb(OneGraph([1, 2]))
+
+
+GRAPH, LABELS = {"num_nodes": 4, "edge_index": np.array([[0], [1]])}, np.zeros((4, 1), int)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "error", "message"),
+    [
+        (None, {}, TypeError, "node tasks"),
+        ("", {}, TypeError, "must be a path"),
+        (OneGraph([1]), {}, TypeError, "node tasks"),
+        (OneGraph([(GRAPH, LABELS, 0)]), {}, TypeError, "node tasks"),
+        (OneGraph([GRAPH]), {}, ValueError, "no labels"),
+        (OneGraph([({"num_nodes": 4}, LABELS)]), {}, ValueError, "no edge_index"),
+        (OneGraph([(GRAPH, {"paper": LABELS})]), {}, ValueError, "the labels have .'paper'"),
+        (OneGraph([(GRAPH, LABELS[:3])]), {}, ValueError, "4 nodes, but their 'label'"),
+        (OneGraph([(GRAPH, LABELS)]), {"split": 1}, TypeError, "split must be"),
+        (OneGraph([(GRAPH, LABELS)]), {"undirected": "no"}, TypeError, "True or False"),
+    ],
+)
+def test_bad_arguments_are_refused(dataset, options, error, message):
+    with pytest.raises(error, match=message):
+        gb.from_ogb(dataset, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("edge", "2 edges, but has 1"), ("edge-feat", "2 edges, but"), ("node-feat", "4 nodes, but")]
+)
+def test_a_file_that_lacks_its_last_line_is_refused(tmp_path, name, message):
+    cut = "".join(PLAIN[f"raw/{name}"].splitlines(keepends=True)[:-1])
+    with pytest.raises(ValueError, match=message):
+        gb.from_ogb(unpack(tmp_path, {**PLAIN, f"raw/{name}": cut}))
