@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, TypeAlias
 import numba
 import numpy as np
 import numpy.typing as npt
+from numba.core.compiler_lock import global_compiler_lock
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -24,6 +26,14 @@ i64: Any = np.int64
 # Without Numba's runtime a kernel cannot allocate, and passing an array costs no atomic reference count.
 # Kernels are serial because parallel=True kills forked children and changes torch's thread count.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+# A child would inherit the lock held by a thread that it lacks, so a fork waits for a compilation to end.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
 
 
 def kernel(function: Callable[..., Any]) -> Any:
