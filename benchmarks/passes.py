@@ -17,7 +17,7 @@ from cases import CASES, graphbolt_pipe
 from run import common_arguments, inputs_of, run_json
 
 import gbpipes as gb
-from gbpipes.kernels.cpu.pick import read_sources
+from gbpipes.kernels.cpu.gather import read_sources
 from gbpipes.pipes.ranks import usable_cores
 
 SHOWN = ("neighbor", "labor", "fetch", "link", "small", "typed", "weighted", "temporal")

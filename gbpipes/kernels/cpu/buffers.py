@@ -40,6 +40,8 @@ idle_tables: list[Any] = []
 
 def empty_array(length: int, dtype: Any) -> Array:
     """An uninitialised one-dimensional array."""
+    if length < _SMALLEST // 8:  # small in any dtype
+        return np.empty(length, dtype)
     size = length * np.dtype(dtype).itemsize
     return np.empty(length, dtype) if size < _SMALLEST else _lease(size).view(dtype)
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gbpipes.kernels.cpu.buffers import empty_array
+from gbpipes.kernels.cpu.gather import take_rows
 from gbpipes.kernels.cpu.intrinsics import prefetch
 from gbpipes.kernels.cpu.jit import Array, helper, i64, kernel, u64
 from gbpipes.kernels.cpu.pairs import ANY_SOURCE, has_pair, pair_set
@@ -118,13 +119,6 @@ def _filter_weights(ends: Array, edges: Array, stored: Array, decoded: Array, we
             kept += int(weight > 0)
         start, ends[i + 1] = ends[i + 1], kept
     return -1
-
-
-@kernel
-def _read_sources(edges: Array, indices: Array, out: Array) -> None:
-    for e in range(len(edges)):
-        prefetch(indices, edges[u64(min(e + 64, len(edges) - 1))])
-        out[e] = indices[u64(edges[e])]
 
 
 @kernel
@@ -323,8 +317,7 @@ class _Picker:
             assert times is not None
             _choose_latest(*lists, times[edges if times is self.edge_times else self.indices[edges]])
         elif draw.labor:
-            nodes = empty_array(len(edges), self.indices.dtype)
-            _read_sources(edges, self.indices, nodes)
+            nodes = take_rows(torch.from_numpy(self.indices), torch.from_numpy(edges)).numpy()
             ranks, keys, places = self.ranks
             _rank_sources(nodes, draw.key, draw.second_key, draw.stream, draw.second_share, ranks)
             if draw.replace:

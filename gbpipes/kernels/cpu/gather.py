@@ -7,10 +7,11 @@ import math
 import torch
 
 from gbpipes.kernels.cpu import buffers
-from gbpipes.kernels.cpu.intrinsics import copy_bytes, fence, prefetch_address, stream_16_bytes
+from gbpipes.kernels.cpu.intrinsics import copy_bytes, fence, prefetch_address, prefetch_once, stream_16_bytes
 from gbpipes.kernels.cpu.jit import Array, kernel, u64
 from gbpipes.kernels.rules import bad_id
 
+_AHEAD = 128  # edges between asking for a source and reading it
 _STREAM_FROM = 16 << 20  # bytes of output that would not stay in the cache anyway
 
 
@@ -61,6 +62,22 @@ def _rows_are_plain_bytes(table: torch.Tensor) -> bool:
     if table.requires_grad or not table.is_cpu or table.is_conj() or table.is_neg() or table.is_quantized:
         return False
     return table.layout == torch.strided and (table.is_contiguous() or table[0].is_contiguous())
+
+
+@kernel
+def read_sources(positions: Array, indices: Array, first: int, count: int, sources: Array) -> int:
+    """Fill ``sources``, counted from ``first``. Returns the place of one that is not in ``range(count)``, or -1."""
+    coming = positions[_AHEAD:]
+    for e in range(min(_AHEAD, len(positions))):
+        prefetch_once(indices, positions[e])
+    for e in range(len(positions)):
+        if e < len(coming):
+            prefetch_once(indices, coming[e])
+        source = indices[u64(positions[e])] - first
+        if u64(source) >= u64(count):
+            return e
+        sources[e] = source
+    return -1
 
 
 @kernel

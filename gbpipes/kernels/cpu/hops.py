@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from gbpipes.kernels.cpu.buffers import empty_array, idle_tables
+from gbpipes.kernels.cpu.gather import read_sources
 from gbpipes.kernels.cpu.jit import Array, kernel
-from gbpipes.kernels.cpu.pick import FEW, LANES, count_picks, pick_few, read_sources
+from gbpipes.kernels.cpu.pick import FEW, FEW_SCRATCH, count_picks, pick_few
 from gbpipes.kernels.cpu.ranges import read_offsets
 from gbpipes.kernels.cpu.relabel import compact_direct, compact_hashed, direct_table, hash_table, suits_direct
 from gbpipes.kernels.rules import STREAMS_PER_HOP
@@ -41,10 +43,9 @@ def _sample_hops(
     widest = max(len(seeds), 1)
     for hop in range(len(hops)):
         widest *= 1 + hops[hop, 0]
-    lanes = scratch[: (FEW + 1) * LANES // 2].view(np.int32).reshape(FEW + 1, LANES)
     for hop in range(len(hops)):
         fanout, count = hops[hop, 0], len(columns)
-        ranges = scratch[(FEW + 1) * LANES // 2 :][: 2 * count].reshape(2, count)
+        ranges = scratch[FEW_SCRATCH:][: 2 * count].reshape(2, count)
         if read_offsets(indptr, columns, 0, nodes, len(indices), ranges) >= 0:
             return False
         offsets = edge_memory[edge_at : edge_at + count + 1]
@@ -53,7 +54,7 @@ def _sample_hops(
         places, rows = node_memory[node_at : node_at + edges], node_memory[node_at + edges :]
         if longest >= 2**31:
             return False
-        pick_few(ranges, fanout, key, hop * STREAMS_PER_HOP, lanes, offsets, positions)
+        pick_few(ranges, fanout, key, hop * STREAMS_PER_HOP, scratch, offsets, positions)
         if read_sources(positions, indices, 0, nodes, places) >= 0:
             return False
         if len(hashed):
@@ -69,29 +70,38 @@ def _sample_hops(
     return True
 
 
+@functools.lru_cache(256)
+def _worst_case(rows: int, fanouts: tuple[tuple[int, ...], ...]) -> tuple[Array, int, int, int]:
+    """The kernel's ``hops``, the last hop's columns and rows, and the sum of all hops' rows with one more for each."""
+    columns = total = 0
+    for (fanout,) in reversed(fanouts):
+        columns, rows = rows, rows * (1 + fanout) if 0 < fanout <= FEW else 2**62
+        total += rows + 1
+    return np.array([(min(fanout, FEW), 0) for (fanout,) in reversed(fanouts)], np.int64), columns, rows, total
+
+
 def sample_hops(
-    indptr: torch.Tensor, indices: torch.Tensor, seeds: torch.Tensor, fanouts: Sequence[int], key: int, last_copy: bool
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    seeds: torch.Tensor,
+    fanouts: Sequence[tuple[int, ...]],
+    key: int,
+    last_copy: bool,
 ) -> list[Hop] | None:
-    """Uniform sampling without replacement and `compact`, hop after hop, on a graph with one type.
+    """Uniform sampling without replacement and `compact`, from the last of ``fanouts`` outward, with one type.
 
     Returns ``None`` if the batch is too large for this, or the data is bad: the separate kernels then do the same
     work, or say what is wrong.
     """
     offsets, columns = indptr.numpy(), seeds.numpy()
-    widest = rows = len(columns)
-    total = 0
-    for fanout in fanouts:
-        widest, rows = rows, rows * (1 + fanout)
-        total += rows + 1
-        if not 0 < fanout <= FEW or rows > _MOST_ROWS:
-            return None
-    if not fanouts:
+    count, nodes = len(columns), len(offsets) - 1
+    hops, widest, rows, total = _worst_case(count, tuple(fanouts))
+    if not fanouts or rows > _MOST_ROWS:
         return None
-    hops = np.array([(fanout, 0) for fanout in fanouts], np.int64)
-    scratch = empty_array((FEW + 1) * LANES // 2 + 2 * widest, np.int64)
+    hops, scratch = hops.copy(), empty_array(FEW_SCRATCH + 2 * widest, np.int64)
     edge_memory, node_memory = empty_array(total, offsets.dtype), empty_array(2 * total, columns.dtype)
-    direct = suits_direct(len(offsets) - 1, rows)
-    table, base = direct_table(len(offsets) - 1, total) if direct else (_NO_TABLE, 0)
+    direct = suits_direct(nodes, rows)
+    table, base = direct_table(nodes, total) if direct else (_NO_TABLE, 0)
     hashed = columns[:0] if direct else hash_table(rows, columns.dtype)
     sound = _sample_hops(
         offsets, indices.numpy(), columns, hops, key, last_copy, table, base, hashed, scratch, edge_memory, node_memory
@@ -101,7 +111,7 @@ def sample_hops(
     if not sound:
         return None
     results, wrap = [], torch.from_numpy
-    count, edge_at, node_at = len(columns), 0, 0
+    edge_at = node_at = 0
     for edges, found in hops.tolist():
         edge_cut, node_cut = edge_at + count + 1, node_at + edges
         edge_parts = wrap(edge_memory[edge_at:edge_cut]), wrap(edge_memory[edge_cut : edge_cut + edges])

@@ -8,15 +8,17 @@ import torch
 from gbpipes._errors import check_fits_memory
 from gbpipes.kernels.cpu.buffers import empty_array
 from gbpipes.kernels.cpu.filtered import pick_filtered
+from gbpipes.kernels.cpu.gather import read_sources
 from gbpipes.kernels.cpu.intrinsics import prefetch_once
 from gbpipes.kernels.cpu.jit import Array, kernel, u64
-from gbpipes.kernels.cpu.random import random_below, random_rank, random_word
+from gbpipes.kernels.cpu.random import random_below_32, random_rank, random_word
 from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, smallest_uniform, uniform_choice
 from gbpipes.kernels.rules import Draw, Filters, bad_source
 
-_AHEAD = 64  # edges between asking for a source and reading it
-LANES = 128
+_LANES = 128
 FEW = 32  # the largest fanout for which the quadratic work of `pick_few` is the quicker
+FEW_SCRATCH = (FEW + 4) * _LANES // 2
+"""The int64 entries that `pick_few` works in."""
 
 
 @kernel
@@ -32,31 +34,32 @@ def count_picks(ranges: Array, fanout: int, replace: bool, indptr: Array) -> tup
 
 
 @kernel
-def pick_few(ranges: Array, k: int, key: int, stream: int, rows: Array, indptr: Array, positions: Array) -> None:
+def pick_few(ranges: Array, k: int, key: int, stream: int, scratch: Array, indptr: Array, positions: Array) -> None:
     """Floyd's algorithm on many columns at once, one in each vector lane. It chooses as `uniform_choice` does.
 
     Row j holds each column's j-th smallest choice so far. A draw is carried up through the rows, sorting itself
     in, and if it meets its equal it turns into the step's largest number. No branch depends on a draw.
     """
-    state, tops = random_word(key, stream), rows[k]
-    for first in range(0, ranges.shape[1], LANES):
-        lanes = min(LANES, ranges.shape[1] - first)
-        for lane in range(lanes):
-            spare = max(ranges[1, first + lane] - ranges[0, first + lane] - k, 0)  # with none, all are chosen
-            column = random_word(state, first + lane)
-            tops[lane] = spare
-            for step in range(k):
-                rows[step, lane] = random_below(column, step, spare + step + 1)
-        for step in range(1, k):
+    state, keys = random_word(key, stream), scratch[:_LANES].view(np.uint64)
+    rows = scratch[_LANES:FEW_SCRATCH].view(np.int32).reshape(FEW + 2, _LANES)
+    spares = rows[FEW]
+    for first in range(0, ranges.shape[1], _LANES):
+        starts, ends = ranges[0][first : first + _LANES], ranges[1][first : first + _LANES]
+        for lane in range(len(starts)):
+            spares[lane] = max(ends[lane] - starts[lane] - k, 0)  # with none, all are chosen
+            keys[lane] = random_word(state, first + lane)
+        for step in range(k):
             carried = rows[step]
+            for lane in range((len(starts) + 15) & -16):
+                carried[lane] = random_below_32(keys[lane], step, spares[lane] + step + 1)
             for j in range(step):
                 row = rows[j]
-                for lane in range(LANES):
+                for lane in range(_LANES):
                     held, drawn = row[lane], carried[lane]
                     row[lane] = min(held, drawn)
-                    carried[lane] = np.int32(tops[lane] + step) if held == drawn else max(held, drawn)
-        for lane in range(lanes):
-            start, at = ranges[0, first + lane], indptr[first + lane]
+                    carried[lane] = np.int32(spares[lane] + step) if held == drawn else max(held, drawn)
+        for lane in range(len(starts)):
+            start, at = starts[lane], indptr[u64(first + lane)]
             # Writing all k keeps the loop predictable. The next columns overwrite what is too many.
             for j in range(min(k, len(positions) - at)):
                 positions[u64(at + j)] = start + rows[j, lane]
@@ -80,21 +83,6 @@ def _pick_many(
         else:
             for j in range(len(column)):
                 column[j] = start + j
-
-
-@kernel
-def read_sources(positions: Array, indices: Array, first: int, count: int, sources: Array) -> int:
-    """Fill ``sources``, counted from ``first``. Returns the place of one that is not in ``range(count)``, or -1."""
-    last = len(positions) - 1
-    for e in range(min(_AHEAD, last)):
-        prefetch_once(indices, positions[e])
-    for e in range(len(positions)):
-        prefetch_once(indices, positions[u64(min(e + _AHEAD, last))])
-        source = indices[u64(positions[e])] - first
-        if u64(source) >= u64(count):
-            return e
-        sources[e] = source
-    return -1
 
 
 @kernel
@@ -184,7 +172,7 @@ def pick_edges(
         pick_filtered(spans, graph_sources, draw, filters or Filters(), longest, indptr, positions)
         positions, sources = positions[: indptr[-1]], sources[: indptr[-1]]
     elif 0 < fanout <= FEW and fanout < longest < 2**31 and not replace:
-        pick_few(spans, fanout, draw.key, draw.stream, np.empty((fanout + 1, LANES), np.int32), indptr, positions)
+        pick_few(spans, fanout, draw.key, draw.stream, np.empty(FEW_SCRATCH, np.int64), indptr, positions)
     else:
         _pick_many(
             spans, replace, draw.key, draw.stream, np.zeros(BITMAP_WORDS + 4 * most + 1, np.int64), indptr, positions

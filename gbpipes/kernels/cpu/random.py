@@ -28,6 +28,13 @@ def random_below(key: Any, counter: Any, bound: Any) -> Any:
 
 
 @helper
+def random_below_32(key: Any, counter: Any, bound: Any) -> Any:
+    """`random_below` for a bound under 2**32, in products of 32 bits, which vectorise."""
+    word, narrow = random_word(key, counter), u64(u32(bound))
+    return ((word >> u64(32)) * narrow + (u64(u32(word)) * narrow >> u64(32))) >> u64(32)
+
+
+@helper
 def random_unit(key: Any, counter: Any) -> Any:
     """A uniform float strictly between 0 and 1."""
     return ((random_word(key, counter) >> u64(12)) + 0.5) * 2.0**-52

@@ -14,7 +14,7 @@ from gbpipes.kernels.rules import bad_id
 
 MOST_DIRECT = 12 << 20  # nodes, at 4 bytes each, for which a thread keeps an entry each
 _FITS_CACHE = 1 << 13  # IDs whose hash table stays in the processor's second cache
-_AHEAD = 48
+_AHEAD = 112
 
 
 @kernel
@@ -30,11 +30,12 @@ def compact_direct(
         if u64(node) >= u64(bound):
             return -1
         table[u64(node)] = base + i
-    last = len(ids) - 1
-    for i in range(min(_AHEAD, last)):
+    coming = ids[_AHEAD:]
+    for i in range(min(_AHEAD, len(ids))):
         prefetch(table, ids[i])
     for i in range(len(ids)):
-        prefetch(table, ids[u64(min(i + _AHEAD, last))])
+        if i < len(coming):
+            prefetch(table, coming[i])
         node = ids[i]
         if u64(node) >= u64(bound):
             return -1
@@ -94,10 +95,15 @@ def compact(
     Both have one dtype, and are in ``range(bound)`` if a bound is given. An ID that ``known`` repeats gets the
     place of its first copy, or of its last with ``last_copy``.
     """
-    old, new = known.numpy(), ids.numpy()
+    rows, places = compact_arrays(known.numpy(), ids.numpy(), bound, last_copy)
+    return torch.from_numpy(rows), torch.from_numpy(places)
+
+
+def compact_arrays(old: Array, new: Array, bound: int | None, last_copy: bool = False) -> tuple[Array, Array]:
+    """`compact`, for arrays."""
     most = len(old) + len(new)
     if most >= 2**31 and new.dtype == np.int32:
-        return compact(known.long(), ids.long(), bound, last_copy)
+        old, new = old.astype(np.int64), new.astype(np.int64)
     rows, places = empty_array(most, new.dtype), empty_array(len(new), new.dtype)
     if bound is None or not suits_direct(bound, most):
         count = compact_hashed(old, new, last_copy, hash_table(most, new.dtype), rows, places)
@@ -108,7 +114,7 @@ def compact(
         if count < 0:
             both = np.concatenate([old, new])
             raise bad_id("Node", int(both[(both < 0) | (both >= bound)][0]), bound)
-    return torch.from_numpy(rows[:count]), torch.from_numpy(places)
+    return rows[:count], places
 
 
 def suits_direct(bound: int, most: int) -> bool:
