@@ -34,13 +34,13 @@ class Record:
     def _of(cls: type[R], **attributes: Any) -> R:
         """Build without checks, from parts that the library made."""
         record = cls.__new__(cls)
-        record.__dict__.update(attributes)
+        record.__dict__ = attributes
         return record
 
     def _with(self: R, **changes: Any) -> R:
         """A shallow copy with some attributes replaced."""
         record = self.__class__.__new__(self.__class__)
-        record.__dict__.update(self.__dict__, **changes)
+        record.__dict__ = self.__dict__ | changes
         return record
 
     def _mapped(self: R, function: Callable[[Any], Any], names: Iterable[str] | None = None) -> R:

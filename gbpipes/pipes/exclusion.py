@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,7 +10,9 @@ from gbpipes._errors import check_flag
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes.base import Stage
-from gbpipes.sampling.exclusion import exclude_seed_edges
+from gbpipes.pipes.execution import Runs, Step
+from gbpipes.pipes.transform import Mapper, MiniBatchTransformer
+from gbpipes.sampling.exclusion import drop_seed_links, exclude_seed_edges
 
 
 class SeedEdgeExcluder(Stage):
@@ -32,3 +35,38 @@ class SeedEdgeExcluder(Stage):
     def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
         copy = check_minibatch(batch, "exclude_seed_edges")._with()
         return exclude_seed_edges(copy, self.include_reverse_edges, self.reverse_etypes_mapping)
+
+
+def exclusion_options(stage: Any) -> dict[str, Any] | None:
+    """The keywords with which ``stage`` calls `exclude_seed_edges`, if that is all it does."""
+    if type(stage) is SeedEdgeExcluder:
+        return {name: getattr(stage, name) for name in ("include_reverse_edges", "reverse_etypes_mapping")}
+    if type(stage) not in (Mapper, MiniBatchTransformer):
+        return None
+    function = stage.fn if isinstance(stage.fn, functools.partial) else functools.partial(stage.fn)
+    return function.keywords if function.func is exclude_seed_edges and not function.args else None
+
+
+class SampleAndExclude:
+    """A sampler and the exclusion after it as one step, which can edit layers that nobody else has seen."""
+
+    _runs = Runs.ANYWHERE
+    _is_users = False
+
+    def __init__(self, sampler: Step, excluder: Step, include_reverse: bool) -> None:
+        self._sampler, self._excluder, self._include_reverse = sampler, excluder, include_reverse
+
+    @classmethod
+    def of(cls, sampler: Step, following: Step) -> SampleAndExclude | None:
+        """The joint step, if ``following`` is an exclusion with no option but ``include_reverse_edges``."""
+        options = exclusion_options(following)
+        if options is None:
+            return None
+        others = {"reverse_etypes_mapping": None, **options}
+        reverse = others.pop("include_reverse_edges", False)
+        plain = isinstance(reverse, bool) and others.pop("reverse_etypes_mapping") is None and not others
+        return cls(sampler, following, reverse) if plain else None
+
+    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+        batch = self._sampler._apply(batch, ticket)
+        return batch if drop_seed_links(batch, self._include_reverse) else self._excluder._apply(batch, ticket)

@@ -103,7 +103,19 @@ def run_stages(flow: Flow, stages: Sequence[Step], run: Pass) -> Generator[tuple
     return _run_each(flow, stages, run)
 
 
+def _joined(stages: Sequence[Step]) -> list[Step]:
+    """``stages``, where one whose ``_joined_with`` method has a quicker way makes a single step with the next."""
+    steps: list[Any] = []
+    for stage in stages:
+        both = steps[-1]._joined_with(stage) if steps and hasattr(steps[-1], "_joined_with") else None
+        if both is not None:
+            steps.pop()
+        steps.append(stage if both is None else both)
+    return steps
+
+
 def _run_each(flow: Flow, stages: Sequence[Step], run: Pass) -> Generator[tuple[Ticket, Any], None, None]:
+    stages = _joined(stages)
     pooled = next((i for i, stage in enumerate(stages) if stage._runs is Runs.ON_CALLER), len(stages))
     apply_rest = apply_all if pooled == len(stages) else _apply_on_caller
     if not run.workers:

@@ -188,7 +188,13 @@ class UniformNegativeSampler(NegativeSampler):
     def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
         if self._customised:
             return super()._apply(batch, ticket)
-        pairs, key = self._pairs(batch), ticket.next_key("negative")
+        key, fields = ticket.next_key("negative"), vars(check_minibatch(batch, type(self).__name__))
+        if self._plain and fields.keys().isdisjoint(("node_pairs", "sampled_subgraphs", "input_nodes_mask")):
+            ratio = self.negative_ratio
+            stacked = negatives.with_uniform_negatives(self.graph, fields.get("seeds"), ratio, key, _stream(None))
+            if stacked is not None:
+                return batch._with(seeds=stacked[0], labels=stacked[1], indexes=stacked[2])
+        pairs = self._pairs(batch)
         if batch.sampled_subgraphs is not None:
             return self._borrow(batch, pairs, key, ticket)
         times = by_type(vars(batch).get("timestamp"))

@@ -17,6 +17,8 @@ from gbpipes.graph.methods import warn_if_untimed
 from gbpipes.kernels.keys import Ticket, current_ticket, derive_key, fresh_key
 from gbpipes.kernels.rules import Draw, Filters
 from gbpipes.pipes.copy_to import check_gpu_fanouts
+from gbpipes.pipes.exclusion import SampleAndExclude
+from gbpipes.pipes.execution import Step
 from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides
 from gbpipes.sampling.exclusion import banned_edges, check_reverse_types, seed_edges
 from gbpipes.sampling.hop import attribute_filters, parse_fanouts
@@ -153,6 +155,12 @@ class NeighborSampler(SubgraphSampler):
         batch = MiniBatch._of(seeds=seeds, timestamp=seeds_timestamp)
         batch = self._sample(batch, current_ticket.get() or Ticket(fresh_key(), 0, 0))
         return batch.input_nodes, batch.sampled_subgraphs
+
+    def _joined_with(self, following: Step) -> Step | None:
+        plain = self.deduplicate and self.direction == "in" and not (self.disjoint or self.induced)
+        if self._is_users or not plain or self.graph._schema.typed:
+            return None
+        return SampleAndExclude.of(self, following)
 
     def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
         if self._customised:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, check_flag, describe
 from gbpipes._types import (
+    ID_DTYPES,
     Tensors,
     TypeName,
     as_id_vector,
@@ -24,6 +26,7 @@ from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraph, as_requested
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
+from gbpipes.kernels.cpu.pairs import drop_links
 from gbpipes.kernels.vectors import converted
 from gbpipes.sampling.reverse import reversed_pairs
 
@@ -160,6 +163,33 @@ def exclude_seed_edges(
     if features:
         batch.edge_features = features
     return batch
+
+
+def drop_seed_links(batch: MiniBatch, include_reverse: bool) -> bool:
+    """`exclude_seed_edges` in the layers' own memory, at the cost of the seeds' columns alone.
+
+    The layers must be untyped, have one row for each node, and be seen by nobody yet. Returns ``False``, with
+    nothing done, unless the batch is of plain links on the CPU.
+    """
+    fields, layers = vars(batch), batch.sampled_subgraphs
+    if any(fields.get(name) is not None for name in ("timestamp", "seeds_mask", "edge_features")):
+        return False
+    ids = layers[0].original_edge_ids if layers else None
+    if not batch.input_nodes.is_cpu or (ids is not None and (ids.ndim != 1 or ids.dtype not in ID_DTYPES)):
+        return False
+    if batch.node_pairs is not None:
+        links = np.stack([ends.numpy() for ends in batch.compacted_node_pairs], 1)
+    elif isinstance(seeds := fields.get("seeds"), torch.Tensor) and seeds.shape[1:] == (2,):
+        links = batch.compacted_seeds.numpy()
+    else:
+        return False
+    links = links.astype(np.int64).reshape(-1)
+    for layer in layers:
+        edges = layer.sampled_csc
+        edges.indices, layer.original_edge_ids = drop_links(
+            links, include_reverse, edges.indptr, edges.indices, layer.original_edge_ids
+        )
+    return True
 
 
 def _unreversed(edge_type: TypeName) -> TypeName:

@@ -58,8 +58,8 @@ def sample_layers(
     columns = with_every_type(graph, seeds.nodes, graph._parts.indices.dtype)
     plain = filters is None and layout.deduplicate and not (layout.owned or draw.labor or draw.replace or same_stream)
     if plain and None in columns and columns[None].is_cpu:
-        each = [layer[0] for layer in reversed(fanouts)]
-        hops = sample_hops(*graph._parts[:2], columns[None], each, draw.key, layout.last_copy)
+        parts = graph._parts
+        hops = sample_hops(parts.csc_indptr, parts.indices, columns[None], fanouts, draw.key, layout.last_copy)
         if hops is not None:
             return _from_hops(graph, columns[None], hops, layout)
     owners = with_every_type(graph, seeds.owners or {}, torch.int64) if layout.owned else None

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadValueError, check_fits_memory
-from gbpipes._types import TypeName, ends_of, of_type
+from gbpipes._types import ID_DTYPES, TypeName, ends_of, of_type
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.jit import Array
-from gbpipes.kernels.cpu.negatives import choose_free, propose
+from gbpipes.kernels.cpu.negatives import choose_free, propose, stack_uniform
 from gbpipes.sampling.hop import node_ids
 from gbpipes.sampling.taboos import Taboo, find_sorted
 
@@ -26,6 +26,7 @@ SOURCE, DESTINATION = 0, 1
 STREAMS_PER_TYPE = 1 << 12
 _TRIES = 24
 _CELLS_AT_ONCE = 1 << 21  # of the table that says which nodes are free for which anchor
+_MOST_AT_ONCE = 1 << 22  # rows, above which `with_uniform_negatives` leaves the work to steps that check memory
 _EQUAL = np.empty(0)
 
 
@@ -194,6 +195,22 @@ def uniform_destinations(
     count, like = graph._schema.node_range(ends_of(edge_type)[1]).size, pairs[1]
     drawn = backend(like).random_integers(key, stream, count, like.shape[0] * ratio, like.device)
     return drawn.view(like.shape[0], ratio).to(dtype_for(like, count))
+
+
+def with_uniform_negatives(
+    graph: FusedCSCSamplingGraph, pairs: Any, ratio: int, key: int, stream: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
+    """`uniform_destinations`, `stack_negatives` and `labels_and_indexes` in one call, for usual, untyped links.
+
+    Returns ``None`` for anything else, and for bad pairs.
+    """
+    if type(pairs) is not torch.Tensor or pairs.shape[1:] != (2,) or graph._schema.typed:
+        return None
+    count, indices = graph._schema.num_nodes, graph._parts.indices
+    usual = pairs.is_cpu and indices.is_cpu and pairs.dtype in ID_DTYPES and pairs.is_contiguous() and count < 2**31
+    if not usual or not 0 < pairs.shape[0] * (1 + ratio) <= _MOST_AT_ONCE:
+        return None
+    return stack_uniform(pairs, count, ratio, key, stream)
 
 
 def stack_negatives(

@@ -22,6 +22,7 @@ from gbpipes._types import (
 from gbpipes.batch.links import Links, links_of
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.kernels.cpu.relabel import compact_arrays
 from gbpipes.kernels.vectors import converted
 from gbpipes.sampling.compaction import add_owned_rows, add_rows
 from gbpipes.sampling.hop import BadDtypeError, node_ids
@@ -60,8 +61,11 @@ def find_seeds(batch: MiniBatch, graph: FusedCSCSamplingGraph | None = None, dis
     """
     if batch.input_nodes_mask is not None or "_real_rows" in vars(batch):
         raise BadValueError("A padded batch cannot be sampled again. Put pad_to_fixed_size after the sampler.")
-    pieces, rows = _old_pieces(batch) if batch.node_pairs is not None else _pieces(batch.seeds)
-    timestamp = vars(batch).get("timestamp")
+    timestamp, old_links = vars(batch).get("timestamp"), batch.node_pairs is not None
+    plain = not (old_links or disjoint) and timestamp is None
+    if plain and graph is not None and (usual := _untyped_seeds(batch.seeds, graph)) is not None:
+        return usual
+    pieces, rows = _old_pieces(batch) if old_links else _pieces(batch.seeds)
     ids = [as_ids("Seeds", p.ids) if graph is None else node_ids(graph, p.node_type, p.ids) for p in pieces]
     owners = _owners(pieces, rows) if disjoint or timestamp is not None else None
     times = None if timestamp is None else _times(timestamp, rows)
@@ -86,6 +90,20 @@ def find_seeds(batch: MiniBatch, graph: FusedCSCSamplingGraph | None = None, dis
         places.update(zip(members, found))
     compacted = [_like(places[i], piece.ids) for i, piece in enumerate(pieces)]
     return Seeds(nodes, _fields(pieces, compacted), None if owners is None else node_owners, times)
+
+
+def _untyped_seeds(seeds: Any, graph: FusedCSCSamplingGraph) -> Seeds | None:
+    """`find_seeds` for one tensor of nodes, or of links on the CPU, with as few calls as can be."""
+    if type(seeds) is not torch.Tensor:
+        return None
+    if seeds.ndim == 1:
+        return Seeds({None: node_ids(graph, None, seeds)}, {})
+    if not seeds.is_cpu or seeds.shape[1:] != (2,):
+        return None
+    ends = node_ids(graph, None, seeds).numpy().reshape(-1)
+    nodes, places = compact_arrays(ends[:0], ends, graph._schema.num_nodes)
+    compacted = _like(torch.from_numpy(places.reshape(-1, 2)), seeds)
+    return Seeds({None: torch.from_numpy(nodes)}, {"compacted_seeds": compacted})
 
 
 def _pieces(seeds: Any) -> tuple[list[_Piece], dict[TypeName, int]]:
@@ -171,7 +189,7 @@ def checked_times(name: str, value: Any) -> torch.Tensor:
 
 def _like(places: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     places = converted(places, ids.dtype if ids.dtype in ID_DTYPES else torch.int64)
-    return places if ids.ndim == 1 else places.view(ids.shape)
+    return places if places.ndim == ids.ndim else places.view(ids.shape)
 
 
 def _fields(pieces: list[_Piece], compacted: list[torch.Tensor]) -> dict[str, Any]:

@@ -1,16 +1,21 @@
 """Each shortcut gives the bits of the general path that it stands in for."""
 
+import functools
+import random
+
 import pytest
 import torch
 
 import gbpipes as gb
 from gbpipes.kernels.cpu import hops, pick, relabel
+from gbpipes.pipes import exclusion
+from gbpipes.sampling import negatives, seeds
 from tests.support import assert_same, random_graph
 
 
 def epoch(graph, fanouts, name):
-    seeds = torch.cat([torch.arange(200), torch.tensor([3, 3, 199])])
-    return list(gb.ItemSampler(gb.ItemSet(seeds, names=name), 150, seed=1).sample_neighbor(graph, fanouts))
+    nodes = torch.cat([torch.arange(200), torch.tensor([3, 3, 199])])
+    return list(gb.ItemSampler(gb.ItemSet(nodes, names=name), 150, seed=1).sample_neighbor(graph, fanouts))
 
 
 @pytest.mark.parametrize("name", ["seeds", "seed_nodes"])
@@ -33,3 +38,38 @@ def test_the_relabelling_table_starts_again_before_its_stamps_wrap():
     table[:] = 2**32 - 20
     relabel.idle_tables.append((table, 2**32 - 10))
     assert_same(epoch(graph, [3, 3], "seeds"), expected)
+
+
+@pytest.mark.parametrize("number", range(60))
+def test_the_shortcuts_for_links_match_the_separate_steps(monkeypatch, number):
+    pick_one = random.Random(number).choice
+    edges = torch.randint(30, (2, 400))  # dense, so with loops, parallel edges and negatives that are edges
+    graph = gb.from_edges(edges, 30)
+    if pick_one([False, True]):
+        graph = gb.fused_csc_sampling_graph(graph.csc_indptr, graph.indices)
+    links = edges.T[: pick_one([1, 25])].contiguous().to(pick_one([torch.int32, torch.int64]))
+    items = gb.ItemSet(links, names=pick_one(["seeds", "seeds", "node_pairs"]))
+    form, fanouts = pick_one(["sample_neighbor", "sample_layer_neighbor"]), pick_one([[], [-1], [4, 9], [0, 5, 2]])
+    ratio, reverse, as_function = pick_one([0, 1, 3]), pick_one([False, True]), pick_one([False, True])
+
+    def batches():
+        pipe = gb.ItemSampler(items, 8, seed=number)
+        pipe = getattr(pipe.sample_uniform_negative(graph, ratio) if ratio else pipe, form)(graph, fanouts)
+        function = functools.partial(gb.exclude_seed_edges, include_reverse_edges=reverse)
+        return list(pipe.transform(function) if as_function else pipe.exclude_seed_edges(reverse))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(exclusion.SeedEdgeExcluder, "_apply", None)  # must not be needed
+        quick = batches()
+    monkeypatch.setattr(exclusion, "drop_seed_links", lambda *_: False)
+    monkeypatch.setattr(negatives, "_MOST_AT_ONCE", 0)
+    monkeypatch.setattr(seeds, "_untyped_seeds", lambda *_: None)
+    assert_same(quick, batches())
+
+
+def test_exclusion_leaves_layers_alone_once_a_user_has_seen_them():
+    graph, seen = gb.from_edges(torch.tensor([[0, 2], [1, 1]]), 3), []
+    pipe = gb.ItemSampler(gb.ItemSet(torch.tensor([[0, 1]]), names="seeds"), 1).sample_neighbor(graph, [-1])
+    (batch,) = pipe.transform(lambda batch: seen.append(batch.sampled_subgraphs[0]) or batch).exclude_seed_edges()
+    assert batch.sampled_subgraphs[0].original_edge_ids.tolist() == [1]
+    assert seen[0].original_edge_ids.tolist() == [0, 1] and seen[0].sampled_csc.indptr.tolist() == [0, 0, 2]

@@ -276,6 +276,7 @@ class Case:
             assert not all(all(sets) for sets in allowed.values())
             return len(batches)
         assert len(batches) == -(-len(self.items) // self.batch_size)
+        assert_same(list(self.pipe()), batches)  # with no taps between them, stages may run as one step
         if self.chance(0.05):
             assert_same(list(gb.DataLoader(self.pipe(), num_workers=2)), batches)
         return len(batches)

@@ -5,12 +5,47 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 
+from gbpipes.kernels.cpu.buffers import empty_array
 from gbpipes.kernels.cpu.intrinsics import prefetch
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
 from gbpipes.kernels.cpu.pairs import has_pair
 from gbpipes.kernels.cpu.random import random_below, random_unit, random_word
 from gbpipes.kernels.cpu.ranges import first_above
+
+
+@kernel
+def _stack_uniform(
+    pairs: Array, bound: int, key: int, stream: int, seeds: Array, labels: Array, indexes: Array
+) -> bool:
+    state, count = random_word(key, stream), len(pairs)
+    ratio = len(seeds) // count - 1
+    for i in range(count):
+        source, destination = pairs[i, 0], pairs[i, 1]
+        if u64(source) >= u64(bound) or u64(destination) >= u64(bound):
+            return False
+        seeds[i, 0], seeds[i, 1], labels[i], indexes[i] = source, destination, 1, i
+        for slot in range(i * ratio, (i + 1) * ratio):
+            row = u64(count + slot)
+            seeds[row, 0], seeds[row, 1], labels[row], indexes[row] = source, random_below(state, slot, bound), 0, i
+    return True
+
+
+def stack_uniform(
+    pairs: torch.Tensor, bound: int, ratio: int, key: int, stream: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
+    """Some (N, 2) pairs with destinations from `random_integers` stacked under them, and their labels and indexes.
+
+    Returns ``None`` unless every ID is in ``range(bound)``.
+    """
+    given = pairs.numpy()
+    rows = len(given) * (1 + ratio)
+    seeds = empty_array(2 * rows, given.dtype).reshape(rows, 2)
+    labels, indexes = empty_array(rows, np.float32), empty_array(rows, np.int64)
+    if not _stack_uniform(given, bound, key, stream, seeds, labels, indexes):
+        return None
+    return torch.from_numpy(seeds), torch.from_numpy(labels), torch.from_numpy(indexes)
 
 
 @helper

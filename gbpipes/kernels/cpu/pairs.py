@@ -138,6 +138,49 @@ def find_edges(
 
 
 @kernel
+def _drop_links(links: Array, reverse: bool, indptr: Array, indices: Array, ids: Array, scratch: Array) -> int:
+    """Move the edges that stay towards the end, and return where they now start."""
+    count = 0
+    for i in range(len(links)):
+        count = max(count, links[i] + 1)
+    heads, marks, chain = scratch[:count], scratch[count : 2 * count + 1], scratch[2 * count + 1 :]
+    for i in range(2 * count + 1):
+        scratch[i] = -1
+    for i in range(0 if reverse else 1, len(links), 1 if reverse else 2):  # list the links by destination
+        chain[i], heads[u64(links[i])] = heads[u64(links[i])], i
+    kept = end = indptr[count]
+    for column in range(count - 1, -1, -1):
+        i = heads[column]
+        while i >= 0:
+            marks[u64(links[u64(i ^ 1)])], i = column, chain[u64(i)]
+        start = indptr[column]
+        for e in range(end - 1, start - 1, -1):
+            row = indices[u64(kept - 1)] = indices[u64(e)]
+            if len(ids):
+                ids[u64(kept - 1)] = ids[u64(e)]
+            kept -= marks[u64(min(row, count))] != column
+        indptr[column], end = kept, start
+    for column in range(len(indptr)):
+        indptr[column] -= kept
+    return kept
+
+
+def drop_links(
+    links: Array, reverse: bool, indptr: torch.Tensor, indices: torch.Tensor, ids: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Remove edges in place from a layer that the sampler has just made. Returns the ``indices`` and ``ids`` left.
+
+    ``links`` has each int64 source and destination in turn, as places among the seed nodes. Those are the first
+    rows and columns, so no other column is read or moved.
+    """
+    rows = indices.numpy()
+    edge_ids = rows[:0] if ids is None else ids.numpy()
+    offsets = indptr.numpy()
+    gone = _drop_links(links, reverse, offsets, rows, edge_ids, np.empty(2 * len(offsets) + len(links), np.int64))
+    return torch.from_numpy(rows[gone:]), None if ids is None else torch.from_numpy(edge_ids[gone:])
+
+
+@kernel
 def _copy_between(source: int, count: int, width: int, gaps: Array, out: int) -> None:
     start = 0
     for g in range(len(gaps) + 1):
