@@ -129,6 +129,8 @@ def _entries(matrix: Any) -> tuple[Any, Any, Any, tuple[int, int]]:
         matrix = matrix.tocoo()
         return matrix.row, matrix.col, matrix.data, matrix.shape
     matrix = matrix.cpu().to_sparse_coo().coalesce()
+    if matrix.dense_dim():  # whole rows, as in an embedding's gradient
+        raise BadValueError("A sparse feature must be sparse in both dimensions. Pass matrix.to_dense().")
     return matrix.indices()[0], matrix.indices()[1], matrix.values(), matrix.shape
 
 

@@ -62,3 +62,8 @@ def test_a_store_that_holds_one_can_be_moved():
         assert store.to("meta").read("node", None, "x").is_cpu
     with pytest.warns(gb.GBWarning, match="move it to pinned"):
         assert not store.pin_memory_().is_pinned()
+
+
+def test_a_tensor_that_is_sparse_only_in_its_rows_is_refused():
+    with pytest.raises(ValueError, match="both dimensions"):
+        gb.SparseFeature(torch.eye(2).to_sparse(1))

@@ -62,6 +62,8 @@ class EdgeFile:
         found = {role: table.find(role, c) for role, c in given.items() if c is not None and c is not False}
         others = [table.find("attributes", column) for column in as_list(options.get("attributes"))]
         self._attributes = {table.name(column) or f"column_{column}": column for column in others}
+        if len(self._attributes) < len(set(others)):
+            raise BadFileError(f"{path} has one name for two of the columns in attributes. Rename one.")
         for role, name, phrases, place in ("weight", WEIGHT, headings.WEIGHT, 2), ("time", TIMESTAMP, headings.TIME, 3):
             free = [column for column in table.columns if column not in (*found.values(), *others)]
             named = [c for c in free if headings.is_one_of(table.name(c), phrases) or (self._konect and c == place)]

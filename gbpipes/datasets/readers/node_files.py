@@ -73,6 +73,8 @@ def node_keys(source: Any, notes: Notes) -> Iterator[Cells]:
     if not isinstance(source, (str, os.PathLike, Mapping)) and not any(
         isinstance(entry, (os.PathLike, Mapping)) for entry in entries
     ):
+        if entries and all(isinstance(entry, str) and os.path.isfile(entry) for entry in entries):
+            notes.doubt(f"nodes has {listed(entries)}, which were taken for names. To read those files, pass Paths.")
         names = arrow_of(list(source) if isinstance(source, (list, tuple, range, set)) else np.asarray(source), "nodes")
         yield Cells(names, "0", "nodes, entry", range(len(names)))
         return
@@ -156,7 +158,12 @@ def _choose_columns(table: Table, options: Mapping[str, Any], notes: Notes) -> t
     free = [c for c in free if c != label and not (table.names and headings.is_row_number(table.name(c)))]
     if features is None:
         first = table.first_cells()
-        chosen = [c for c in free if not headings.is_some_id(table.name(c)) and (not first or _is_numeric(first[c]))]
+        ids = [
+            c
+            for c in free
+            if headings.is_some_id(table.name(c)) or (key is None and headings.is_node_id(table.name(c)))
+        ]
+        chosen = [c for c in free if c not in ids and (not first or _is_numeric(first[c]))]
         unread = [table.name(column) or column for column in free if column not in chosen]
         if unread:
             tell = notes.doubt if not chosen and label is None and "label" not in options else notes.fact
@@ -166,7 +173,7 @@ def _choose_columns(table: Table, options: Mapping[str, Any], notes: Notes) -> t
             f"The rows of {table.path} were joined to the nodes by column {table.label(key)}, not by "
             f"{table.label(rival)}. Choose with id=."
         )
-    if key is None:
+    if key is None and options.get("id") is None:
         notes.fact(f"{table.path} has no column of IDs, so its rows are taken to be in the order of the nodes' IDs.")
     return key, label, chosen
 

@@ -171,3 +171,15 @@ def test_json_obeys_id_and_label(tmp_path):
     assert gb.read_nodes(path, graph, label=False).labels is None
     with pytest.raises(ValueError, match="no columns to choose from"):
         gb.read_nodes(path, graph, label=0)
+
+
+def test_a_column_of_nodes_is_no_feature_when_rows_keep_their_order(tmp_path):
+    nodes = gb.read_nodes(write(tmp_path, "node,x\n2,5\n0,6\n", "nodes.csv"))
+    assert (nodes.feature_names, nodes.features.tolist()) == (["x"], [[5], [6]])
+
+
+def test_files_of_nodes_are_not_silently_taken_for_names(tmp_path, edges):
+    path = write(tmp_path, "id,x\ncy,1\n", "nodes.csv")
+    with pytest.warns(gb.GBWarning, match="taken for names"):
+        gb.read_edges(tmp_path / "edges.csv", nodes=[str(path)])
+    assert gb.read_edges(tmp_path / "edges.csv", nodes=[path]).node_names == ["NA", "ann", "bo", "cy"]

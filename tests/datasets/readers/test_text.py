@@ -302,3 +302,5 @@ def test_no_column_or_unit_that_was_asked_for_is_dropped(tmp_path):
     assert rows_of(gb.read_edges(path, attributes=["timestamp"], time_unit="ms"), "timestamp") == [(0, 1, 1500)]
     with pytest.raises(ValueError, match="no column of times"):
         gb.read_edges([{"path": path, "time": False, "time_unit": "ms"}])
+    with pytest.raises(ValueError, match="one name for two"):
+        gb.read_edges(write(tmp_path, "src,dst,a,a\n0,1,7,8\n"), attributes=[2, 3])
