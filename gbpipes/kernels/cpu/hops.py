@@ -17,7 +17,7 @@ from gbpipes.kernels.cpu.relabel import compact_direct, compact_hashed, direct_t
 from gbpipes.kernels.rules import STREAMS_PER_HOP
 
 _MOST_ROWS = 1 << 18  # outputs are allocated for the worst case
-_NO_TABLE = np.empty(0, np.uint32)
+_NO_TABLE, _NO_HASH_TABLE = np.empty(0, np.uint32), np.empty(0, np.int32)
 
 Hop = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 """Offsets, edge positions, rows, and each edge's row."""
@@ -58,7 +58,7 @@ def _sample_hops(
         if read_sources(positions, indices, 0, nodes, places) >= 0:
             return False
         if len(hashed):
-            size = (len(hashed) * (count + edges) // widest + 2) & ~1  # as full as it would be at the worst
+            size = len(hashed) * (count + edges) // widest + 1  # as full as it would be at the worst
             found = compact_hashed(columns, places, last_copy, hashed[:size], rows, places)
         else:
             found = compact_direct(columns, places, nodes, last_copy, table, base, rows, places)
@@ -102,7 +102,7 @@ def sample_hops(
     edge_memory, node_memory = empty_array(total, offsets.dtype), empty_array(2 * total, columns.dtype)
     direct = suits_direct(nodes, rows)
     table, base = direct_table(nodes, total) if direct else (_NO_TABLE, 0)
-    hashed = columns[:0] if direct else hash_table(rows, columns.dtype)
+    hashed = _NO_HASH_TABLE if direct else hash_table(rows)
     sound = _sample_hops(
         offsets, indices.numpy(), columns, hops, key, last_copy, table, base, hashed, scratch, edge_memory, node_memory
     )

@@ -50,15 +50,15 @@ def compact_direct(
 
 @helper
 def _home(table: Array, node: Any) -> Any:
-    return 2 * multiply_high(u64(node) * u64(0x9E3779B97F4A7C15), u64(len(table) >> 1))
+    return multiply_high(u64(node) * u64(0x9E3779B97F4A7C15), u64(len(table)))
 
 
 @helper
-def _slot_of(table: Array, node: Any) -> Any:
-    """The table holds (ID, row) side by side, with a row of -1 in a vacant slot."""
+def _slot_of(table: Array, rows: Array, node: Any) -> Any:
+    """A slot holds a row, whose ID is in ``rows``, or -1."""
     slot = _home(table, node)
-    while (table[u64(slot + 1)] >= 0) & (table[u64(slot)] != node):
-        slot = choose(slot + 2 == len(table), 0, slot + 2)
+    while table[u64(slot)] >= 0 and rows[u64(table[u64(slot)])] != node:
+        slot = choose(slot + 1 == len(table), 0, slot + 1)
     return u64(slot)
 
 
@@ -66,24 +66,24 @@ def _slot_of(table: Array, node: Any) -> Any:
 def compact_hashed(known: Array, ids: Array, last_copy: bool, table: Array, rows: Array, out: Array) -> int:
     for i in range(len(table)):
         table[i] = -1
-    count = len(known)
+    count, ahead = len(known), _AHEAD if len(table) > 8 * _FITS_CACHE else 2**62
     for i in range(count):
-        prefetch(table, _home(table, known[u64(min(i + _AHEAD, count - 1))]))
+        if i + ahead < count:
+            prefetch(table, _home(table, known[u64(i + ahead)]))
         node = rows[i] = known[i]
-        slot = _slot_of(table, node)
-        if last_copy or table[slot + u64(1)] < 0:
-            table[slot], table[slot + u64(1)] = node, i
-    last = len(ids) - 1
+        slot = _slot_of(table, rows, node)
+        if last_copy or table[slot] < 0:
+            table[slot] = i
     for i in range(len(ids)):
-        prefetch(table, _home(table, ids[u64(min(i + _AHEAD, last))]))
+        if i + ahead < len(ids):
+            prefetch(table, _home(table, ids[u64(i + ahead)]))
         node = ids[i]
-        slot = _slot_of(table, node)
-        seen = i64(table[slot + u64(1)])
-        row = choose(seen < 0, count, seen)
-        table[slot], table[slot + u64(1)] = node, row
-        rows[u64(count)] = node
-        out[i] = row
-        count += seen < 0
+        slot = _slot_of(table, rows, node)
+        if table[slot] < 0:
+            table[slot], rows[u64(count)], out[i] = count, node, count
+            count += 1
+        else:
+            out[i] = table[slot]
     return count
 
 
@@ -106,7 +106,7 @@ def compact_arrays(old: Array, new: Array, bound: int | None, last_copy: bool = 
         old, new = old.astype(np.int64), new.astype(np.int64)
     rows, places = empty_array(most, new.dtype), empty_array(len(new), new.dtype)
     if bound is None or not suits_direct(bound, most):
-        count = compact_hashed(old, new, last_copy, hash_table(most, new.dtype), rows, places)
+        count = compact_hashed(old, new, last_copy, hash_table(most), rows, places)
     else:
         table, base = direct_table(bound, most)
         count = compact_direct(old, new, bound, last_copy, table, base, rows, places)
@@ -122,9 +122,9 @@ def suits_direct(bound: int, most: int) -> bool:
     return bound <= MOST_DIRECT and most < 2**31 and (most > _FITS_CACHE or bound <= 16 * _FITS_CACHE)
 
 
-def hash_table(most: int, dtype: Any) -> Array:
+def hash_table(most: int) -> Array:
     """Room for ``most`` IDs. A small table is kept emptier, since a collision then costs more than the space."""
-    return empty_array((8 if most <= _FITS_CACHE else 4) * most + 2, dtype)
+    return empty_array((8 if most <= _FITS_CACHE else 3) * most + 1, np.int32 if most < 2**31 else np.int64)
 
 
 def direct_table(bound: int, most: int) -> tuple[Array, int]:
