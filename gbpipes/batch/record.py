@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import _pytree as pytree
 
+from gbpipes._errors import check_device, check_flag
 from gbpipes._types import map_leaves
 
 R = TypeVar("R", bound="Record")
@@ -88,6 +89,7 @@ class Record:
 
 def mover(device: torch.device | str | int, non_blocking: bool = False) -> Callable[[Any], Any]:
     """A function that moves whatever has a ``to`` method."""
+    device, non_blocking = check_device(device), check_flag("non_blocking", non_blocking)
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):

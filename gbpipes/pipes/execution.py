@@ -74,8 +74,6 @@ class Pass:
     workers: int = 0
     pace: Pace | None = None
     """If given, leave the threads idle while batches are cheap."""
-    epoch: int | None = None
-    """Resume this epoch. ``None`` starts the source's next one."""
     cursor: Any = None
     """Resume after the batch whose ticket had this cursor."""
     calibrating: bool = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,13 +46,6 @@ def parse_metapaths(graph: FusedCSCSamplingGraph, metapath: Any, outward: bool, 
         if paths.setdefault(path[0].destination, path) is not path:
             raise BadValueError(f"Two metapaths start from {path[0].destination!r}. Give one for each node type.")
     return paths
-
-
-def check_probability(name: str, value: Any) -> float:
-    """``value`` as a float from 0 to 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise BadValueError(f"{name} must be a probability from 0 to 1, but is {describe(value)}.")
-    return float(value)
 
 
 def random_walks(
