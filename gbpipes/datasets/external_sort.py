@@ -90,7 +90,7 @@ def write_graph(writer: FolderWriter, scan: Scan, show: bool) -> None:
 
 
 class _Edges:
-    """The graph's edges in the order that a column keeps: by type, then given before reversed, then by row."""
+    """The graph's edges in the order that a column keeps: by type, then by row."""
 
     def __init__(self, scan: Scan) -> None:
         self._scan = scan
@@ -109,24 +109,30 @@ class _Edges:
         for type_id, (name, origin) in enumerate(self.origins.items()):
             source, destination = ends_of(name)
             mirrored = self._scan.undirected and source == destination
-            for backwards in (False, True) if mirrored else (origin != name,):
-                attributes = self._scan.relations[origin].attributes if everything else {}
-                row = 0
-                for ends, *values in zip(self._scan.ends(origin), *attributes.values()):
-                    sources, destinations = ends[::-1] if backwards else ends
-                    columns = {_DESTINATIONS: np.add(destinations, self.first[destination], dtype=self._node_dtype)}
-                    if everything:
-                        columns["indices"] = np.add(sources, self.first[source], dtype=self._node_dtype)
-                        end = row + len(sources)
-                        columns[_EDGE_IDS] = np.arange(row, end, dtype=np.int32 if end < 2**31 else np.int64)
-                        columns.update({f"edge_attributes/{key}": value for key, value in zip(attributes, values)})
-                        if self._scan.typed:
-                            columns["type_per_edge"] = np.full(len(sources), type_id, np.int32)
-                    row += len(sources)
-                    if mirrored and backwards:
-                        not_loops = sources != destinations
-                        columns = {key: value[not_loops] for key, value in columns.items()}
-                    yield columns
+            attributes, row = self._scan.relations[origin].attributes if everything else {}, 0
+            for ends, *values in zip(self._scan.ends(origin), *attributes.values()):
+                sources, destinations = ends if origin == name else ends[::-1]
+                columns, end = {}, row + len(sources)
+                if everything:
+                    columns[_EDGE_IDS] = np.arange(row, end, dtype=np.int32 if end < 2**31 else np.int64)
+                    columns.update({f"edge_attributes/{key}": value for key, value in zip(attributes, values)})
+                row = end
+                if mirrored:
+                    sources, destinations, columns = _with_reverses(sources, destinations, columns)
+                columns[_DESTINATIONS] = np.add(destinations, self.first[destination], dtype=self._node_dtype)
+                if everything:
+                    columns["indices"] = np.add(sources, self.first[source], dtype=self._node_dtype)
+                    if self._scan.typed:
+                        columns["type_per_edge"] = np.full(len(sources), type_id, np.int32)
+                yield columns
+
+
+def _with_reverses(sources: Array, destinations: Array, columns: Columns) -> tuple[Array, Array, Columns]:
+    """Each edge but a loop, followed by its reverse."""
+    pairs, kept = np.stack([sources, destinations], 1).ravel(), np.ones(2 * len(sources), bool)
+    kept[1::2] = sources != destinations
+    places = np.flatnonzero(kept)
+    return pairs.take(places), pairs.take(places ^ 1), {key: value.take(places >> 1) for key, value in columns.items()}
 
 
 def _bucket_bounds(indptr: Array) -> Array:

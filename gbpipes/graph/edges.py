@@ -51,8 +51,8 @@ def from_edges(
     Args:
         edges: A (2, E) array or ``(sources, destinations)``, or a dict of those by edge type.
         num_nodes: An int, or a dict by node type. By default, one more than the largest ID.
-        undirected: Add the reverse of every edge but a loop, with the same ID and attributes, after the
-            given edges and without removing duplicates. ``a:r:b`` between two types gains ``b:rev_r:a``.
+        undirected: Add the reverse of every edge but a loop, with the same ID, attributes and place in the
+            input order, and without removing duplicates. ``a:r:b`` between two types gains ``b:rev_r:a``.
         node_attributes: Arrays by name, with a row for each node. On a typed graph each is a dict over all types.
         edge_attributes: Likewise, with a row for each input edge.
 
@@ -90,9 +90,7 @@ def build_graph(
     for type_id, (name, origin) in enumerate(origins.items()):
         source, destination = ends_of(name)
         ends = given[origin] if origin == name else given[origin][::-1]
-        runs.append(EdgeRun(*ends, first[source], first[destination], type_id))
-        if undirected and source == destination:
-            runs.append(EdgeRun(ends[1], ends[0], first[source], first[source], type_id, skip_loops=True))
+        runs.append(EdgeRun(*ends, first[source], first[destination], type_id, undirected and source == destination))
     indptr, indices, edge_ids, types = build_csc(runs, offsets[-1], len(origins) if typed else 0, wide)
 
     sizes = {name: len(ends[0]) for name, ends in given.items()}

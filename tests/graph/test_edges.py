@@ -21,7 +21,7 @@ def test_untyped_graphs_equal_a_stable_sort(seed, undirected):
     graph = gb.from_edges(edges, 11, undirected=undirected, edge_attributes={"w": weights})
     rows = [(d, 0, s, i, 100 + i) for i, (s, d) in enumerate(edges.T.tolist())]
     rows += [(s, 0, d, i, w) for d, _, s, i, w in rows if undirected and s != d]
-    assert listed(graph) == sorted(rows, key=lambda row: row[0])
+    assert listed(graph) == sorted(rows, key=lambda row: (row[0], row[3]))
     assert (graph.num_nodes, graph.indices.dtype, graph.csc_indptr.dtype) == (11, torch.int32, torch.int32)
 
 
@@ -46,7 +46,14 @@ def test_typed_graphs_equal_a_stable_sort(undirected):
             rows.append((d, names.index(name), s, i, base + i))
             if undirected and s != d:
                 reverses.append((s, names.index(reverse), d, i, base + i))
-    assert listed(graph) == sorted(rows + reverses, key=lambda row: row[:2])
+    assert listed(graph) == sorted(rows + reverses, key=lambda row: (*row[:2], row[3]))
+
+
+def test_edges_in_time_order_give_columns_in_time_order_when_undirected():
+    edges = np.random.default_rng(0).integers(9, size=(2, 60))
+    graph = gb.from_edges((edges[0].astype(np.int32), edges[1]), undirected=True, edge_attributes={"t": np.arange(60)})
+    for times in graph.edge_attribute("t").split(graph.csc_indptr.diff().tolist()):
+        assert len(times) > 1 and (times.diff() > 0).all()
 
 
 @pytest.mark.parametrize(

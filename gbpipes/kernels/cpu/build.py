@@ -22,22 +22,26 @@ class EdgeRun(NamedTuple):
     source_offset: int
     destination_offset: int
     edge_type: int
-    skip_loops: bool = False
+    mirrored: bool = False
+    """Each edge but a loop is followed by its reverse. Both ends are then of one type."""
 
 
 @kernel
-def _count(sources: Array, destinations: Array, skip_loops: bool, degrees: Array) -> None:
+def _count(sources: Array, destinations: Array, mirrored: bool, degrees: Array) -> None:
     last = len(destinations) - 1
     for i in range(len(destinations)):
         prefetch(degrees, destinations[u64(min(i + 2 * _AHEAD, last))])
-        degrees[u64(destinations[i])] += not (skip_loops and sources[i] == destinations[i])
+        degrees[u64(destinations[i])] += 1
+        if mirrored:
+            prefetch(degrees, sources[u64(min(i + 2 * _AHEAD, last))])
+            degrees[u64(sources[i])] += sources[i] != destinations[i]
 
 
 @kernel
 def _place(
     sources: Array,
     destinations: Array,
-    skip_loops: bool,
+    mirrored: bool,
     source_offset: int,
     edge_type: int,
     cursors: Array,
@@ -47,18 +51,21 @@ def _place(
 ) -> None:
     last = len(destinations) - 1
     for i in range(len(destinations)):
-        prefetch(cursors, destinations[u64(min(i + 2 * _AHEAD, last))])
-        coming = cursors[u64(destinations[u64(min(i + _AHEAD, last))])]
-        prefetch(indices, coming)
-        prefetch(edge_ids, coming)
-        if skip_loops and sources[i] == destinations[i]:
-            continue
-        slot = u64(cursors[u64(destinations[i])])
-        cursors[u64(destinations[i])] += 1
-        indices[slot] = sources[i] + source_offset
-        edge_ids[slot] = i
-        if len(types):
-            types[slot] = edge_type
+        for side in range(1 + mirrored):
+            far, near = u64(min(i + 2 * _AHEAD, last)), u64(min(i + _AHEAD, last))
+            prefetch(cursors, sources[far] if side else destinations[far])
+            coming = cursors[u64(sources[near] if side else destinations[near])]
+            prefetch(indices, coming)
+            prefetch(edge_ids, coming)
+            if side and sources[i] == destinations[i]:
+                continue
+            column = u64(sources[i] if side else destinations[i])
+            slot = u64(cursors[column])
+            cursors[column] += 1
+            indices[slot] = (destinations[i] if side else sources[i]) + source_offset
+            edge_ids[slot] = i
+            if len(types):
+                types[slot] = edge_type
 
 
 def build_csc(
@@ -72,7 +79,7 @@ def build_csc(
     # Column c is counted in slot c + 2, so that slot c + 1 is first its start, then its cursor, then its end.
     slots = np.zeros(num_nodes + 2, np.int64)
     for run in runs:
-        _count(run.sources.numpy(), run.destinations.numpy(), run.skip_loops, slots[run.destination_offset + 2 :])
+        _count(run.sources.numpy(), run.destinations.numpy(), run.mirrored, slots[run.destination_offset + 2 :])
     num_edges = int(np.cumsum(slots, out=slots)[-1])
     edge_dtype = np.int64 if wide or num_edges >= 2**31 else np.int32
     indices = np.empty(num_edges, np.int64 if wide or num_nodes >= 2**31 else np.int32)
@@ -81,7 +88,7 @@ def build_csc(
     for run in runs:
         ends = run.sources.numpy(), run.destinations.numpy()
         cursors = slots[run.destination_offset + 1 :]
-        _place(*ends, run.skip_loops, run.source_offset, run.edge_type, cursors, indices, edge_ids, types)
+        _place(*ends, run.mirrored, run.source_offset, run.edge_type, cursors, indices, edge_ids, types)
     indptr = slots[:-1].astype(edge_dtype, copy=False)
     return (
         torch.from_numpy(indptr),
