@@ -19,7 +19,7 @@ from gbpipes._types import ORIGINAL_EDGE_ID, ends_of
 from gbpipes.datasets.folder import FolderWriter
 from gbpipes.datasets.graph_folder import describe_graph
 from gbpipes.datasets.progress import Progress
-from gbpipes.graph.edges import _by_name, _origins
+from gbpipes.graph.edges import origins_of, sorted_by_name
 from gbpipes.kernels.cpu.build import EdgeRun, _count, build_csc
 from gbpipes.kernels.cpu.jit import Array
 
@@ -94,7 +94,7 @@ class _Edges:
 
     def __init__(self, scan: Scan) -> None:
         self._scan = scan
-        self.origins = _by_name(_origins(scan.relations, scan.undirected))  # type: ignore[arg-type]
+        self.origins = sorted_by_name(origins_of(scan.relations, scan.undirected))
         self.first = dict(zip(scan.counts, itertools.accumulate(scan.counts.values(), initial=0)))
         self._node_dtype = np.int32 if sum(scan.counts.values()) < 2**31 else np.int64
 

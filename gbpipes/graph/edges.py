@@ -77,9 +77,9 @@ def build_graph(
     given = {type_name(name): _ends(name, pair) for name, pair in (edges if typed else {None: edges}).items()}
     if typed and len(given) < len(edges):
         raise BadValueError(f"An edge type is given twice, as a string and as a tuple: {list(edges)}. Join its edges.")
-    counts, origins = _node_counts(given, num_nodes, typed), _origins(given, undirected)
+    counts, origins = _node_counts(given, num_nodes, typed), origins_of(given, undirected)
     if sort_types:
-        counts, origins = _by_name(counts), _by_name(origins)
+        counts, origins = sorted_by_name(counts), sorted_by_name(origins)
     offsets = [0, *itertools.accumulate(counts.values())]
     check_fits_memory(
         12 * offsets[-1], f"A graph of {offsets[-1]:,} nodes", "If the IDs are sparse, relabel them from 0."
@@ -155,7 +155,7 @@ def _node_counts(edges: dict[TypeName, Ends], num_nodes: Any, typed: bool) -> di
     return counts
 
 
-def _origins(edges: dict[TypeName, Ends], undirected: bool) -> dict[TypeName, TypeName]:
+def origins_of(edges: Mapping[TypeName, Any], undirected: bool) -> dict[TypeName, TypeName]:
     """For each edge type of the graph, the given type whose edges it holds."""
     origins = {name: name for name in edges}
     for name in edges:
@@ -169,7 +169,8 @@ def _origins(edges: dict[TypeName, Ends], undirected: bool) -> dict[TypeName, Ty
     return origins
 
 
-def _by_name(values: dict[TypeName, Any]) -> dict[TypeName, Any]:
+def sorted_by_name(values: dict[TypeName, Any]) -> dict[TypeName, Any]:
+    """The types in the order of their IDs."""
     return {name: values[name] for name in sorted(values, key=str)}
 
 

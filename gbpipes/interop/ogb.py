@@ -108,7 +108,8 @@ def _read_object(dataset: Any, split: str | None) -> _Contents:
     from gbpipes.datasets.base import official_split
 
     is_one = all(hasattr(dataset, name) for name in ("get_idx_split", "__len__", "__getitem__")) and len(dataset) == 1
-    found, item = _Contents(getattr(dataset, "name", None)), dataset[0] if is_one else None
+    found = _Contents(getattr(dataset, "name", None))
+    item: Any = dataset[0] if is_one else None
     graph, labels = item if isinstance(item, tuple) and len(item) == 2 else (item, None)
     if not (isinstance(graph, dict) or hasattr(graph, "canonical_etypes") or hasattr(graph, "to_dict")):
         raise BadTypeError(
