@@ -106,6 +106,8 @@ class HeteroItemSet:
         if not isinstance(itemsets, Mapping) or not all(isinstance(s, ItemSet) for s in itemsets.values()):
             raise BadTypeError(f"itemsets must be a dict of ItemSets by type, but is {describe(itemsets)}.")
         self._itemsets = {type_name(key): items for key, items in itemsets.items()}
+        if len(self._itemsets) < len(itemsets) or (None in itemsets and len(itemsets) > 1):
+            raise BadValueError(f"Each ItemSet needs a type of its own, but the keys are {list(itemsets)}.")
         names = {items.names for items in itemsets.values()}
         if len(names) != 1:
             raise BadValueError(
@@ -230,6 +232,8 @@ def _column(items: Any) -> Any:
         )
     if hasattr(items, "iloc"):  # pandas would look items up by label
         return _column(items.to_numpy())
+    if isinstance(items, list) and set(map(type, items)) == {int, float}:  # or a batch's dtype would be left to luck
+        return [*map(float, items)]
     return items
 
 

@@ -29,7 +29,8 @@ class FeatureFetcher(MiniBatchTransformer):
     """Reads features at ``input_nodes`` and at each layer's edges. Functional form: ``fetch_feature``.
 
     It sets ``node_features``, and ``edge_features`` with a dict for each layer, keyed by name or by
-    ``(type, name)``. In a padded batch the padding rows get the pad value, and are not read.
+    ``(type, name)``. Both are replaced, so name all features in one stage. In a padded batch the padding rows get the
+    pad value, and are not read.
 
     Args:
         datapipe: The upstream pipe.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -42,7 +43,7 @@ class ItemSampler(Source):
         shuffle: Use a new order in each epoch.
         seed: Seeds the order and every later stage. By default it is drawn now, from `seed` or else from
             torch's global generator.
-        use_indexing: If ``False``, iterate the set instead of indexing it. A set without a length is
+        use_indexing: If ``False``, iterate the set instead of indexing it. A set that cannot be indexed is
             always iterated, and a `GraphSet` always indexed.
         buffer_size: Shuffle only within runs of this many items, rounded up to whole batches. -1 means the
             whole set, or 10 batches of one without a length.
@@ -206,10 +207,11 @@ class ItemSampler(Source):
 
     def _iterate_through(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
         items = self._stream.open(resuming=start > 0)
-        sized = self._item_set._seekable
-        window = self._window or (len(self._item_set) if sized else 10 * self._batch_size)
-        window = window if self._shuffle else self._batch_size
-        length = len(self) if sized else None
+        try:
+            length, window = len(self), self._window or sys.maxsize
+        except TypeError:  # the set has no length
+            length, window = None, self._window or 10 * self._batch_size
+        window = min(window if self._shuffle else self._batch_size, sys.maxsize)
         position = 0
         while run := list(itertools.islice(items, window)):
             if self._shuffle:

@@ -49,7 +49,6 @@ class PackedSampler(Source):
         on_overflow: For a graph too large for an empty pack: ``"error"``, ``"trim"`` or ``"skip"``.
 
     Attributes:
-        sizes: ``options``, with every limit filled in.
         stats: A `PaddingStats`.
 
     >>> graphs = GraphSet.from_arrays(num_nodes=[4, 5, 2, 1])
@@ -76,7 +75,7 @@ class PackedSampler(Source):
         self._counts = graph_set._sizes()
         self._padding = padding_for(check_options("options", options), graph_set._columns, self._counts)
         self._padding.check_memory(self.packs_per_step or 1)
-        self.sizes, self.stats = self._padding.options, PaddingStats()
+        self.stats = PaddingStats()
 
         self._is_too_large: Any = (self._counts > self._padding.room).any(1)
         too_many = np.flatnonzero(self._is_too_large)
@@ -89,6 +88,11 @@ class PackedSampler(Source):
                 self._counts[graph] = self._fitted(graph, Tally()).totals
         self._latest: tuple[Any, _Plan] | None = None
         super().__init__(seed_or_fresh(seed))
+
+    @property
+    def sizes(self) -> FixedSizeOptions:
+        """``options``, with every limit filled in."""
+        return self._padding.options
 
     def __len__(self) -> int:
         running = self._epochs.running

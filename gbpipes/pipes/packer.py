@@ -61,7 +61,6 @@ class GraphPacker(Pipe):
             minutes raises.
 
     Attributes:
-        sizes: ``options``, with every limit filled in once a pass has begun.
         stats: A `PaddingStats`.
 
     >>> from gbpipes import GraphSet, ItemSampler
@@ -80,13 +79,18 @@ class GraphPacker(Pipe):
         even_steps: bool = False,
     ) -> None:
         self.datapipe = as_pipe(datapipe)
-        self.sizes, self.stats = copy.deepcopy(check_options("options", options)), PaddingStats()
+        self._sizes, self.stats = copy.deepcopy(check_options("options", options)), PaddingStats()
         self.packs_per_step = None if packs_per_step is None else check_int("packs_per_step", packs_per_step, 1)
         self.even_steps = check_flag("even_steps", even_steps)
         self._policy = policy_of(on_overflow)
         self._given_limits = repr((options.num_nodes, options.num_edges, options.num_graphs))
         self._padding: Padding | None = None
         self._group = self._join_ranks()
+
+    @property
+    def sizes(self) -> FixedSizeOptions:
+        """``options``, with every limit filled in once a pass has begun."""
+        return copy.deepcopy(self._sizes)
 
     def __len__(self) -> int:
         raise TypeError("The number of packs is not known before they are filled. A PackedSampler has a length.")
@@ -115,10 +119,10 @@ class GraphPacker(Pipe):
 
     def _save(self) -> dict[str, Any]:
         self._derive_edge_limit()
-        return {"sizes": saved_limits(self.sizes)}
+        return {"sizes": saved_limits(self._sizes)}
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        self.sizes, self._padding = with_saved_limits(self.sizes, saved["sizes"]), None
+        self._sizes, self._padding = with_saved_limits(self._sizes, saved["sizes"]), None
 
     def _emit(self, run: Pass) -> Flow:
         self._derive_edge_limit()
@@ -130,16 +134,16 @@ class GraphPacker(Pipe):
         return self._steps(flow, _Reader(cursor, used), blank, position)
 
     def _derive_edge_limit(self) -> None:
-        if self._padding is None and self.sizes.num_edges is None:
-            self._use(padding_for_stream(self.datapipe, self.sizes))
+        if self._padding is None and self._sizes.num_edges is None:
+            self._use(padding_for_stream(self.datapipe, self._sizes))
 
     def _use(self, padding: Padding | None) -> None:
         if padding is not None:
             padding.check_memory(self.packs_per_step or 1)
-            self._padding, self.sizes = padding, padding.options
+            self._padding, self._sizes = padding, padding.options
 
     def _settle(self, columns: Columns) -> Padding:
-        padding = self._padding or padding_for(self.sizes, columns)
+        padding = self._padding or padding_for(self._sizes, columns)
         if self._padding is None:
             self._use(padding)
         return padding

@@ -131,6 +131,12 @@ def test_an_empty_batch_has_the_dtypes_of_a_subclass_own_indexing():
     assert [(len(ids), ids.dtype) for ids in batch.seeds.values()] == [(0, torch.float32)] * 2
 
 
+@pytest.mark.parametrize("keys", [[("a", "r", "b"), "a:r:b"], [None, "a"]])
+def test_each_set_needs_a_type_of_its_own(keys):
+    with pytest.raises(ValueError, match="a type of its own"):
+        gb.HeteroItemSet(dict.fromkeys(keys, gb.ItemSet(2)))
+
+
 def test_an_empty_slice_of_a_typed_set_is_refused():
     with pytest.raises(AssertionError, match="selects none"):
         two_types()[3:2]

@@ -67,6 +67,17 @@ def test_buffer_size_shuffles_within_whole_batches():
         assert order != sorted(order) and [item // 8 for item in order] == [i // 8 for i in range(24)]
 
 
+def test_a_set_with_a_length_is_shuffled_whole_although_it_cannot_be_indexed():
+    column = dict.fromkeys(range(100)).keys()
+    iterated, indexed = (gb.ItemSampler(gb.ItemSet(c, "seeds"), 2, shuffle=True, seed=0) for c in (column, 100))
+    assert seeds_of(iterated) == seeds_of(indexed)
+
+
+def test_a_list_of_ints_and_floats_gives_one_dtype_in_every_batch():
+    batches = gb.ItemSampler(gb.ItemSet((4, [1, 0, 0.5, 1]), ("seeds", "labels")), 2)
+    assert [batch.labels.dtype for batch in batches] == [torch.float32] * 2
+
+
 def test_each_pass_is_a_new_epoch_even_after_an_abandoned_one():
     expected = items(40, 4)
     epochs = [seeds_of(expected) for _ in range(3)]

@@ -405,3 +405,11 @@ def test_too_few_graph_slots_for_any_full_batch_are_warned_of(policy):
 def test_pad_values_that_would_not_be_used_are_refused(more, message):
     with pytest.raises(ValueError, match=message):
         gb.PackedSampler(gb.GraphSet.from_arrays([2, 3], y=[1, 2], name=["a", "b"]), Options(9, None, 3, **more))
+
+
+def test_the_sizes_of_packs_cannot_be_assigned_to_no_effect():
+    graphs, options = gb.GraphSet.from_arrays([2, 3]), gb.FixedSizeOptions(8, num_graphs=3)
+    for pipe in (gb.PackedSampler(graphs, options), gb.ItemSampler(graphs, 2).pack(options)):
+        with pytest.raises(AttributeError):
+            pipe.sizes = gb.FixedSizeOptions(16, num_graphs=3)
+        assert pipe.sizes == options
