@@ -87,7 +87,7 @@ def train(negatives, epochs=3):
             x = embedding(batch.input_nodes)
             for layer in batch.sampled_subgraphs:
                 x = smooth(layer, x)
-            # A pair that had nothing to borrow gets a masked negative. Without any mask, this is the plain loss.
+            # After the sampler, a pair with nothing to borrow gets a masked negative. Before it, the mask is None.
             loss = gb.masked_binary_cross_entropy_with_logits(
                 score(x, batch.compacted_seeds), batch.labels, batch.seeds_mask
             )

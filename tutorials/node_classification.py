@@ -74,8 +74,8 @@ for number, layer in enumerate(next(iter(loader)).sampled_subgraphs):
 # over its *rows* into a smaller one over its *columns*, which are the first of those rows. The last layer's columns
 # are the seeds.
 #
-# `to_pyg` spells a layer as PyG's convolutions take it: with PyG installed, the body below could be
-# `SAGEConv(...)(pair, edge_index)`.
+# `to_pyg` spells a layer as PyG's convolutions take it, and needs no PyG. With PyG, the body below could be
+# `pair, edge_index, size = layer.to_pyg(x)` and then `conv(pair, edge_index, size=size)`, for a `SAGEConv`.
 
 
 # %%

@@ -7,6 +7,8 @@
 #     torchrun --nproc-per-node 2 several_machines.py
 #     torchrun --nnodes 4 --nproc-per-node 8 --node-rank 0 --master-addr FIRST_MACHINE several_machines.py
 #
+# The last command runs on each machine, with `--node-rank` from 0 to 3.
+#
 # Each process, or *rank*, has the whole graph but only a share of the features, and trains on a share of the
 # seeds. Add `--data cora.npz` for a real graph, with the arrays that `load` below reads.
 
@@ -52,9 +54,8 @@ def generate(count=3000):
 def load(path):
     data = np.load(path)
     features = np.zeros(data["feat_shape"], np.float32)
-    features[np.repeat(np.arange(len(features)), np.diff(data["feat_indptr"])), data["feat_indices"]] = data[
-        "feat_data"
-    ]
+    rows = np.repeat(np.arange(len(features)), np.diff(data["feat_indptr"]))
+    features[rows, data["feat_indices"]] = data["feat_data"]
     return data["edge_index"], features, data["labels"].astype(np.int64), data["train_idx"], data["test_idx"]
 
 

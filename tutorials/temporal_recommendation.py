@@ -114,6 +114,7 @@ class Recommender(torch.nn.Module):
         seen, raters = layer.sampled_csc[RATED], layer.sampled_csc[RATES]
         taste = F.embedding_bag(seen.indices, x, seen.indptr, include_last_offset=True)
 
+        # Each film column belongs to one pair, and a negative has the time of its positive.
         now = torch.empty(len(film), dtype=torch.int64)
         now[film] = batch.timestamp[RATES][batch.indexes[RATES]]
         column = gb.expand_indptr(raters.indptr).long()

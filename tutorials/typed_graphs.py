@@ -37,7 +37,8 @@ def generate(papers=3000, authors=600):
     by = written, 3 * torch.randint(authors // 3, written.shape) + their_field
     on = torch.arange(papers), torch.randint(20, (papers,))
     split = gb.split_nodes(papers, (0.4, 0.0, 0.6))
-    return by, on, gb.TorchBasedFeature(0.7 * F.one_hot(fields, 8) + torch.randn(papers, 8)), fields, split[::2]
+    words = gb.TorchBasedFeature(0.7 * F.one_hot(fields, 8) + torch.randn(papers, 8))
+    return by, on, words, fields, (split.train, split.test)
 
 
 def read(folder):
@@ -63,7 +64,7 @@ print(graph.num_nodes, graph.num_edges, sep="\n")
 # ## The pipe
 #
 # Items and feature names are dicts by type. A fanout that is one number is a budget for all of a node's edges
-# together. A dict gives each edge type its own, so that a subject's many papers cannot crowd out the authors.
+# together. A dict gives each edge type its own, so that a paper's many authors cannot crowd out its subject.
 
 # %%
 items = gb.HeteroItemSet({"paper": gb.ItemSet((train_ids, fields[train_ids]), names=("seeds", "labels"))})

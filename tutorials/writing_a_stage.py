@@ -34,7 +34,8 @@ def fetched():
 # ## A function
 #
 # `transform` calls a function on each batch. Two habits make it repeatable: keep no state, and draw random numbers
-# from `gb.batch_generator()`, which is seeded by the pipe's seed, the epoch and the batch's place in it.
+# from `gb.batch_generator()`, which is seeded by the pipe's seed, the epoch and the batch's place in it. The function
+# gets a shallow copy of the batch: set its attributes freely, but make new tensors rather than writing into the old.
 
 
 # %%
