@@ -63,7 +63,6 @@ from gbpipes.pipes.base import Pipe, functional_datapipe
 from gbpipes.pipes.buffering import Bufferer, EndMarker, FeatureFetcherStartMarker, FutureWaiter, Waiter
 from gbpipes.pipes.copy_to import CopyTo
 from gbpipes.pipes.distributed import DistributedItemSampler
-from gbpipes.pipes.exclusion import SeedEdgeExcluder
 from gbpipes.pipes.fetcher import FeatureFetcher
 from gbpipes.pipes.foreign import pipe
 from gbpipes.pipes.item_sampler import ItemSampler
@@ -82,7 +81,7 @@ from gbpipes.pipes.packed_generator import PackedBatchGenerator
 from gbpipes.pipes.packed_sampler import DistributedPackedSampler, PackedSampler
 from gbpipes.pipes.packer import GraphPacker
 from gbpipes.pipes.padder import FixedSizePadder
-from gbpipes.pipes.subgraph_sampler import CompactPerLayer, SamplePerLayer, SubgraphSampler
+from gbpipes.pipes.subgraph_sampler import SamplePerLayer, SubgraphSampler
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.pipes.walks import RandomWalkNeighborSampler, RandomWalkSampler
 from gbpipes.sampling.compaction import compact_csc_format, unique_and_compact, unique_and_compact_csc_formats
@@ -115,7 +114,6 @@ __all__ = [
     "CPUCachedFeature",
     "CPUFeatureCache",
     "CSCFormatBase",
-    "CompactPerLayer",
     "CopyTo",
     "DataLoader",
     "Dataset",
@@ -181,7 +179,6 @@ __all__ = [
     "SampledSubgraph",
     "SampledSubgraphImpl",
     "SamplingGraph",
-    "SeedEdgeExcluder",
     "ShardedFeature",
     "SparseFeature",
     "SubgraphSampler",

@@ -132,7 +132,7 @@ class SamplingForms(Forms):
         return SamplePerLayer(self, sampler, fanout, replace, prob_name, overlap_fetch, asynchronous)
 
     def compact_per_layer(self, deduplicate: bool) -> Pipe:
-        """Add a `CompactPerLayer`."""
+        """Give the layer that `SamplePerLayer` added its rows and columns."""
         from gbpipes.pipes.subgraph_sampler import CompactPerLayer
 
         return CompactPerLayer(self, deduplicate)
@@ -155,7 +155,7 @@ class SamplingForms(Forms):
         reverse_etypes_mapping: Mapping[str, str] | None = None,
         asynchronous: bool = False,
     ) -> Pipe:
-        """Add a `SeedEdgeExcluder`."""
+        """Apply the function `exclude_seed_edges` to each batch. ``asynchronous`` has no effect."""
         from gbpipes.pipes.exclusion import SeedEdgeExcluder
 
         return SeedEdgeExcluder(self, include_reverse_edges, reverse_etypes_mapping, asynchronous)
