@@ -196,7 +196,7 @@ class CombinedBatchingCollater:
     def __call__(self, graphs: Sequence[Any]) -> Any:
         check_indexable("graphs", graphs)
         size = self.mini_batch_size or len(graphs)
-        if not graphs or len(graphs) % size:
+        if not len(graphs) or len(graphs) % size:
             raise BadValueError(f"Invalid batch size: {len(graphs)} graphs are not whole mini-batches of {size}.")
         return combine([self.collater(graphs[first : first + size]) for first in range(0, len(graphs), size)])
 

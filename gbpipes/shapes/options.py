@@ -13,6 +13,7 @@ from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, 
 from gbpipes._types import etype_str_to_tuple, type_name
 from gbpipes.batch.graph_batch import spelled
 from gbpipes.batch.graph_columns import EDGE, GRAPHS, LEVELS, NODE, Axis, attribute_key
+from gbpipes.batch.graph_levels import check_iterable
 
 _VERSION = 1
 
@@ -102,9 +103,9 @@ class FixedSizeOptions:
     def to_hetero(self, node_types: Iterable[str], edge_types: Iterable[Any]) -> FixedSizeOptions:
         """Give each type the whole of a size that is an int, in place, and return these options."""
         if isinstance(self.num_nodes, int):
-            self.num_nodes = dict.fromkeys(node_types, self.num_nodes)
+            self.num_nodes = dict.fromkeys(check_iterable("node_types", node_types), self.num_nodes)
         if isinstance(self.num_edges, int):
-            self.num_edges = dict.fromkeys(edge_types, self.num_edges)
+            self.num_edges = dict.fromkeys(check_iterable("edge_types", edge_types), self.num_edges)
         return self
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import numbers
 import time
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_device, check_flag, check_int, describe
 
 _Named = dict[str, torch.Tensor]
 """Tensors by the words that name them in a message, in the order in which a fault would reach them."""
@@ -72,6 +73,15 @@ class TrainingStepper:
             raise BadTypeError(f"model must be a torch.nn.Module, but is {describe(model)}.")
         if any(map(torch.nn.parameter.is_lazy, model.parameters())):
             raise BadValueError("The model has lazy parameters, which each copy would draw anew. Call it once first.")
+        if not callable(optimizer):
+            raise BadTypeError(f"optimizer must be a class such as torch.optim.SGD, but is {describe(optimizer)}.")
+        for name, number in {
+            "lr": lr,
+            "rtol": 0 if rtol is None else rtol,
+            "atol": 0 if atol is None else atol,
+        }.items():
+            if not (isinstance(number, numbers.Real) and float(number) >= 0):
+                raise BadValueError(f"{name} must be a number of at least 0, but is {describe(number)}.")
         if (rtol is None) != (atol is None):
             raise BadValueError(f"Give both rtol and atol or neither, but they are {rtol} and {atol}.")
         if options is not None and not (check_flag("compile", compile) and isinstance(options, Mapping)):
@@ -162,7 +172,7 @@ class _Copy:
     """A copy of the model, with its optimiser."""
 
     def __init__(self, model: torch.nn.Module, device: torch.device | str, optimizer: Any, lr: float) -> None:
-        self.device = torch.device(device)
+        self.device = check_device(device)
         self.model = copy.deepcopy(model).to(self.device).train()
         self.optimizer = optimizer(self.model.parameters(), lr=lr)
         self.forward: Callable[..., Any] = _call

@@ -1,8 +1,7 @@
 """Calls every public function with one argument at a time replaced by nonsense.
 
 The call may succeed, since nonsense for one parameter is sense for another. If it fails, the error should be one that
-the library wrote. Of the others, those that still name the mistake are *borrowed*, and the rest *obscure*.
-To list both:
+the library wrote. To list the others:
 
     python -m tests.stress.arguments [NAME ...]
 """
@@ -25,6 +24,7 @@ import numpy as np
 import torch
 
 import gbpipes as gb
+from gbpipes import pyg, testing
 from tests.sampling.frequencies import only, source
 from tests.support import small_graph
 
@@ -53,6 +53,13 @@ NOT_CALLED = {
     **dict.fromkeys(["GPUCache", "GPUFeatureCache", "GPUCachedFeature", "gpu_cached_feature"], "needs a GPU"),
     "from_ogb": "takes another library's dataset",
     "LegacyDataset": "takes another library's dataset",
+}
+
+PASSED_ON = {  # to torch, whose own error says what is wrong
+    **dict.fromkeys([("pipe.map", "input_col"), ("pipe.filter", "input_col")], (TypeError, ValueError)),
+    ("pipe.map", "output_col"): ValueError,
+    ("masked_cross_entropy", "target"): IndexError,
+    ("testing.TrainingStepper", "options"): TypeError,
 }
 
 
@@ -113,6 +120,12 @@ def other_library(module, build):
     return build(__import__(module, fromlist=["_"]))
 
 
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        output = super().forward(x if torch.is_tensor(x) and x.is_floating_point() else torch.ones(2))
+        return output, output.mean()
+
+
 _folders = (f"new-{i}" for i in itertools.count())
 
 # What is valid for a parameter of this name, unless VALID_FOR says otherwise. It is used where there is no default.
@@ -160,6 +173,16 @@ VALID = {
     "dataset_dir": on_disk,
     "names": lambda: ["a", "b"],
     "arr": lambda: np.zeros(3),
+    "data_source graphs": lambda: [pyg_graph(), pyg_graph()],
+    "data struct original_structure": lambda: pyg_graph(),
+    "fixed_size_options": lambda: gb.FixedSizeOptions(8, 8, 4),
+    "max_num_graphs dim_size num_steps": lambda: 2,
+    "collater": pyg.Collater,
+    "include_keys node_types": lambda: ["x"],
+    "edge_types": lambda: [("x", "r", "x")],
+    "tensor_iterator": lambda: [torch.zeros(1)] * 2,
+    "model": lambda: Model(2, 1),
+    "path": lambda: "sizes.json",
 }
 VALID = {name: make for names, make in VALID.items() for name in names.split()}
 
@@ -192,9 +215,8 @@ VALID_FOR = {
         "_keep": graph().copy_to_shared_memory(shared_name()),
     },
     "RandomWalkSampler": lambda: {"datapipe": source([1, 0])},
-    "SeedEdgeExcluder FixedSizePadder CopyTo": lambda: {"datapipe": sampled()},
+    "FixedSizePadder CopyTo": lambda: {"datapipe": sampled()},
     "FeatureFetcher": lambda: {"datapipe": sampled(), "node_feature_keys": ["x"]},
-    "CompactPerLayer": lambda: {"datapipe": links().sample_per_layer(graph().sample_neighbors, 2)},
     "GraphPacker": lambda: {"datapipe": graph_batches()},
     "FeatureCorrupter": lambda: {"datapipe": graph_batches(), "vocabularies": {"x": [3]}},
     "DistributedItemSampler DistributedPackedSampler": lambda: {"rank": 0, "world_size": 2, "seed": 0},
@@ -236,6 +258,10 @@ VALID_FOR = {
     "pipe.load_state_dict": lambda: {"state_dict": links().state_dict()},
     "layer.to_pyg": lambda: {"x": torch.zeros(5, 2)},
     "batch.set_node_features": lambda: {"node_features": {}},
+    "pyg.DataLoader pyg.FixedSizeDataLoader": lambda: {"dataset": VALID["graphs"]()},
+    "testing.set_aggregation_dim_size": lambda: {
+        "model": other_library("torch_geometric.nn", lambda nn: nn.SimpleConv())
+    },
     "batch.set_edge_features": lambda: {"edge_features": []},
 }
 VALID_FOR = {name: make for names, make in VALID_FOR.items() for name in names.split()}
@@ -248,9 +274,24 @@ INSTANCES = {
     "batch": lambda: only(sampled()),
     "layer": lambda: only(sampled()).sampled_subgraphs[0],
     "graph_set": graph_set,
+    "graph_batch": lambda: graph_set().batch(),
+    "options": VALID["options"],
+    "sizes": lambda: gb.FixedSizes([8, 4], [8]),
+    "generator": lambda: gb.PackedBatchGenerator(**VALID_FOR["PackedBatchGenerator"]()),
     "pipe": links,
+    "sampled": sampled,
+    "one_hop": lambda: links().sample_per_layer(graph().sample_neighbors, 2),
+    "pyg.collater": pyg.Collater,
+    "pyg.fixed_collater": lambda: pyg.FixedSizeCollater(VALID["options"]()),
+    "pyg.combining_collater": lambda: pyg.CombinedBatchingCollater(pyg.Collater()),
+    "pyg.parser": pyg.PyGArgsParser,
+    "stepper": lambda: testing.TrainingStepper(Model(2, 1), compile=False),
 }
-_PIPE_METHODS = {"load_state_dict", "map", "filter", "prefetch"}  # the other forms hand their arguments to a class
+_FORMS = {  # the others hand their arguments to a public class
+    "pipe": ["load_state_dict", "map", "filter", "prefetch"],
+    "sampled": ["exclude_seed_edges"],
+    "one_hop": ["compact_per_layer"],
+}
 
 
 def pyg_graph():
@@ -267,19 +308,23 @@ def _is_record(value):
 def public_callables():
     """By name, a function that returns the callable, bound to a new instance if it is a method."""
     found = {}
-    for name in dir(gb):
-        value = getattr(gb, name)
-        if name[0] == "_" or not callable(value) or name in NOT_CALLED or _is_record(value):
+    exported = {name: getattr(gb, name) for name in gb.__all__}
+    for prefix, module in (("pyg", pyg), ("testing", testing)):
+        own = [name for name in module.__all__ if getattr(module, name) is not exported.get(name)]
+        exported |= {f"{prefix}.{name}": getattr(module, name) for name in own}
+    for name, value in exported.items():
+        if not callable(value) or name in NOT_CALLED or _is_record(value):
             continue
         if value is not gb.GraphSet:  # users build one by its class methods
-            found[name] = functools.partial(getattr, gb, name)
+            found[name] = lambda value=value: value
         for method, member in vars(value).items() if inspect.isclass(value) else ():
             if isinstance(member, (classmethod, staticmethod)) and method[0] != "_":
                 found[f"{name}.{method}"] = functools.partial(getattr, value, method)
     for owner, make in INSTANCES.items():
         kind = type(make())
-        for method in _PIPE_METHODS if owner == "pipe" else dir(kind):
-            if method[0] != "_" and inspect.isfunction(inspect.getattr_static(kind, method)):
+        for method in _FORMS.get(owner) or dir(kind):
+            is_public = method[0] != "_" or method == "__call__"
+            if is_public and inspect.isfunction(inspect.getattr_static(kind, method)):
                 found[f"{owner}.{method}"] = lambda make=make, method=method: getattr(make(), method)
     return {name: found[name] for name in sorted(found) if _parameters(found[name]())}
 
@@ -287,6 +332,9 @@ def public_callables():
 def _parameters(function):
     parameters = inspect.signature(function).parameters.values()
     return [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
+_ITERATED = gb.Pipe, torch.utils.data.DataLoader, torch.utils.data.Sampler, gb.PackedBatchGenerator
 
 
 def _call(name, find, changes):
@@ -298,7 +346,7 @@ def _call(name, find, changes):
     with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
         warnings.simplefilter("ignore")
         result = function(**{key: value for key, value in (arguments | changes).items() if key[0] != "_"})
-        if isinstance(result, gb.Pipe) and name not in ("Waiter", "FutureWaiter"):  # those want futures
+        if isinstance(result, _ITERATED) and name not in ("Waiter", "FutureWaiter"):  # those want futures
             with contextlib.suppress(NotImplementedError):  # a base class
                 list(itertools.islice(result, 2))
 
@@ -327,17 +375,6 @@ def _is_deliberate(error):
     return bool(raised and ours) or isinstance(error, FileNotFoundError)
 
 
-def _names_the_mistake(error, parameter):
-    """Whether Python or torch said which type it could not use, or torch refused a device or a tensor as a flag."""
-    if "bool" in str(parameter.annotation) and "Boolean value of Tensor" in str(error):
-        return True
-    if parameter.name in ("input_col", "output_col", "target"):  # torch's own, with torch's own checks
-        return isinstance(error, (TypeError, ValueError, IndexError))
-    return isinstance(error, TypeError) or (
-        parameter.name == "device" and isinstance(error, (RuntimeError, ValueError))
-    )
-
-
 def findings(name, find):
     """The nonsense that ``name`` answers with someone else's error. It writes to the current folder."""
     _call(name, find, {})
@@ -346,13 +383,14 @@ def findings(name, find):
         for label, make in NONSENSE.items():
             if parameter.name == "shared_memory_name" and isinstance(make(), str):
                 continue  # a valid name, and not this process's own
+            if (parameter.name, label) == ("num_steps", "2**62"):
+                continue  # valid, and takes as long as was asked for
             try:
                 with _interrupting_a_hang():
                     _call(name, find, {parameter.name: make()})
             except Exception as error:
-                if not _is_deliberate(error):
-                    kind = "borrowed" if _names_the_mistake(error, parameter) else "obscure"
-                    found[kind, parameter.name, label] = f"{type(error).__name__}: {error}".split("\n")[0][:90]
+                if not _is_deliberate(error) and not isinstance(error, PASSED_ON.get((name, parameter.name), ())):
+                    found[parameter.name, label] = f"{type(error).__name__}: {error}".split("\n")[0][:90]
     return found
 
 
@@ -367,11 +405,9 @@ def main():
             except Exception as error:
                 print(f"{name}: the valid call failed with {error!r}", flush=True)
                 continue
-            for (kind, parameter), group in itertools.groupby(sorted(found), lambda key: key[:2]):
-                labels = [label for _, _, label in group]
-                print(
-                    f"{kind}: {name}({parameter}={' | '.join(labels)}) {found[kind, parameter, labels[0]]}", flush=True
-                )
+            for parameter, group in itertools.groupby(sorted(found), lambda key: key[0]):
+                labels = [label for _, label in group]
+                print(f"{name}({parameter}={' | '.join(labels)}) {found[parameter, labels[0]]}", flush=True)
 
 
 if __name__ == "__main__":

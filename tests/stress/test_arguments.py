@@ -6,7 +6,8 @@ from tests.stress import arguments
 
 CALLABLES = arguments.public_callables()
 NEEDS = {"from_dglgraph": "dgl", "GraphSet.from_dgl": "dgl", "from_scipy": "scipy"}
-NEEDS |= dict.fromkeys(["from_pyg", "GraphSet.from_pyg"], "torch_geometric")
+NEEDS |= {name: "torch_geometric" for name in CALLABLES if "pyg" in name.partition(".")[0] or "aggregation" in name}
+NEEDS["GraphSet.from_pyg"] = "torch_geometric"
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer to interrupt a hang")
@@ -17,5 +18,4 @@ def test_nonsense_gets_an_error_that_names_it(name, tmp_path, monkeypatch):
     if name in NEEDS:
         pytest.importorskip(NEEDS[name])
     monkeypatch.chdir(tmp_path)
-    found = arguments.findings(name, CALLABLES[name])
-    assert {key: message for key, message in found.items() if key[0] == "obscure"} == {}
+    assert arguments.findings(name, CALLABLES[name]) == {}
