@@ -52,7 +52,8 @@ def masked_loss(
     if isinstance(loss, torch.nn.Module) or not callable(loss):
         raise BadTypeError(f"loss must be a function such as F.mse_loss, but is {describe(loss)}.")
     if isinstance(loss, functools.partial) and not loss.args:  # its keywords may change what a mean divides by
-        loss, options = loss.func, {**loss.keywords, **options}
+        options = {**loss.keywords, **options}
+        loss = loss.func
         if options.pop("reduction", "none") not in ("none", reduction):
             raise BadValueError(f"loss has a reduction of its own, but masked_loss has {reduction!r}. Give it there.")
     terms = _class_terms if loss is F.cross_entropy or loss is F.nll_loss else _plain_terms
