@@ -171,7 +171,6 @@ VALID = {
     "options": lambda: gb.FixedSizeOptions(8, 8, 4),
     "folder file": lambda: next(_folders),
     "dataset_dir": on_disk,
-    "names": lambda: ["a", "b"],
     "arr": lambda: np.zeros(3),
     "data_source graphs": lambda: [pyg_graph(), pyg_graph()],
     "data struct original_structure": lambda: pyg_graph(),
@@ -301,7 +300,7 @@ def pyg_graph():
 
 def _is_record(value):
     """Tuples, enums, exceptions and results hold what they are given."""
-    results = gb.OnDiskTask, gb.PaddingStats, gb.EdgeList, gb.NodeTable
+    results = gb.OnDiskTask, gb.PaddingStats, gb.EdgeList, gb.NodeTable, gb.NodeNames
     return inspect.isclass(value) and issubclass(value, (tuple, enum.Enum, Exception, *results))
 
 
