@@ -8,6 +8,7 @@ import collections
 import itertools
 import sys
 import time
+import unittest.mock
 import warnings
 
 import graphs
@@ -17,6 +18,7 @@ from cases import CASES, graphbolt_pipe
 from run import common_arguments, inputs_of, run_json
 
 import gbpipes as gb
+from gbpipes.kernels.cpu import hops
 from gbpipes.kernels.cpu.gather import read_sources
 from gbpipes.pipes.ranks import usable_cores
 
@@ -48,9 +50,7 @@ KERNELS = {
     "read_sources": ("sources", lambda a: (lines(a[0], a[1].itemsize), 0, 0)),
     "compact_direct": ("relabel", lambda a: (0, len(a[0]) + len(a[1]), 0)),
     "compact_hashed": ("relabel", lambda a: (0, 0, a[3].nbytes)),
-    "_sample_hops": ("fused hops", lambda a: (0.7 * a[3][:, 0].sum(), a[3][:, 0].sum(), 0)),  # 0.7 lines an edge
-    "_find_listed": ("exclude", lambda a: (0, 0, a[0].nbytes + a[3].nbytes)),
-    "_copy_between": ("exclude", lambda a: (0, 0, a[1] * a[2])),
+    "_drop_links": ("exclude", lambda a: (0, 0, a[2].nbytes + int(a[2][a[0].max() + 1]) * 2 * a[3].itemsize)),
     "_take": ("gather", lambda a: (len(a[4]), 0, len(a[4]) * a[3])),
 }
 
@@ -105,7 +105,8 @@ def time_passes(pipe, costs, seconds):
     kernels = [(m, n, m[n]) for m in modules for n in KERNELS if isinstance(m.get(n), numba.core.dispatcher.Dispatcher)]
     for module, name, kernel in kernels:
         module[name] = timed(kernel, *KERNELS[name])
-    count = mean_time(True)
+    with unittest.mock.patch.object(hops, "_MOST_ROWS", 0):  # so the same passes are called one by one
+        count = mean_time(True)
     for module, name, kernel in kernels:
         module[name] = kernel
     return total, {name: (spent[name] / count, floors[name] / count) for name in spent}

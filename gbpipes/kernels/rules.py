@@ -30,7 +30,7 @@ class Draw(NamedTuple):
 
 
 class Filters(NamedTuple):
-    """What makes an edge eligible. Tensors are contiguous, and all but the weights are int64."""
+    """What makes an edge eligible. All but the weights are int64. On the CPU, a graph's attributes may be strided."""
 
     weights: torch.Tensor | None = None
     """By edge. Zero is not eligible."""

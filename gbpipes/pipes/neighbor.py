@@ -21,7 +21,7 @@ from gbpipes.pipes.exclusion import SampleAndExclude
 from gbpipes.pipes.execution import Step
 from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides
 from gbpipes.sampling.exclusion import banned_edges, check_reverse_types, seed_edges
-from gbpipes.sampling.hop import attribute_filters, parse_fanouts
+from gbpipes.sampling.hop import attribute_filters, ids_are_positions, parse_fanouts
 from gbpipes.sampling.induced import induced_layers
 from gbpipes.sampling.layers import Layers, Layout, sample_layers
 from gbpipes.sampling.reverse import reversed_graph, reversed_pairs
@@ -121,7 +121,7 @@ class NeighborSampler(SubgraphSampler):
         self.direction = check_choice("direction", direction, ("in", "out"))
         if direction == "out":
             self.graph = reversed_graph(graph, [prob_name, self.edge_timestamp_attr_name])
-        self._ids_are_positions = not graph._has_edge_ids and (len(graph._schema.edges) > 1 or graph._edge_order_lost)
+        self._ids_are_positions = ids_are_positions(graph)
         self._warned: set[TypeName] = set()
         self._customised = overrides(self, "sample_subgraphs") or overrides(self, "sampling_stages")
         staged = (self.graph, fanouts, replace, prob_name, deduplicate, self.sampler)

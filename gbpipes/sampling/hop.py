@@ -113,26 +113,25 @@ def _pick(
 
 def _is_sorted(graph: FusedCSCSamplingGraph, times: torch.Tensor, across_types: bool) -> bool:
     """Whether binary search can stand in for reading every time. The answer is kept until the times change."""
-    key = "sorted", times.data_ptr(), 0 if times.is_inference() else times._version, across_types
+    key = "sorted", times.data_ptr(), times.stride(), 0 if times.is_inference() else times._version, across_types
     if key not in graph._derived:
         types = None if across_types else graph.type_per_edge
-        graph._derived[key] = (
-            is_sorted_by_time(graph.csc_indptr, types, times),
-            times,
-        )  # held, so the address is its own
+        # The times are held, so that no others get their address.
+        graph._derived[key] = is_sorted_by_time(graph.csc_indptr, types, times), times
     return graph._derived[key][0]
 
 
-def edge_ids_at(graph: FusedCSCSamplingGraph, picked: Mapping[TypeName, Picked]) -> Tensors:
-    """The edges' ``ORIGINAL_EDGE_ID``, or their positions if the graph has none."""
-    positions = {name: edges.positions for name, edges in picked.items()}
-    return edge_ids_of(graph, positions) if graph._has_edge_ids else positions
-
-
-def edge_ids_of(graph: FusedCSCSamplingGraph, positions: Tensors) -> Tensors:
-    """The ``ORIGINAL_EDGE_ID`` at each of these positions."""
+def edge_ids_at(graph: FusedCSCSamplingGraph, positions: Tensors) -> Tensors:
+    """The ``ORIGINAL_EDGE_ID`` at each of these positions, or the positions if the graph has none."""
+    if not graph._has_edge_ids:
+        return positions
     ids = graph.edge_attribute(ORIGINAL_EDGE_ID)
     return {name: backend(places).take_rows(ids, places) for name, places in positions.items()}
+
+
+def ids_are_positions(graph: FusedCSCSamplingGraph) -> bool:
+    """Whether `edge_ids_at` gives positions that are not in the order of the user's edge features."""
+    return not graph._has_edge_ids and (len(graph._schema.edges) > 1 or graph._edge_order_lost)
 
 
 def node_ids(graph: FusedCSCSamplingGraph, node_type: TypeName, ids: Any) -> torch.Tensor:
@@ -188,9 +187,9 @@ def attribute_filters(
     if weights is None and node_times is None and edge_times is None:
         return None
     return Filters(
-        weights=_vector(weights, graph.edge_attribute(weights), _WEIGHT_DTYPES, "Sampling weights"),
-        edge_times=_vector(edge_times, graph.edge_attribute(edge_times), (torch.int64,), "Timestamps"),
-        node_times=_vector(node_times, graph.node_attribute(node_times), (torch.int64,), "Timestamps"),
+        weights=_vector(graph, weights, graph.edge_attribute(weights), _WEIGHT_DTYPES, "Sampling weights"),
+        edge_times=_vector(graph, edge_times, graph.edge_attribute(edge_times), (torch.int64,), "Timestamps"),
+        node_times=_vector(graph, node_times, graph.node_attribute(node_times), (torch.int64,), "Timestamps"),
     )
 
 
@@ -198,7 +197,9 @@ class BadDtypeError(BadTypeError, RuntimeError):
     """GraphBolt raises ``AssertionError`` for the dtype of weights, and ``RuntimeError`` for that of times."""
 
 
-def _vector(name: str | None, values: torch.Tensor | None, dtypes: tuple[torch.dtype, ...], role: str) -> Any:
+def _vector(
+    graph: FusedCSCSamplingGraph, name: str | None, values: torch.Tensor | None, dtypes: tuple[Any, ...], role: str
+) -> Any:
     if values is None:
         return None
     if values.dtype not in dtypes or values.numel() != values.shape[0]:
@@ -206,4 +207,7 @@ def _vector(name: str | None, values: torch.Tensor | None, dtypes: tuple[torch.d
             f"{role} must be one number a row, of dtype {' or '.join(map(str, dtypes))}, "
             f"but the attribute {name!r} is {describe(values)}. Convert it."
         )
-    return values.detach().reshape(-1).contiguous()
+    vector = values.detach().reshape(-1)
+    if vector.is_contiguous() or (vector.is_cpu and not graph.indices.is_pinned()):
+        return vector  # CPU kernels read a column of a wider table in place, where a copy would be made for each batch
+    return vector.contiguous()

@@ -14,7 +14,15 @@ from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.hops import Hop, sample_hops
 from gbpipes.kernels.rules import Draw, Filters
 from gbpipes.sampling.compaction import add_owned_rows, add_rows
-from gbpipes.sampling.hop import Eligibility, Fanouts, Picked, edge_ids_of, sample_hop, with_every_type
+from gbpipes.sampling.hop import (
+    Eligibility,
+    Fanouts,
+    Picked,
+    edge_ids_at,
+    ids_are_positions,
+    sample_hop,
+    with_every_type,
+)
 from gbpipes.sampling.seeds import Seeds
 
 
@@ -131,10 +139,8 @@ def _layer(
     graph: FusedCSCSamplingGraph, edges: Any, columns: Any, rows: Any, positions: Tensors, layout: Layout
 ) -> SampledSubgraphImpl:
     layer = SampledSubgraphImpl._of(sampled_csc=edges, original_column_node_ids=columns, original_row_node_ids=rows)
-    if graph._has_edge_ids:
-        layer.original_edge_ids = restore(edge_ids_of(graph, positions))
-    elif layout.positions_as_ids:
-        layer.original_edge_ids = restore(positions)
-        if len(positions) > 1 or graph._edge_order_lost:
+    if layout.positions_as_ids or graph._has_edge_ids:
+        layer.original_edge_ids = restore(edge_ids_at(graph, positions))
+        if ids_are_positions(graph):
             layer._ids_are_positions = True
     return layer

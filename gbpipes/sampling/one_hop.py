@@ -14,7 +14,15 @@ from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.keys import derive_key, fresh_key
 from gbpipes.kernels.rules import Draw, Filters
-from gbpipes.sampling.hop import Eligibility, edge_ids_at, node_ids, parse_fanouts, sample_hop, with_every_type
+from gbpipes.sampling.hop import (
+    Eligibility,
+    edge_ids_at,
+    ids_are_positions,
+    node_ids,
+    parse_fanouts,
+    sample_hop,
+    with_every_type,
+)
 from gbpipes.sampling.layers import window_start
 from gbpipes.sampling.seeds import checked_times
 
@@ -49,8 +57,9 @@ def sample_once(
     frontier = with_every_type(graph, frontier, graph.indices.dtype)
     picked = sample_hop(graph, frontier, parse_fanouts(graph, fanouts), draw, eligible)
     edges = {name: CSCFormatBase._of(indptr=chosen.indptr, indices=chosen.sources) for name, chosen in picked.items()}
-    layer = SampledSubgraphImpl._of(sampled_csc=restore(edges), original_edge_ids=restore(edge_ids_at(graph, picked)))
-    if not graph._has_edge_ids and (len(graph._schema.edges) > 1 or graph._edge_order_lost):
+    ids = edge_ids_at(graph, {name: chosen.positions for name, chosen in picked.items()})
+    layer = SampledSubgraphImpl._of(sampled_csc=restore(edges), original_edge_ids=restore(ids))
+    if ids_are_positions(graph):
         layer._ids_are_positions = True
     return layer
 

@@ -73,3 +73,31 @@ def test_exclusion_leaves_layers_alone_once_a_user_has_seen_them():
     (batch,) = pipe.transform(lambda batch: seen.append(batch.sampled_subgraphs[0]) or batch).exclude_seed_edges()
     assert batch.sampled_subgraphs[0].original_edge_ids.tolist() == [1]
     assert seen[0].original_edge_ids.tolist() == [0, 1] and seen[0].sampled_csc.indptr.tolist() == [0, 0, 2]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"edge_timestamp_attr_name": "sorted"},
+        {"edge_timestamp_attr_name": "unsorted", "prob_name": "weight", "node_timestamp_attr_name": "born"},
+    ],
+)
+def test_attributes_that_are_columns_of_a_table_are_read_in_place(options):
+    plain = random_graph(50, 900)
+    times = torch.stack([torch.arange(900), torch.randperm(900)], 1)
+    by_edge = {"sorted": times[:, 0], "unsorted": times[:, 1], "weight": torch.rand(900, 3)[:, 1:2]}
+    by_node = {"born": torch.randint(700, (50, 2))[:, 1]}
+    items = gb.ItemSet((torch.arange(50), torch.full((50,), 600)), names=("seeds", "timestamp"))
+
+    def sample(convert):
+        nodes, edges = ({name: convert(values) for name, values in given.items()} for given in (by_node, by_edge))
+        graph = gb.fused_csc_sampling_graph(
+            plain.csc_indptr, plain.indices, node_attributes=nodes, edge_attributes=edges
+        )
+        return graph, list(gb.ItemSampler(items, 5, seed=0).temporal_sample_neighbor(graph, [3], **options))
+
+    graph, batches = sample(lambda values: values)
+    assert_same(batches, sample(torch.Tensor.contiguous)[1])
+    assert [held.data_ptr() for _, held in graph._derived.values()] == [
+        by_edge[options["edge_timestamp_attr_name"]].data_ptr()
+    ]
