@@ -15,13 +15,11 @@ from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
 from gbpipes.kernels import gpu_kernels, streams
 from gbpipes.kernels.bounds import NO_FAULT, VACANT, Bounds, current_bounds
 from gbpipes.kernels.keys import Ticket
-from gbpipes.pipes.exclusion import SeedEdgeExcluder
+from gbpipes.pipes.exclusion import exclusion_options
 from gbpipes.pipes.fetcher import FeatureFetcher
 from gbpipes.pipes.negative import UniformNegativeSampler
 from gbpipes.pipes.neighbor import LayerNeighborSampler, NeighborSampler
 from gbpipes.pipes.padder import FixedSizePadder
-from gbpipes.pipes.transform import Mapper, MiniBatchTransformer
-from gbpipes.sampling.exclusion import exclude_seed_edges
 from gbpipes.shapes.bounded import Place, pad_bounded
 from gbpipes.shapes.rows import pad_value
 from gbpipes.shapes.sizes import FixedSizes
@@ -178,9 +176,7 @@ def _is_bounded(sampler: Any) -> bool:
 
 
 def _excludes(stage: Any) -> bool:
-    if type(stage) not in (Mapper, MiniBatchTransformer):
-        return type(stage) is SeedEdgeExcluder
-    return (stage.fn.func if isinstance(stage.fn, functools.partial) else stage.fn) is exclude_seed_edges
+    return exclusion_options(stage) is not None
 
 
 def _tables(stage: Any, device: torch.device) -> dict[Any, torch.Tensor] | None:
