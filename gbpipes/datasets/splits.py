@@ -18,6 +18,7 @@ from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.random import permutation
 from gbpipes.kernels.keys import derive_key
+from gbpipes.sampling.hop import ids_are_positions
 
 DEFAULT_FRACTIONS = (0.8, 0.1, 0.1)
 
@@ -202,7 +203,7 @@ def split_edges(
         **(graph.edge_attributes or {}),
     }
     original_ids, rows = attributes[ORIGINAL_EDGE_ID], torch.from_numpy(np.flatnonzero(kept))
-    if not graph._has_edge_ids and (len(schema.edges) > 1 or graph._edge_order_lost):
+    if ids_are_positions(graph):
         del attributes[ORIGINAL_EDGE_ID]  # positions, which would fetch the features of other edges
     remaining = graph._parts._replace(
         csc_indptr=torch.from_numpy(np.concatenate([[0], np.cumsum(kept)])[indptr].astype(indptr.dtype)),
