@@ -62,7 +62,7 @@ class SampleAndExclude:
         options = exclusion_options(following)
         if options is None:
             return None
-        others = {"reverse_etypes_mapping": None, **options}
+        others: dict[str, Any] = {"reverse_etypes_mapping": None, **options}
         reverse = others.pop("include_reverse_edges", False)
         plain = isinstance(reverse, bool) and others.pop("reverse_etypes_mapping") is None and not others
         return cls(sampler, following, reverse) if plain else None
