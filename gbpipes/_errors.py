@@ -99,11 +99,12 @@ def check_probability(name: str, value: Any) -> float:
 def check_device(value: Any) -> torch.device:
     """Return the argument ``device`` as a torch device."""
     try:
-        return torch.device(value)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise BadValueError(
-            f"device must be a torch device, such as 'cpu' or 'cuda', but is {describe(value)}."
-        ) from error
+        device = torch.device(value)
+    except (RuntimeError, TypeError, ValueError):
+        device = None
+    if device is None or (isinstance(value, int) and device.index != value):  # torch may wrap a large number round
+        raise BadValueError(f"device must be a torch device, such as 'cpu' or 'cuda', but is {describe(value)}.")
+    return device
 
 
 def check_fits_memory(num_bytes: int, what: str, remedy: str) -> None:
