@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -168,9 +169,8 @@ def test_a_run_killed_at_any_step_leaves_the_old_or_the_new_and_the_next_is_clea
 
     def die_at(step):
         steps = itertools.count()
-        for name in ("mkdir", "rename", "replace", "rmdir"):
-            call = getattr(os, name)
-            setattr(os, name, lambda *a, call=call, **k: os._exit(9) if next(steps) == step else call(*a, **k))
+        events = "os.mkdir", "os.rename", "os.rmdir"  # replacing counts as renaming
+        sys.addaudithook(lambda event, _: event in events and next(steps) == step and os._exit(9))
 
     outcomes = []
     for step in itertools.count():
