@@ -159,7 +159,7 @@ def test_a_pipe_that_a_worker_uses_on_the_side_is_not_sharded():
             return len(list(side))
 
     for dataset in (Counting(), items(4).map(lambda _: len(list(side)))):
-        assert list(DataLoader(dataset, batch_size=None, num_workers=2)) == [7, 7]
+        assert list(DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork")) == [7, 7]
 
 
 def check_resuming(build, places):
