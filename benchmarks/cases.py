@@ -28,8 +28,6 @@ class Case:
     def runs_on(self, library):
         if library == "gbpipes":
             return True
-        if self.strict or self.padded:
-            return False
         return not self.labor if library == "pyg" else not (self.last or self.disjoint)
 
 

@@ -1,11 +1,13 @@
-"""Times sampling in gbpipes beside whichever peers are given, one after another on the same input.
+"""Times sampling in gbpipes beside whichever peers are given, taking turns on the same input.
 
 python benchmarks/run.py --peer gb21=ENV/bin/python --peer gb23=ENV/bin/python --peer pyg=ENV/bin/python
 """
 
 import argparse
+import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,8 @@ from cases import CASES
 HERE = Path(__file__).resolve().parent
 PEERS = {"gb21": "GraphBolt 2.1", "gb23": "GraphBolt 2.3", "pyg": "PyG"}
 TINY = 0.004
+TURNS = 9
+ENVIRONMENT = {**os.environ, "DGLBACKEND": "pytorch", "PYTHONPATH": str(HERE.parent)}
 
 
 def common_arguments(description):
@@ -39,13 +43,44 @@ def add_peers(parser):
 
 def run_json(python, script, *arguments, **environment):
     """Run one of the scripts here in a new process, and read its last line."""
-    environment = {**os.environ, "DGLBACKEND": "pytorch", "PYTHONPATH": str(HERE.parent), **environment}
-    done = subprocess.run(
-        [python, HERE / script, *map(str, arguments)], env=environment, capture_output=True, text=True
-    )
+    command = [python, HERE / script, *map(str, arguments)]
+    done = subprocess.run(command, env=ENVIRONMENT | environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{script} {' '.join(map(str, arguments))} failed:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def rounds_in_turn(libraries, name, inputs, seconds):
+    """Each library's rounds of one case. They take turns, since a machine's speed drifts within seconds."""
+    rounds, processes = {library: [] for library in libraries}, {}
+    with contextlib.ExitStack() as stack:
+        for _ in range(TURNS):
+            for library, python in libraries.items():
+                if library not in processes:  # only now, so that it does not start up during another's round
+                    command = [python, HERE / "measure.py", library, name, *inputs, "--turns", f"--seconds={seconds}"]
+                    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+                    processes[library] = stack.enter_context(subprocess.Popen(command, env=ENVIRONMENT, **pipes))
+                print(file=processes[library].stdin, flush=True)
+                line = next((line for line in processes[library].stdout if line.startswith("{")), None)
+                if line is None:
+                    sys.exit(f"{library} failed on {name}.")
+                rounds[library].append(json.loads(line))
+    return rounds
+
+
+def compare(libraries, name, inputs, seconds):
+    """Each library's median round, the ratio to the fastest peer, and that ratio with its range over the turns."""
+    rounds = rounds_in_turn(libraries, name, inputs, seconds / TURNS)
+    results = {
+        library: {key: statistics.median(each[key] for each in found) for key in found[0]}
+        for library, found in rounds.items()
+    }
+    peer = min(results.keys() & PEERS, key=lambda library: results[library]["ms"], default=None)
+    if peer is None:
+        return results, None, ""
+    ratio = results[peer]["ms"] / results["gbpipes"]["ms"]
+    turns = [theirs["ms"] / ours["ms"] for ours, theirs in zip(rounds["gbpipes"], rounds[peer])]
+    return results, ratio, f"{ratio:.1f}× ({min(turns):.1f} to {max(turns):.1f})"
 
 
 def inputs_of(case, args, times=1):
@@ -91,17 +126,14 @@ def main():
         if "slashdot" in case.inputs and not args.data:
             continue
         inputs = inputs_of(case, args)
-        results = {
-            library: run_json(python, "measure.py", library, name, *inputs, "--seconds", seconds)
-            for library, python in libraries.items()
-            if case.runs_on(library)
-        }
-        ours, theirs = results["gbpipes"], [result["ms"] for library, result in results.items() if library in PEERS]
-        note = f"{ours['slowdown'] - 1:+.0%} on the plain case" if "slowdown" in ours else ""
-        note += f"; {ours['waste']:.1%} of slots are padding" if "waste" in ours else ""
-        if theirs:
-            ratios[name] = min(theirs) / ours["ms"]
-            note = f"{ratios[name]:.1f}×"
+        if case.padded or case.strict:
+            ours = run_json(sys.executable, "measure.py", "gbpipes", name, *inputs, "--seconds", seconds)
+            results, note = {"gbpipes": ours}, f"{ours['slowdown'] - 1:+.0%} on the plain case"
+            note += f"; {ours['waste']:.1%} of slots are padding" if case.padded else ""
+        else:
+            able = {library: python for library, python in libraries.items() if case.runs_on(library)}
+            results, ratio, note = compare(able, name, inputs, seconds)
+            ratios |= {name: ratio} if ratio else {}
         print(
             f"| {name} | " + " | ".join(cell(results.get(library)) for library in libraries) + f" | {note} |",
             flush=True,
