@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gbpipes.kernels.cpu import buffers
+from tests.pipes.loading import run_python
 
 SHAPE = (50_000, 4)
 
@@ -51,6 +52,19 @@ def test_idle_blocks_are_bounded():
     held = [buffers.empty(SHAPE, torch.float32) for _ in range(150)]
     del held
     assert 0 < len(buffers._idle) <= 96
+
+
+def test_a_block_returns_quietly_after_the_exit_has_cleared_the_module():
+    result = run_python(
+        """
+        import sys, torch
+        from gbpipes.kernels.cpu import buffers
+
+        sys.module = buffers  # a module that outlives the collector has its private names cleared first
+        buffers.held = buffers.empty((50_000, 4), torch.float32), buffers.empty((2**20, 4), torch.float32)
+        """
+    )
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_an_impossible_allocation_is_refused_with_its_size():

@@ -115,14 +115,21 @@ def _take_block(size: int) -> tuple[int, memoryview]:
     return aligned.ctypes.data, aligned.data
 
 
-def _keep(address: int, block: memoryview, idle: dict[int, memoryview] = _idle) -> None:
+def _keep(
+    address: int,
+    block: memoryview,
+    idle: dict[int, memoryview] = _idle,
+    most_blocks: int = _MOST_IDLE_BLOCKS,
+    most_bytes: int = _MOST_IDLE_BYTES,
+) -> None:
+    """Like `give_back`, this reads no global."""
     idle[address] = block
-    if len(idle) <= _MOST_IDLE_BLOCKS and len(block) < 1 << 21:  # too small to matter for the total
+    if len(idle) <= most_blocks and len(block) < 1 << 21:  # too small to matter for the total
         return
     blocks = idle.copy()
     count, total = len(blocks), sum(map(len, blocks.values()))
     for oldest, old in blocks.items():
-        if oldest == address or (count <= _MOST_IDLE_BLOCKS and total <= _MOST_IDLE_BYTES):
+        if oldest == address or (count <= most_blocks and total <= most_bytes):
             break
         idle.pop(oldest, None)
         count, total = count - 1, total - len(old)
