@@ -49,6 +49,7 @@ KERNELS = {
     **dict.fromkeys(("_list_edges", "_count_eligible", "_rank_edges", "_choose_by_rank", "_emit"), ("draw", None)),
     "read_sources": ("sources", lambda a: (lines(a[0], a[1].itemsize), 0, 0)),
     "compact_direct": ("relabel", lambda a: (0, len(a[0]) + len(a[1]), 0)),
+    "compact_marked": ("relabel", lambda a: (0, 0, a[2] // 4 + 3 * a[1].nbytes)),
     "compact_hashed": ("relabel", lambda a: (0, 0, a[3].nbytes)),
     "_drop_links": ("exclude", lambda a: (0, 0, a[2].nbytes + int(a[2][a[0].max() + 1]) * 2 * a[3].itemsize)),
     "_take": ("gather", lambda a: (len(a[4]), 0, len(a[4]) * a[3])),

@@ -31,6 +31,37 @@ def test_fused_vectorised_and_direct_kernels_match_the_general_ones(monkeypatch,
             assert_same(epoch(graph, fanouts, name), expected)
 
 
+@pytest.mark.parametrize("number", range(60))
+def test_relabelling_by_bitmap_matches_a_dict(monkeypatch, number):
+    pick_one = random.Random(number).choice
+    monkeypatch.setattr(relabel, "_MARK_FROM", 0)
+    monkeypatch.setattr(relabel, "compact_direct", None)  # must not be needed
+    bound, dtype = pick_one([4095, 4096, 4097]), pick_one([torch.int32, torch.int64])
+    pool = torch.cat([torch.tensor([0, bound - 1]), torch.randint(bound, (pick_one([0, 40, 9000]),))]).to(dtype)
+    known, ids = (pool[torch.randint(len(pool), (size,))] for size in pick_one([(0, 500), (90, 0), (99, 400), (50, 1)]))
+    for last_copy in (False, True):
+        rows = known.tolist() + [node for node in dict.fromkeys(ids.tolist()) if node not in known]
+        place = {node: row for row, node in sorted(enumerate(rows), reverse=not last_copy)}
+        found = relabel.compact(known, ids, bound, last_copy)
+        assert [part.tolist() for part in found] == [rows, [place[node] for node in ids.tolist()]]
+    for bad in (torch.tensor([-1], dtype=dtype), torch.tensor([bound], dtype=dtype)):
+        for parts in ((torch.cat([known, bad]), ids), (known, torch.cat([ids, bad]))):
+            with pytest.raises(IndexError, match=str(int(bad))):
+                relabel.compact(*parts, bound)
+
+
+@pytest.mark.parametrize("name", ["seeds", "seed_nodes"])
+@pytest.mark.parametrize("fanouts", [[10, 10], [3, 32], [3, 3, 4]])
+def test_fused_hops_on_a_large_graph_match_the_hashed_passes(monkeypatch, fanouts, name):
+    graph, sizes = gb.from_edges(torch.randint(3000, (2, 60_000)), 2**18), []
+    monkeypatch.setattr(hops, "marking_work", lambda *given: sizes.append(relabel.marking_work(*given)) or sizes[-1])
+    quick = epoch(graph, fanouts, name)
+    assert len(sizes[0])
+    monkeypatch.setattr(hops, "_MOST_ROWS", 0)
+    monkeypatch.setattr(relabel, "MOST_DIRECT", 0)
+    assert_same(quick, epoch(graph, fanouts, name))
+
+
 def test_the_relabelling_table_starts_again_before_its_stamps_wrap():
     graph = random_graph(200, 6000)
     expected = epoch(graph, [3, 3], "seeds")

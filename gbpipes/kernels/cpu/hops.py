@@ -13,11 +13,20 @@ from gbpipes.kernels.cpu.gather import read_sources
 from gbpipes.kernels.cpu.jit import Array, kernel
 from gbpipes.kernels.cpu.pick import FEW, FEW_SCRATCH, count_picks, pick_few
 from gbpipes.kernels.cpu.ranges import read_offsets
-from gbpipes.kernels.cpu.relabel import compact_direct, compact_hashed, direct_table, hash_table, suits_direct
+from gbpipes.kernels.cpu.relabel import (
+    NO_TABLE,
+    compact_direct,
+    compact_hashed,
+    compact_marked,
+    direct_table,
+    hash_table,
+    marking_work,
+    suits_direct,
+)
 from gbpipes.kernels.rules import STREAMS_PER_HOP
 
 _MOST_ROWS = 1 << 18  # outputs are allocated for the worst case
-_NO_TABLE, _NO_HASH_TABLE = np.empty(0, np.uint32), np.empty(0, np.int32)
+_NO_HASH_TABLE = np.empty(0, np.int32)
 
 Hop = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 """Offsets, edge positions, rows, and each edge's row."""
@@ -33,6 +42,7 @@ def _sample_hops(
     last_copy: bool,
     table: Array,
     base: int,
+    work: Array,
     hashed: Array,
     scratch: Array,
     edge_memory: Array,
@@ -60,6 +70,8 @@ def _sample_hops(
         if len(hashed):
             size = len(hashed) * (count + edges) // widest + 1  # as full as it would be at the worst
             found = compact_hashed(columns, places, last_copy, hashed[:size], rows, places)
+        elif len(work) and hop == len(hops) - 1:
+            found = compact_marked(columns, places, nodes, last_copy, table, base, work, rows, places)
         else:
             found = compact_direct(columns, places, nodes, last_copy, table, base, rows, places)
         if found < 0:
@@ -101,11 +113,10 @@ def sample_hops(
     hops, scratch = hops.copy(), empty_array(FEW_SCRATCH + 2 * widest, np.int64)
     edge_memory, node_memory = empty_array(total, offsets.dtype), empty_array(2 * total, columns.dtype)
     direct = suits_direct(nodes, rows)
-    table, base = direct_table(nodes, total) if direct else (_NO_TABLE, 0)
-    hashed = _NO_HASH_TABLE if direct else hash_table(rows)
-    sound = _sample_hops(
-        offsets, indices.numpy(), columns, hops, key, last_copy, table, base, hashed, scratch, edge_memory, node_memory
-    )
+    table, base = direct_table(nodes, total) if direct else (NO_TABLE, 0)
+    work, hashed = (marking_work(nodes, rows), _NO_HASH_TABLE) if direct else (NO_TABLE, hash_table(rows))
+    memory = table, base, work, hashed, scratch, edge_memory, node_memory
+    sound = _sample_hops(offsets, indices.numpy(), columns, hops, key, last_copy, *memory)
     if direct:
         idle_tables.append((table, base + total))
     if not sound:

@@ -14,7 +14,9 @@ from gbpipes.kernels.rules import bad_id
 
 MOST_DIRECT = 12 << 20  # nodes, at 4 bytes each, for which a thread keeps an entry each
 _FITS_CACHE = 1 << 13  # IDs whose hash table stays in the processor's second cache
+_MARK_FROM = 1 << 18  # nodes whose entries outgrow that cache
 _AHEAD = 112
+NO_TABLE = np.empty(0, np.uint32)
 
 
 @kernel
@@ -45,6 +47,55 @@ def compact_direct(
         rows[u64(count)] = node
         out[i] = row
         count += seen < 0
+    return count
+
+
+@helper
+def _mark(marks: Array, node: Any) -> Any:
+    """Set a node's bit, and return what it was."""
+    word = marks[u64(node >> 5)]
+    marks[u64(node >> 5)] = word | 1 << (node & 31)
+    return i64(word >> (node & 31)) & 1
+
+
+@kernel
+def compact_marked(
+    known: Array, ids: Array, bound: int, last_copy: bool, table: Array, base: int, work: Array, rows: Array, out: Array
+) -> int:
+    """`compact_direct` for IDs that are mostly new. A bitmap tells which, so only repeats go through the table."""
+    words = (bound >> 5) + 1
+    marks, repeats, repeated_rows = work[:words], work[words:], work[words + len(ids) :]
+    count, num_repeats, num_repeated = len(known), 0, 0
+    for i in range(words):
+        marks[i] = 0
+    for i in range(count):
+        node = rows[i] = known[i]
+        if u64(node) >= u64(bound):
+            return -1
+        _mark(marks, node)
+    for i in range(len(ids)):
+        node = ids[i]
+        if u64(node) >= u64(bound):
+            return -1
+        seen = _mark(marks, node)
+        rows[u64(count)], repeats[u64(num_repeats)] = node, i
+        out[i] = choose(seen != 0, i64(node), count)  # a repeat keeps its ID for now
+        count, num_repeats = count + 1 - seen, num_repeats + seen
+
+    for i in range(words):
+        marks[i] = 0
+    for i in range(num_repeats):
+        _mark(marks, out[repeats[i]])
+    for row in range(count):
+        repeated_rows[u64(num_repeated)] = row
+        num_repeated += i64(marks[u64(rows[row] >> 5)] >> (rows[row] & 31)) & 1
+    for step in range(num_repeated):
+        i = step if last_copy else num_repeated - 1 - step
+        prefetch(table, rows[repeated_rows[u64(min(i + 32, num_repeated - 1) if last_copy else max(i - 32, 0))]])
+        table[u64(rows[repeated_rows[u64(i)]])] = base + repeated_rows[u64(i)]
+    for i in range(num_repeats):
+        prefetch(table, out[repeats[u64(min(i + 32, num_repeats - 1))]])
+        out[repeats[i]] = i64(table[u64(out[repeats[i]])]) - base
     return count
 
 
@@ -109,7 +160,10 @@ def compact_arrays(old: Array, new: Array, bound: int | None, last_copy: bool = 
         count = compact_hashed(old, new, last_copy, hash_table(most), rows, places)
     else:
         table, base = direct_table(bound, most)
-        count = compact_direct(old, new, bound, last_copy, table, base, rows, places)
+        if len(work := marking_work(bound, most)):
+            count = compact_marked(old, new, bound, last_copy, table, base, work, rows, places)
+        else:
+            count = compact_direct(old, new, bound, last_copy, table, base, rows, places)
         idle_tables.append((table, base + most))
         if count < 0:
             both = np.concatenate([old, new])
@@ -120,6 +174,13 @@ def compact_arrays(old: Array, new: Array, bound: int | None, last_copy: bool = 
 def suits_direct(bound: int, most: int) -> bool:
     """Whether to number up to ``most`` IDs through an entry for each node, or else through a hash table."""
     return bound <= MOST_DIRECT and most < 2**31 and (most > _FITS_CACHE or bound <= 16 * _FITS_CACHE)
+
+
+def marking_work(bound: int, most: int) -> Array:
+    """Scratch for `compact_marked`. It is empty unless the IDs are too few to repeat much, yet repay the bitmap."""
+    if bound < _MARK_FROM or not 8 * most <= bound <= 128 * most:
+        return NO_TABLE
+    return empty_array((bound >> 5) + 1 + 2 * most, np.uint32)
 
 
 def hash_table(most: int) -> Array:
