@@ -12,6 +12,7 @@ import graphs
 import torch
 import torch.nn.functional as F
 from cases import CASES
+from measure import endless
 from run import common_arguments, inputs_of
 
 import gbpipes as gb
@@ -53,7 +54,7 @@ class Workload:
         pipe = (pipe.sample_layer_neighbor if labor else pipe.sample_neighbor)(self.graph, FANOUTS).pad_to_fixed_size()
         store = gb.BasicFeatureStore({("node", None, "x"): self.features})
         loader = gb.DataLoader(pipe.fetch_feature(store, ["x"]) if fetch else pipe)
-        return itertools.chain.from_iterable(itertools.repeat(loader)), pipe.stats
+        return endless(loader), pipe.stats
 
     def baseline(self, size):
         """Batches as ``(seeds, input nodes, layers)``. It draws with replacement, which is easier."""

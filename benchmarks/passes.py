@@ -5,7 +5,6 @@ makes them with prefetching, and its sequential bytes, at the rate of a plain co
 """
 
 import collections
-import itertools
 import sys
 import time
 import unittest.mock
@@ -15,6 +14,7 @@ import graphs
 import numba
 import numpy as np
 from cases import CASES, graphbolt_pipe
+from measure import endless
 from run import common_arguments, inputs_of, run_json
 
 import gbpipes as gb
@@ -80,7 +80,7 @@ def memory_costs(arrays):
 
 def time_passes(pipe, costs, seconds):
     """Seconds a batch on one thread, in all and for each pass, and each pass's floor."""
-    batches = itertools.chain.from_iterable(itertools.repeat(pipe))
+    batches = endless(pipe)
     spent, floors = collections.Counter(), collections.Counter()
 
     def mean_time(measure):
