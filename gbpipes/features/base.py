@@ -62,6 +62,15 @@ class Feature:
         """Whether `read` may run on several threads at once, and out of batch order."""
         return False
 
+    @property
+    def _requires_grad(self) -> bool:
+        return False
+
+
+def requires_grad(feature: object) -> bool:
+    """Whether a feature's table requires gradients, so that an optimiser may change it between two reads."""
+    return isinstance(feature, Feature) and feature._requires_grad
+
 
 class FeatureStore:
     """Features by ``(domain, type_name, feature_name)``.

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_int, describe, gb_warning
 from gbpipes._types import as_id_vector
-from gbpipes.features.base import Feature, is_built_in
+from gbpipes.features.base import Feature, is_built_in, requires_grad
 from gbpipes.features.memory import ROW_ID
 from gbpipes.kernels import backend
 
@@ -69,6 +69,14 @@ class CachedFeature(Feature):
             raise BadTypeError(f"cache must be a {self._cache_type.__name__}, but is {describe(cache)}.")
         self._fallback_feature = checked_feature(fallback_feature)
         self._use(cache, check_int("offset", offset, 0))
+        self._warn_if_trained()
+
+    def _warn_if_trained(self) -> None:
+        if requires_grad(self):
+            gb_warning(
+                f"{self._fallback_feature!r} requires gradients, and a cache keeps serving the rows from before an "
+                "optimiser step. Use it without a cache, or cache table.detach() if it is not being trained."
+            )
 
     def _use(self, cache: Any, offset: int) -> None:
         self._feature, self._offset = cache, offset
@@ -91,6 +99,7 @@ class CachedFeature(Feature):
             cache._forget(keys, self._offset)
             return
         fallback.update(value)
+        self._warn_if_trained()
         cache._forget_range(self._offset, self._offset + self._num_keys)
         row = sample_row(fallback)
         same_rows = (row.shape[1:], row.dtype) == (cache._shape[1:], cache._dtype)
@@ -128,6 +137,10 @@ class CachedFeature(Feature):
     @property
     def _thread_safe(self) -> bool:
         return is_built_in(self) and is_built_in(self._feature) and self._fallback_feature._thread_safe
+
+    @property
+    def _requires_grad(self) -> bool:
+        return requires_grad(self._fallback_feature)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._fallback_feature!r}, cache_size_in_bytes={self.cache_size_in_bytes})"

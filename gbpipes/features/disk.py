@@ -11,7 +11,7 @@ import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_device, check_int, describe, gb_warning
 from gbpipes._types import as_id_vector, as_tensor
-from gbpipes.features.base import Feature, is_built_in
+from gbpipes.features.base import Feature, is_built_in, requires_grad
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature, torch_can_share
 from gbpipes.features.npy import map_npy, read_tensor
 from gbpipes.kernels.cpu.paging import request_rows
@@ -118,6 +118,10 @@ class DiskBasedFeature(Feature):
     @property
     def _thread_safe(self) -> bool:
         return is_built_in(self)
+
+    @property
+    def _requires_grad(self) -> bool:
+        return requires_grad(self._table)
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps the file for itself."""

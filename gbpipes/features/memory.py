@@ -118,6 +118,10 @@ class TorchBasedFeature(Feature):
     def _thread_safe(self) -> bool:
         return is_built_in(self)
 
+    @property
+    def _requires_grad(self) -> bool:
+        return self._tensor.requires_grad
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({describe(self._tensor)}, metadata={self.metadata()})"
 

@@ -8,6 +8,7 @@ import torch
 
 import gbpipes as gb
 from gbpipes.features import cpu_cache
+from gbpipes.features.base import requires_grad
 from tests.features.reference_policies import POLICIES
 
 
@@ -218,7 +219,7 @@ def test_bad_arguments_are_refused():
         gb.CPUCachedFeature(feature, 99)
     with pytest.raises(ValueError, match=r"shape \(1, 3\) and dtype torch.int64"):
         cache.replace(torch.tensor([0]), torch.zeros(1, 3))
-    with pytest.raises(ValueError, match="gradient"):
+    with pytest.raises(ValueError, match="gradient"), pytest.warns(gb.GBWarning, match="optimiser step"):
         cached(torch.zeros(4, 2, requires_grad=True), 2).read(torch.tensor([0]))
 
 
@@ -235,3 +236,12 @@ def test_a_cache_far_larger_than_its_table_takes_little_memory():
     assert cached.cache_size_in_bytes <= 2**20
     assert [cached.read(torch.arange(100)).tolist() for _ in range(2)] == [labels.tolist()] * 2
     assert cached.miss_rate == 0.5
+
+
+def test_a_table_that_requires_gradients_is_known_through_a_cache():
+    trained = torch.zeros(4, 2, requires_grad=True)
+    feature = cached(trained.detach(), 2)
+    assert not requires_grad(feature) and not requires_grad(gb.Feature())
+    with pytest.warns(gb.GBWarning, match="optimiser step"):
+        feature.update(trained)
+    assert requires_grad(feature) and requires_grad(gb.TorchBasedFeature(trained))
