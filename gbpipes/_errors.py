@@ -12,6 +12,7 @@ import operator
 import os
 import sys
 import warnings
+from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -105,6 +106,14 @@ def check_device(value: Any) -> torch.device:
     if device is None or (isinstance(value, int) and device.index != value):  # torch may wrap a large number round
         raise BadValueError(f"device must be a torch device, such as 'cpu' or 'cuda', but is {describe(value)}.")
     return device
+
+
+def as_path(name: str, value: Any) -> Path:
+    """Return the argument ``name`` as a path, with ``~`` expanded."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text:
+        raise BadTypeError(f"{name} must be a path, but is {describe(value)}.")
+    return Path(os.path.expanduser(text))
 
 
 def check_fits_memory(num_bytes: int, what: str, remedy: str) -> None:

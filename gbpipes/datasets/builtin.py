@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 from typing import ClassVar
 
-from gbpipes._errors import BadValueError, UnknownNameError, describe
-from gbpipes.datasets.folder import BadFileError, PathLike, as_path, locked
+from gbpipes._errors import BadValueError, UnknownNameError, as_path, describe
+from gbpipes.datasets.folder import BadFileError, PathLike, locked
 from gbpipes.datasets.ondisk import OnDiskDataset
 
 _NAMES = (

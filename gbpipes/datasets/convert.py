@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gbpipes._errors import BadValueError, check_choice, check_flag, check_int
+from gbpipes._errors import BadValueError, as_path, check_choice, check_flag, check_int
 from gbpipes._types import TypeName, of_type, restore
 from gbpipes.datasets.array_dataset import (
     FEATURES,
@@ -21,7 +21,7 @@ from gbpipes.datasets.array_dataset import (
     node_task,
 )
 from gbpipes.datasets.external_sort import write_graph
-from gbpipes.datasets.folder import BadFileError, PathLike, as_path, write_folder
+from gbpipes.datasets.folder import BadFileError, PathLike, write_folder
 from gbpipes.datasets.graph_folder import VERSIONS
 from gbpipes.datasets.node_table import POLICIES
 from gbpipes.datasets.notes import Notes, counted

@@ -23,7 +23,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, check_fits_memory, check_flag, describe
+from gbpipes._errors import BadTypeError, as_path, check_fits_memory, check_flag, describe
 from gbpipes._mapping import map_tensor
 from gbpipes._types import as_tensor
 
@@ -181,13 +181,6 @@ def read_folder(path: PathLike, newest: Mapping[str, int], *, mmap: bool = True,
                 raise _damaged(error.filename, "it is missing") from None
         except (KeyError, TypeError, AttributeError) as error:
             raise _damaged(folder / MANIFEST, f"an entry is missing or malformed ({error})") from None
-
-
-def as_path(name: str, value: Any) -> Path:
-    """``value`` as a path, with ``~`` expanded."""
-    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
-        raise BadTypeError(f"{name} must be a path, but is {describe(value)}.")
-    return Path(os.path.expanduser(value))
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_flag, describe
+from gbpipes._errors import BadTypeError, BadValueError, as_path, check_choice, check_flag, describe
 from gbpipes._types import by_type
-from gbpipes.datasets.folder import PathLike, as_path
+from gbpipes.datasets.folder import PathLike
 from gbpipes.datasets.notes import Notes
 from gbpipes.datasets.splits import has_label
 from gbpipes.features.sparse import SparseFeature

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
+from gbpipes._errors import BadTypeError, BadValueError, as_path, describe, gb_warning
 from gbpipes._types import ORIGINAL_EDGE_ID, by_type, of_type
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of, item_set_of
-from gbpipes.datasets.folder import PathLike, as_path
+from gbpipes.datasets.folder import PathLike
 from gbpipes.datasets.ondisk_graph import read_graph_file
 from gbpipes.datasets.ondisk_metadata import read_yaml
 from gbpipes.datasets.ondisk_preprocess import preprocess_ondisk_dataset, rebuilt_graph

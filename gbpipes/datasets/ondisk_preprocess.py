@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from gbpipes._errors import BadValueError, check_flag
-from gbpipes.datasets.folder import BadFileError, PathLike, as_path, locked, sync_folder
+from gbpipes._errors import BadValueError, as_path, check_flag
+from gbpipes.datasets.folder import BadFileError, PathLike, locked, sync_folder
 from gbpipes.datasets.ondisk_convert import GRAPH_FILE, convert, graph_of_source
 from gbpipes.datasets.ondisk_graph import read_parts
 from gbpipes.datasets.ondisk_metadata import METADATA, BadDatasetError, MissingDatasetError, Source, read_yaml

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe
+from gbpipes._errors import BadTypeError, BadValueError, as_path, check_flag, describe
 from gbpipes._types import TypeName, as_id_vector, as_tensor, by_type, ends_of, of_type, restore, type_name
 from gbpipes.graph.edges import from_edges, reverse_type
 
@@ -53,7 +53,6 @@ def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None 
         split: The split's name, if there are several.
     """
     from gbpipes.datasets.array_dataset import FEATURES, LABELS, ArrayDataset, node_task
-    from gbpipes.datasets.folder import as_path
 
     if not isinstance(split, str | None):
         raise BadTypeError(f"split must be a name such as 'time', but is {describe(split)}.")

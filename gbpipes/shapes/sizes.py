@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes._errors import BadTypeError, BadValueError, as_path, check_int, describe
 from gbpipes._types import TypeName, by_type, ends_of, of_type, restore, type_name
 
 FORMAT_VERSION = 1
@@ -133,7 +133,8 @@ class FixedSizes:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the record as JSON. An older file is replaced only by a complete one."""
-        partial = Path(f"{_as_path(path)}.{os.getpid()}.partial")
+        path = as_path("path", path)
+        partial = Path(f"{path}.{os.getpid()}.partial")
         try:
             partial.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
             partial.replace(path)
@@ -145,16 +146,11 @@ class FixedSizes:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> FixedSizes:
         """Read what `save` wrote."""
+        path = as_path("path", path)
         try:
-            return cls.from_dict(json.loads(_as_path(path).read_bytes()))
+            return cls.from_dict(json.loads(path.read_bytes()))
         except (ValueError, RecursionError) as error:
-            raise BadValueError(f"Cannot read fixed sizes from {os.fspath(path)}: {error}") from error
-
-
-def _as_path(path: Any) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise BadTypeError(f"path must be the name of a file, but is {describe(path)}.")
-    return Path(path)
+            raise BadValueError(f"Cannot read fixed sizes from {path}: {error}") from error
 
 
 def split_axis(axis: str) -> tuple[str, Fraction | int]:

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe
-from gbpipes.datasets.folder import BadFileError, as_path
+from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, as_path, describe
+from gbpipes.datasets.folder import BadFileError
 from gbpipes.datasets.notes import Notes, counted, listed
 from gbpipes.datasets.progress import Progress
 from gbpipes.datasets.readers import arrays, headings

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
+from gbpipes._errors import BadTypeError, BadValueError, as_path, check_flag, check_int, describe
 from gbpipes._types import TypeName, ends_of, of_type, type_name
-from gbpipes.datasets.folder import as_path
 from gbpipes.datasets.notes import Notes, counted
 from gbpipes.datasets.progress import Progress
 from gbpipes.datasets.readers.cells import plain_integers
