@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Hashable
+
+from gbpipes._errors import gb_warning
+
+_MOST_COMPILATIONS = 8  # torch.compile's default limit for one function
 
 
 @dataclasses.dataclass
@@ -37,3 +42,22 @@ class PaddingStats:
     def _add(self, **counts: int) -> None:
         for name, count in counts.items():
             setattr(self, name, getattr(self, name) + count)
+
+
+class ShapeCounter:
+    """The distinct sizes that one stage has padded to. ``torch.compile`` compiles once for each."""
+
+    def __init__(self, remedy: str) -> None:
+        self._seen: set[Hashable] = set()
+        self._remedy = remedy
+
+    def add_grown(self, sizes: Hashable) -> None:
+        """Note the sizes of a batch that overflowed, as it is delivered. Warns if they use up the last compilation."""
+        if sizes not in self._seen:
+            self._seen.add(sizes)
+            if len(self._seen) + 1 == _MOST_COMPILATIONS:  # the usual sizes count too
+                gb_warning(
+                    f"on_overflow='grow' has given batches {_MOST_COMPILATIONS} shapes. torch.compile compiles for "
+                    "no more: with another it runs uncompiled, or fails under fullgraph=True. "
+                    f"{self._remedy} Or raise torch._dynamo.config.cache_size_limit."
+                )
