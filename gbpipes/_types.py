@@ -22,6 +22,8 @@ Tensors: TypeAlias = dict[TypeName, torch.Tensor]
 
 ID_DTYPES = (torch.int32, torch.int64)
 
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
+
 
 def by_type(value: Any) -> dict[TypeName, Any]:
     """The typed form of ``value``. ``None`` has no entries."""
@@ -115,10 +117,41 @@ def of_type(name: TypeName) -> str:
     return "" if name is None else f" of type {name!r}"
 
 
-def as_tensor(name: str, value: Any) -> torch.Tensor:
-    """``value`` as a tensor, sharing a NumPy array's memory where torch can."""
+def unwrapped(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """``tensor``, or its values as a plain tensor if it is a wrapper subclass such as PyG's ``EdgeIndex``.
+
+    A wrapper has no storage of its own, so a kernel that read from its address would kill the interpreter. One that
+    requires gradients, or that a compiler is tracing, is left as it is: only torch's operations read those.
+    """
+    kind = type(tensor)
+    if kind is torch.Tensor or kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return tensor
+    if tensor.requires_grad or is_compiling():
+        return tensor
+    values, cause = tensor, None
+    try:
+        if hasattr(tensor, "as_tensor"):  # PyG's wrappers give their values without a copy
+            values = tensor.as_tensor()
+        else:
+            values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    except Exception as error:  # the subclass's own, of any type
+        cause = error
+    if type(values) is not torch.Tensor:
+        raise BadTypeError(
+            f"{name} is a {kind.__name__}, which has no storage of its own and whose values cannot be read. "
+            "Pass a plain tensor that holds them."
+        ) from cause
+    return values
+
+
+def as_tensor(name: str, value: Any, *, sparse: bool = False) -> torch.Tensor:
+    """``value`` as a dense tensor (or a ``sparse`` one), sharing a NumPy array's memory where torch can."""
     if isinstance(value, torch.Tensor):
-        return value
+        if value.is_nested:
+            raise BadTypeError(f"{name} is a nested tensor, but must be a dense one. Convert with .to_padded_tensor().")
+        if value.layout is not torch.strided and not sparse:
+            raise BadTypeError(f"{name} has layout {value.layout}, but must be dense. Convert with .to_dense().")
+        return value if type(value) is torch.Tensor else unwrapped(name, value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         shareable = value.flags.writeable and value.dtype.isnative and min(value.strides, default=0) >= 0
         if not shareable:

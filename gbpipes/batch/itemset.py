@@ -223,7 +223,7 @@ def _column(items: Any) -> Any:
     if isinstance(items, (int, np.integer)) or getattr(items, "ndim", None) == 0:
         dtype = items.dtype if isinstance(items, torch.Tensor) else torch.int64
         return _Counted(check_int("The number of items", items, 0), dtype)
-    if isinstance(items, np.ndarray) and items.dtype.kind in "biufc":
+    if isinstance(items, torch.Tensor) or (isinstance(items, np.ndarray) and items.dtype.kind in "biufc"):
         return as_tensor("A column", items)
     if isinstance(items, (str, Mapping)) or not (isinstance(items, Iterable) or hasattr(items, "__getitem__")):
         raise BadTypeError(

@@ -35,7 +35,7 @@ class TorchBasedFeature(Feature):
 
     def _hold(self, table: Any) -> None:
         mapped = _share_read_only(table)
-        tensor = as_tensor("A feature", table) if mapped is None else mapped
+        tensor = as_tensor("A feature", table, sparse=True) if mapped is None else mapped
         if tensor.ndim == 0 or tensor.layout != torch.strided:
             raise BadValueError(
                 f"A feature must be a dense table with a row for each ID, but is {describe(table)} "

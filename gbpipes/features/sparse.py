@@ -122,7 +122,7 @@ def _csr_entries(parts: tuple[Any, ...], width: int | None) -> tuple[Any, Any, A
 
 def _entries(matrix: Any) -> tuple[Any, Any, Any, tuple[int, int]]:
     if not hasattr(matrix, "tocoo"):
-        matrix = as_tensor("A sparse feature", matrix).detach()
+        matrix = as_tensor("A sparse feature", matrix, sparse=True).detach()
     if len(matrix.shape) != 2:
         raise BadValueError(f"A sparse feature must have two dimensions, but is {describe(matrix)}.")
     if hasattr(matrix, "tocoo"):

@@ -88,7 +88,7 @@ def checked_attribute(kind: str, name: Any, value: Any, count: int) -> torch.Ten
     """``value`` as an attribute of ``count`` nodes or edges."""
     if not isinstance(name, str):
         raise BadTypeError(f"The name of a {kind} attribute must be a string, but is {describe(name)}.")
-    tensor = as_tensor(f"The {kind} attribute {name!r}", value)
+    tensor = as_tensor(f"The {kind} attribute {name!r}", value, sparse=True)
     if tensor.ndim == 0 or len(tensor) != count:
         raise BadGraphError(
             f"The {kind} attribute {name!r} has shape {tuple(tensor.shape)}, but needs one row for each of "

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, describe
-from gbpipes._types import by_type, ends_of, of_type, restore, type_name
+from gbpipes._types import by_type, ends_of, is_compiling, of_type, restore, type_name
 from gbpipes.batch.subgraph import SampledSubgraph, edge_index_of
 from gbpipes.shapes.flat import FlatBatch
-from gbpipes.shapes.union import is_compiling
 
 
 def dense_adjacency(graph: SampledSubgraph | FlatBatch, weights: Any = None, dtype: torch.dtype | None = None) -> Any:

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from gbpipes._types import is_compiling
 from gbpipes.batch.subgraph import edge_index_of
 from gbpipes.kernels.cpu.union import merge_layers
 from gbpipes.shapes.rows import count_real, prefix_mask
-
-is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
 
 
 class LayerEdges(NamedTuple):

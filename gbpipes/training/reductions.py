@@ -15,8 +15,8 @@ from gbpipes._errors import (
     check_int,
     describe,
 )
+from gbpipes._types import is_compiling
 from gbpipes.kernels.cpu import check_ids
-from gbpipes.shapes.union import is_compiling
 from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, widened
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gbpipes._types import unwrapped
 from gbpipes.kernels.cpu.intrinsics import copy_bytes, multiply_high, prefetch, prefetch_address
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
 
@@ -238,4 +239,5 @@ def exchange_rows(table: torch.Tensor, places: Array, rows: torch.Tensor, into_t
     Both are contiguous CPU tensors with rows of one dtype and shape, and the ``places`` are in range.
     """
     if rows.numel():
+        rows = unwrapped("The rows", rows)
         _exchange(table.data_ptr(), places, rows.data_ptr(), rows.nbytes // len(rows), into_table)

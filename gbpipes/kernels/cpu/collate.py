@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadGraphError
+from gbpipes._types import unwrapped
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.intrinsics import copy_bytes, prefetch, prefetch_address
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u32, u64
@@ -114,6 +115,7 @@ def _copy_runs(column: int, width: int, starts: Array, ptr: Array, out: int, row
 
 def copy_runs(column: torch.Tensor, starts: Array, ptr: Array, rows: int, fill: Array) -> torch.Tensor:
     """Runs of a contiguous column, then padding up to ``rows``. ``fill`` holds the bytes of one pad value."""
+    column = column if type(column) is torch.Tensor else unwrapped("An attribute", column)
     row_shape, dtype = column.shape[1:], column.dtype
     if column.requires_grad:
         real = ptr[: len(starts) + 1]

@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from gbpipes._types import unwrapped
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.intrinsics import copy_bytes, fence, prefetch_address, prefetch_once, stream_16_bytes
 from gbpipes.kernels.cpu.jit import Array, kernel, u64
@@ -44,6 +45,7 @@ def _take(table: int, count: int, stride: int, width: int, ids: Array, out: int,
 
 def take_rows(table: torch.Tensor, ids: torch.Tensor, what: str = "Row") -> torch.Tensor:
     """``table[ids]`` for contiguous int32 or int64 ``ids``, each of which must be in ``range(len(table))``."""
+    table = table if type(table) is torch.Tensor else unwrapped("A table", table)
     count, row_shape = table.shape[0], table.shape[1:]
     if not _rows_are_plain_bytes(table):
         check_ids(ids, count, what)

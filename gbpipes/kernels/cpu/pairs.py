@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gbpipes._types import unwrapped
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.intrinsics import copy_bytes, multiply_high
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
@@ -195,7 +196,7 @@ def delete_rows(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         return values
     if values.requires_grad or not values.is_cpu or not values.is_contiguous():
         return values[torch.ones(len(values), dtype=torch.bool).index_fill_(0, positions, False)]
-    count = values.shape[0]
+    values, count = unwrapped("An attribute of edges", values), values.shape[0]
     out = buffers.empty((count - positions.shape[0], *values.shape[1:]), values.dtype)
     _copy_between(values.data_ptr(), count, values.nbytes // count, positions.numpy(), out.data_ptr())
     return out

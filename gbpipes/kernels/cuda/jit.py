@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from gbpipes._errors import BadValueError, describe
+from gbpipes._types import unwrapped
 from gbpipes.kernels import streams
 
 # The compiler evaluates annotations, and accepts only Triton's own objects in them.
@@ -43,6 +44,7 @@ def launch(function: Any, device: torch.device, size: int, *args: Any, BLOCK: in
                 "attributes, by graph.to(device) or graph.pin_memory_(), after adding the last of them."
             )
     if size:
+        args = tuple(unwrapped("A tensor", value) if isinstance(value, torch.Tensor) else value for value in args)
         with streams.using(device):
             run(function, -(-size // BLOCK), size, *args, BLOCK=BLOCK, **constants)
 
