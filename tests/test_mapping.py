@@ -1,10 +1,13 @@
-"""Mapped files under a cap on private memory."""
+"""Mapped files: under a cap on private memory, wrapped, and sent to other processes."""
 
 import contextlib
 import copy
+import io
+import os
 import pickle
 import re
 import sys
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ import pytest
 import torch
 
 import gbpipes as gb
+from gbpipes import _mapping
 from tests.support import assert_same, random_graph, small_graph
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps private memory")
@@ -89,3 +93,144 @@ def test_a_write_is_an_error_and_not_a_crash(read_only, write):
 def test_a_copy_is_a_plain_tensor(read_only, make):
     result = make(read_only)
     assert type(result) is torch.Tensor and result.add_(1).tolist() == [4, 2, 5, 1, 5, 3]
+
+
+def file_of(tensor):
+    """The file that the system says is behind a tensor."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, *fields = line.split(maxsplit=5)
+        first, end = (int(bound, 16) for bound in span.split("-"))
+        if first <= tensor.data_ptr() < end:
+            return Path(fields[4]) if len(fields) == 5 else None
+    return None
+
+
+def sent(value):
+    return pickle.loads(ForkingPickler.dumps(value))
+
+
+@pytest.fixture
+def npy(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(60_000).reshape(-1, 6))
+    return tmp_path / "x.npy"
+
+
+def graph_with(rows):
+    return gb.from_edges(([0], [1]), len(rows), node_attributes={"x": rows})
+
+
+HOLDERS = {
+    "feature": (gb.TorchBasedFeature, lambda feature: feature._tensor),
+    "cache": (lambda x: gb.cpu_cached_feature(gb.TorchBasedFeature(x), 99), lambda f: f._fallback_feature._tensor),
+    "items": (gb.ItemSet, lambda items: items[:]),
+    "typed items": (lambda x: gb.HeteroItemSet({"a": gb.ItemSet(x)}), lambda items: items[:]["a"]),
+    "graph": (graph_with, lambda graph: graph.node_attribute("x")),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("mode", ["r", "c", "r+"])
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[777:9000], np.s_[1::3], np.s_[:, 2:5], np.s_[:, 4]])
+def test_an_array_stays_mapped_when_it_is_wrapped_and_sent(npy, holder, mode, part):
+    wrap, tensor_of = HOLDERS[holder]
+    held = wrap(np.asarray(np.load(npy, mmap_mode=mode))[part])
+    for found in map(tensor_of, (sent(sent(held)), held)):
+        assert file_of(found) == npy and np.array_equal(found, np.load(npy)[part])
+
+
+def test_a_strided_feature_is_read_and_updated_like_a_copy(npy):
+    feature, expected = gb.TorchBasedFeature(np.load(npy, mmap_mode="r+")[::2, 1:4]), np.load(npy)[::2, 1:4]
+    feature.update(torch.zeros(1, 3).long(), torch.tensor([5]))
+    assert np.array_equal(np.load(npy)[::2, 1:4], expected)
+    expected[5] = 0
+    assert np.array_equal(feature.read(torch.tensor([4999, 5, 1])), expected[[4999, 5, 1]])
+    assert np.array_equal(feature.read().view(-1), expected.reshape(-1))
+
+
+def test_a_graph_of_read_only_arrays_is_mapped_and_can_be_written(tmp_path):
+    graph, paths = random_graph(20_000, 30_000), (tmp_path / "indptr.npy", tmp_path / "indices.npy")
+    np.save(paths[0], graph.csc_indptr)
+    np.save(paths[1], graph.indices)
+    mapped = gb.fused_csc_sampling_graph(*(np.load(path, mmap_mode="r") for path in paths))
+    assert (file_of(mapped.csc_indptr), file_of(mapped.indices)) == paths
+    mapped.indices.zero_()
+    assert np.array_equal(np.load(paths[1]), graph.indices)
+
+
+@pytest.mark.parametrize("limit", [contextlib.nullcontext, capped])
+def test_a_dataset_is_sent_as_its_files(tmp_path, limit):
+    graph, x = random_graph(50, 400), torch.rand(50, 3).bfloat16()
+    gb.ArrayDataset(graph, {("node", None, "x"): x, ("node", None, "s"): gb.SparseFeature(x.float())}).save(tmp_path)
+    with limit():
+        dataset = gb.load_dataset(tmp_path)
+        arrived, _ = sent((dataset, dataset.graph.indices[:0]))
+    for side in (dataset, arrived):
+        assert torch.equal(side.graph.indices, graph.indices) and torch.equal(side.feature.read("node", None, "x"), x)
+        tensors = side.graph.indices, side.feature.read("node", None, "x"), side.feature["node", None, "s"]._values
+        assert all(tmp_path in file_of(tensor).parents for tensor in tensors)
+
+
+def check_in_child(_, graph, folder, total):
+    assert folder in file_of(graph.indices).parents and graph.indices.sum() == total
+
+
+def test_a_spawned_process_maps_the_graph(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    random_graph(50, 400).save(tmp_path)
+    graph = gb.load_graph(tmp_path)
+    torch.multiprocessing.spawn(check_in_child, (graph, tmp_path, int(graph.indices.sum())))
+    assert not graph.indices.is_shared()
+
+
+@pytest.mark.parametrize("system_tells", [True, False])
+@pytest.mark.parametrize("mode", ["r", "c"])
+@pytest.mark.parametrize("row", [0, 5432, -1])
+def test_what_was_changed_after_mapping_arrives_changed(npy, mode, row, system_tells, monkeypatch):
+    if not system_tells:
+        monkeypatch.setattr(_mapping, "_may_be_written", lambda *_: True)
+    items = gb.ItemSet(np.load(npy, mmap_mode=mode))
+    assert file_of(sent(items)[:]) == npy
+    items[:].numpy()[row, row % 6] = -7
+    assert sent(items)[row][row % 6] == -7 and np.load(npy).min() == 0
+
+
+def test_a_map_that_writes_to_its_file_does_so_from_both_sides(npy):
+    feature = gb.TorchBasedFeature(np.load(npy, mmap_mode="r+"))
+    sent(feature).update(torch.full((1, 6), -1), torch.tensor([3]))
+    assert feature.read()[3, 0] == np.load(npy)[3, 0] == -1
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("when", ["before wrapping", "after wrapping"])
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_map_whose_file_has_gone_is_sent_whole(npy, holder, when, replaced):
+    (wrap, tensor_of), expected, array = HOLDERS[holder], np.load(npy), np.load(npy, mmap_mode="r")
+    held = wrap(array) if when == "after wrapping" else None
+    npy.unlink()
+    if replaced:
+        np.save(npy, -expected)
+    assert np.array_equal(tensor_of(sent(wrap(array) if held is None else held)), expected)
+
+
+def test_a_file_that_changes_on_the_way_is_named(npy):
+    message = ForkingPickler.dumps(gb.ItemSet(np.load(npy, mmap_mode="r")))
+    os.utime(npy, (0, 0))
+    with pytest.raises(OSError, match="x.npy was changed or removed"):
+        pickle.loads(message)
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_stored_pickle_holds_the_data(npy, holder):
+    (wrap, tensor_of), expected = HOLDERS[holder], np.load(npy)
+    held, saved = wrap(np.load(npy, mmap_mode="r")), io.BytesIO()
+    pickled = pickle.dumps(held)
+    torch.save(held, saved)
+    npy.unlink()
+    for loaded in (pickle.loads(pickled), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)):
+        assert np.array_equal(tensor_of(loaded), expected)
+
+
+def test_other_tensors_still_travel_through_shared_memory(npy):
+    items, plain = gb.ItemSet(np.load(npy, mmap_mode="r")), torch.zeros(3)
+    sent((items, plain))[1].fill_(1)
+    assert plain.tolist() == [1, 1, 1]

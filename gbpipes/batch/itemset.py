@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadIdError, BadTypeError, BadValueError, check_int, describe, gb_warning
+from gbpipes._mapping import keep_mapped
 from gbpipes._types import as_id_vector, as_tensor, type_name
 from gbpipes.kernels import cpu
 
@@ -224,7 +225,7 @@ def _column(items: Any) -> Any:
         dtype = items.dtype if isinstance(items, torch.Tensor) else torch.int64
         return _Counted(check_int("The number of items", items, 0), dtype)
     if isinstance(items, torch.Tensor) or (isinstance(items, np.ndarray) and items.dtype.kind in "biufc"):
-        return as_tensor("A column", items)
+        return as_tensor("A column", keep_mapped(items))
     if isinstance(items, (str, Mapping)) or not (isinstance(items, Iterable) or hasattr(items, "__getitem__")):
         raise BadTypeError(
             f"A column must be a count, a tensor or an iterable, but is {describe(items)}. "

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_device, check_int, describe, gb_warning
+from gbpipes._mapping import torch_can_share
 from gbpipes._types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature, is_built_in, requires_grad
-from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature, torch_can_share
+from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
 from gbpipes.features.npy import map_npy, read_tensor
 from gbpipes.kernels.cpu.paging import request_rows
 

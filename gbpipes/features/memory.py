@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_device, describe
+from gbpipes._mapping import keep_mapped, mapped_copy, torch_can_share, view_of_array, view_of_map
 from gbpipes._types import as_id_vector, as_tensor, type_name
 from gbpipes.features.base import Feature, FeatureKey, FeatureStore, is_built_in, unknown_feature
 from gbpipes.kernels import backend, cpu
@@ -24,6 +24,8 @@ ROW_ID = "Feature row"
 class TorchBasedFeature(Feature):
     """A feature held in a tensor or NumPy array, whose memory it shares if that is contiguous.
 
+    Some rows or columns of a mapped file stay mapped.
+
     >>> feature = TorchBasedFeature(torch.arange(6).view(3, 2))
     >>> feature.read(torch.tensor([2, 0])).tolist(), feature.count(), feature.size()
     ([[4, 5], [0, 1]], 3, torch.Size([2]))
@@ -35,20 +37,20 @@ class TorchBasedFeature(Feature):
 
     def _hold(self, table: Any) -> None:
         mapped = _share_read_only(table)
-        tensor = as_tensor("A feature", table, sparse=True) if mapped is None else mapped
+        tensor = as_tensor("A feature", keep_mapped(table), sparse=True) if mapped is None else mapped
         if tensor.ndim == 0 or tensor.layout != torch.strided:
             raise BadValueError(
                 f"A feature must be a dense table with a row for each ID, but is {describe(table)} "
                 f"with layout {tensor.layout}."
             )
-        self._tensor = tensor.contiguous()
+        self._tensor = _with_contiguous_rows(tensor)
         self._read_only = mapped is not None
 
     def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
-        """The rows at ``ids``, on their device. Without IDs, the tensor itself (a copy, if it is read-only)."""
+        """The rows at ``ids``, on their device. Without IDs, the tensor itself (a copy, if read-only or strided)."""
         table = self._tensor
         if ids is None:
-            return table.clone() if self._read_only else table
+            return table.clone() if self._read_only else table.contiguous()
         ids = as_id_vector("ids", ids)
         if table.is_cpu and ids.is_cpu:
             return cpu.take_rows(table, ids, ROW_ID)
@@ -110,8 +112,9 @@ class TorchBasedFeature(Feature):
         return self._tensor.is_pinned()
 
     def _move(self, device: torch.device | str) -> None:
-        moved = self._tensor.cpu().pin_memory() if device == "pinned" else self._tensor.to(check_device(device))
-        if moved is not self._tensor:
+        table = self._tensor
+        moved = table.cpu().contiguous().pin_memory() if device == "pinned" else table.to(check_device(device))
+        if moved is not table:
             self._tensor, self._read_only = moved, False
 
     @property
@@ -126,9 +129,12 @@ class TorchBasedFeature(Feature):
         return f"{type(self).__name__}({describe(self._tensor)}, metadata={self.metadata()})"
 
 
-def torch_can_share(dtype: np.dtype[Any]) -> bool:
-    """Whether every supported torch can work on an array of this dtype as it is."""
-    return dtype.isnative and dtype.char in "?bBhilqefdFD"
+def _with_contiguous_rows(table: torch.Tensor) -> torch.Tensor:
+    """``table`` if it is contiguous, and else a copy, which maps the same file if that is as quick to read."""
+    if table.is_contiguous():
+        return table
+    mapped = mapped_copy(table) if table[0].is_contiguous() else None
+    return table.contiguous() if mapped is None else mapped
 
 
 def _share_read_only(table: Any) -> torch.Tensor | None:
@@ -137,9 +143,8 @@ def _share_read_only(table: Any) -> torch.Tensor | None:
         return None
     if not torch_can_share(table.dtype):
         return None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        return torch.from_numpy(table)
+    mapped = view_of_map(table)
+    return view_of_array(table) if mapped is None else mapped
 
 
 class BasicFeatureStore(FeatureStore):

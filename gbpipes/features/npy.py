@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._mapping import keep_mapped
 from gbpipes._types import as_tensor
 from gbpipes.kernels.cpu.jit import Array
 
@@ -44,7 +45,7 @@ def read_tensor(path: str | os.PathLike[str], file_format: str, in_memory: bool 
     """
     if file_format == "numpy":
         mapped = map_npy(path, "r" if in_memory else "c")
-        return as_tensor(str(path), np.load(path) if in_memory else mapped).contiguous()
+        return as_tensor(str(path), np.load(path) if in_memory else keep_mapped(mapped)).contiguous()
     try:
         tensor = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gbpipes._errors import BadGraphError, BadTypeError, BadValueError, describe
+from gbpipes._mapping import keep_mapped
 from gbpipes._types import as_ids, as_tensor, etype_str_to_tuple, type_name
 from gbpipes.graph.schema import Schema
 from gbpipes.kernels.cpu.build import first_descent
@@ -88,7 +89,7 @@ def checked_attribute(kind: str, name: Any, value: Any, count: int) -> torch.Ten
     """``value`` as an attribute of ``count`` nodes or edges."""
     if not isinstance(name, str):
         raise BadTypeError(f"The name of a {kind} attribute must be a string, but is {describe(name)}.")
-    tensor = as_tensor(f"The {kind} attribute {name!r}", value, sparse=True)
+    tensor = as_tensor(f"The {kind} attribute {name!r}", keep_mapped(value), sparse=True)
     if tensor.ndim == 0 or len(tensor) != count:
         raise BadGraphError(
             f"The {kind} attribute {name!r} has shape {tuple(tensor.shape)}, but needs one row for each of "
@@ -102,7 +103,7 @@ class _Inconsistent(BadGraphError, AssertionError):
 
 
 def _vector(name: str, value: Any) -> torch.Tensor:
-    ids = as_ids(name, value)
+    ids = as_ids(name, keep_mapped(value))
     if ids.ndim != 1:
         raise BadGraphError(f"{name} must have one dimension, but has shape {tuple(ids.shape)}.")
     return ids
@@ -146,7 +147,7 @@ def _edge_types(value: Any, node_ids: Any, edge_ids: Any, num_edges: int) -> tor
         return None
     if edge_ids is None and (num_edges or node_ids is None):
         raise BadGraphError("type_per_edge needs edge_type_to_id, to name the types.")
-    types = as_tensor("type_per_edge", value)
+    types = as_tensor("type_per_edge", keep_mapped(value))
     narrow = types.dtype in (torch.uint8, torch.int8, torch.int16)
     types = types.contiguous() if narrow else as_ids("type_per_edge", types)
     if types.shape != (num_edges,):
