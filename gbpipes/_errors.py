@@ -7,6 +7,7 @@ Each is the natural built-in type and also the type that GraphBolt raises for th
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import numbers
 import operator
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -46,7 +48,7 @@ class SizeOverflowError(ValueError, RuntimeError):
 
 
 class TooLargeError(MemoryError, ValueError):
-    """The arguments ask for more memory than the machine has."""
+    """The arguments ask for more memory than the process may use."""
 
 
 class GBWarning(UserWarning):
@@ -117,14 +119,20 @@ def as_path(name: str, value: Any) -> Path:
 
 
 def check_fits_memory(num_bytes: int, what: str, remedy: str) -> None:
-    """Refuse an allocation beyond the machine's memory, which the system might grant and then kill us for."""
-    if num_bytes < 2**28 or not hasattr(os, "sysconf"):
+    """Refuse an allocation beyond the memory of the machine, or the limit of a container or batch job.
+
+    The system might grant it, and then kill us for it.
+    """
+    if num_bytes < 2**28:
         return
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if num_bytes > total:
+    import proclimits
+
+    budget = proclimits.get_memory_budget()
+    total = proclimits.get_machine_memory_bytes() if budget is None else budget.limit
+    if total is not None and num_bytes > total:
+        holder = "this machine has" if budget is None else "this container or job is limited to"
         raise TooLargeError(
-            f"{what} would take {num_bytes / 2**30:,.1f} GiB, but this machine has "
-            f"{total / 2**30:,.1f} GiB of memory. {remedy}"
+            f"{what} would take {num_bytes / 2**30:,.1f} GiB, but {holder} {total / 2**30:,.1f} GiB of memory. {remedy}"
         )
 
 
@@ -141,8 +149,49 @@ def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the extra that installs it."""
     try:
         return importlib.import_module(module)
+    except Exception as error:
+        if extra == "dgl":  # whose binaries fail to load with FileNotFoundError, OSError and more
+            remedy = _dgl_remedy()
+        elif isinstance(error, ImportError):
+            remedy = f"Install gbpipes with its '{extra}' extra: pip install '.[{extra}]' in a checkout."
+        else:
+            raise
+        raise ImportError(f"This needs {module}, which cannot be imported ({error}). {remedy}") from error
+
+
+def _dgl_remedy() -> str:
+    why = f"Each DGL after 1.1.3 has binaries for a few versions of torch only, and this is torch {torch.__version__}."
+    if sys.version_info < (3, 12) and sys.platform != "win32":
+        return f"Run pip install dgl==1.1.3, which is gbpipes' 'dgl' extra: pip install '.[dgl]' in a checkout. {why}"
+    return (
+        f"No DGL that pip offers fits Python {sys.version_info[0]}.{sys.version_info[1]} on {sys.platform}: 1.1.3 "
+        f"needs Python 3.11 or earlier, on Linux or macOS. {why} Use such a Python, or PyG's layers with to_pyg()."
+    )
+
+
+def import_pyarrow() -> ModuleType:
+    """Import PyArrow, whose releases do not declare which NumPy they need."""
+    try:
+        return importlib.import_module("pyarrow")
     except ImportError as error:
+        if "numpy" not in str(error).lower():
+            raise
+        fitting = "pyarrow<26" if np.__version__.startswith("1.") else "pyarrow>=16"
         raise ImportError(
-            f"This needs {module}, which cannot be imported ({error}). "
-            f"Install gbpipes with its '{extra}' extra: pip install '.[{extra}]' in a checkout."
+            f"PyArrow {importlib.metadata.version('pyarrow')} does not work with NumPy {np.__version__} ({error}). "
+            f'Run: pip install "{fitting}"'
         ) from error
+
+
+def check_torch_reads_numpy() -> None:
+    """Refuse a torch that was built for another NumPy, which pip installs without a word."""
+    try:
+        torch.from_numpy(np.empty(0))
+    except RuntimeError as error:
+        raise ImportError(
+            f"torch {torch.__version__} does not work with NumPy {np.__version__} ({error}). "
+            'Run: pip install "numpy<2" "pyarrow<26", or else: pip install --upgrade torch'
+        ) from error
+
+
+check_torch_reads_numpy()  # every kernel gets its tensors as NumPy arrays

@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from pathlib import Path
 from typing import Any
 
-from gbpipes._errors import BadValueError
+from gbpipes._errors import BadValueError, as_path
 from gbpipes.cli import arguments, info
 from gbpipes.datasets.array_dataset import load_dataset
 from gbpipes.datasets.convert import convert_files
@@ -106,7 +105,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Convert, and report on the result."""
     options = {name: getattr(args, name) for name in _DATASET_OPTIONS if getattr(args, name) is not None}
-    if len(args.edges) == 1 and is_ogb_folder(Path(args.edges[0])):
+    if len(args.edges) == 1 and is_ogb_folder(as_path("The file of edges", args.edges[0])):
         if options or args.nodes or args.edge_options:
             raise BadValueError("A folder of OGB's has its own columns and split. Pass only --out and --undirected.")
         from_ogb(args.edges[0], undirected=args.undirected).save(args.out)

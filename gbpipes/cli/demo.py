@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def planted_communities(seed: int, num_nodes: int = 30_000, num_classes: int = 10) -> gb.ArrayDataset:
     """A graph in which most edges stay within a class, and features so noisy that only neighbours reveal it."""
     rng = np.random.default_rng(seed % 2**64)
-    classes = np.arange(num_nodes) % num_classes
+    classes = np.arange(num_nodes, dtype=np.int64) % num_classes
     sources, destinations = rng.integers(num_nodes, size=(2, 8 * num_nodes))
     inside = rng.random(len(sources)) < 0.6
     destinations[inside] += classes[sources[inside]] - classes[destinations[inside]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -105,7 +106,7 @@ def _dtype(tensor: torch.Tensor) -> str:
 def _feature(key: Any, feature: Any) -> dict[str, Any]:
     none = feature.read(torch.zeros(0, dtype=torch.int64))
     shape, sparse = [feature.count(), *feature.size()], isinstance(feature, SparseFeature)
-    size = int(np.prod(shape)) * none.element_size()
+    size = math.prod(shape) * none.element_size()
     if sparse:
         size = feature._indptr.nbytes + feature._indices.nbytes + feature._values.nbytes
     about = {"shape": shape, "dtype": _dtype(none), "sparse": sparse, "bytes": size}

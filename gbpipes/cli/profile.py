@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gbpipes as gb
-from gbpipes._errors import BadValueError, import_extra
+from gbpipes._errors import BadValueError, as_path, import_extra
 from gbpipes._types import restore
 from gbpipes.batch.record import tensors_in
 from gbpipes.cli import arguments
@@ -164,4 +164,4 @@ def _plot(report: dict[str, Any], path: str) -> None:
         )
         plot.set(xlabel=f"{what} in layer {layer['layer']}", ylabel="batches")
         plot.legend(loc="upper center")
-    figure.savefig(path)
+    figure.savefig(as_path("--plot", path))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import platform
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -64,10 +64,10 @@ def _allowed_cores(process: int) -> int:
         return os.cpu_count() or 1
 
 
+@functools.cache  # reading it takes 0.2 ms, and every pass asks
 def _quota() -> int | None:
-    """The cores' worth of time that a container may use, if that is limited."""
-    try:
-        allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(allowed) / int(period))
-    except (OSError, ValueError):
-        return None
+    """The cores' worth of time that a container or batch job may use, if that is limited."""
+    import proclimits
+
+    limit = proclimits.get_cpu_limit()
+    return None if limit is None else math.ceil(limit)

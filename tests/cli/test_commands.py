@@ -118,7 +118,6 @@ def test_python_m_passes_on_the_exit_code():
     assert (done.returncode, done.stderr) == (1, "gbpipes info: error: There is no file or folder absent.\n")
 
 
-@pytest.mark.slow
 def test_facebook_pages_from_their_files_to_a_classifier(run, data_dir, tmp_path):
     edges, words, pages = sorted((data_dir / "musae-facebook").glob("*.gz"))
     run("convert", edges, "--undirected", "--nodes", words, "--nodes", pages, "--label", "page_type", "-o", tmp_path)

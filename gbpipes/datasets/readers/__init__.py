@@ -3,6 +3,7 @@
 import os
 import sys
 
+from gbpipes._errors import import_pyarrow
 from gbpipes._mapping import private_memory_is_capped
 
 # Arrow's own allocator reserves a gigabyte at once, which a cap on private memory counts although it is never
@@ -10,8 +11,8 @@ from gbpipes._mapping import private_memory_is_capped
 if private_memory_is_capped() and "pyarrow" not in sys.modules and "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
     try:
-        import pyarrow
-
-        pyarrow.default_memory_pool()
+        import_pyarrow().default_memory_pool()
     finally:
         del os.environ["ARROW_DEFAULT_MEMORY_POOL"]
+else:
+    import_pyarrow()

@@ -75,7 +75,7 @@ def sparse_entries(path: Path, arrays: Mapping[str, Array], prefix: str) -> Entr
         columns, lengths = parts["indices"], np.diff(parts["indptr"].astype(np.int64))
         if (lengths < 0).any() or lengths.sum() != len(columns):
             raise BadFileError(f"{path} is damaged: {prefix}indptr does not rise to the length of {prefix}indices.")
-        rows = np.repeat(np.arange(len(lengths)), lengths.astype(np.int64))
+        rows = np.repeat(np.arange(len(lengths), dtype=np.int64), lengths.astype(np.int64))
         if layout == "csc":
             rows, columns = columns, rows
     values = parts["data"] if "data" in parts else np.ones(len(rows), np.float32)

@@ -249,7 +249,7 @@ class EdgeFile:
             bad = ~exact | (values < base) | (values >= size + base)
             end.cells.refuse(bad, f"is outside the matrix, in which they run from {base} to {size + base - 1}.")
             ids.append(values - base)
-        attributes, rows = chunk.attributes, np.arange(len(ids[0]))
+        attributes, rows = chunk.attributes, np.arange(len(ids[0]), dtype=np.int64)
         if self._market is not None and self._market.symmetric and not undirected:
             both = np.stack([np.ones(len(rows), bool), ids[0] != ids[1]], axis=1)
             ids, rows = [np.stack(pair, axis=1)[both] for pair in (ids, ids[::-1])], np.nonzero(both)[0]

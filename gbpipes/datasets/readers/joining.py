@@ -57,7 +57,7 @@ class Join:
                     f"The nodes{of_type(node_type)} have names, but {path} has no column of them to join by. "
                     "Use a table with one, and name it with id=."
                 )
-            keys = Cells(pa.array(np.arange(rows.count)), "0", f"{path}, row", range(rows.count))
+            keys = Cells(pa.array(np.arange(rows.count, dtype=np.int64)), "0", f"{path}, row", range(rows.count))
         keys.refuse(keys.empty(), "names no node. Fill it in, or remove the row.")
         ids = positions(keys, names, count)
         known = np.flatnonzero(ids >= 0)

@@ -87,12 +87,12 @@ def node_keys(source: Any, notes: Notes) -> Iterator[Cells]:
             key = _key_column(table, options, lists_nodes=not options.keys() & {"label", "features"})
             done = 0
             for (cells,) in table.chunks([table.columns[0] if key is None else key], list, lambda _: None):
-                counting = pa.array(np.arange(done, done + len(cells)))
+                counting = pa.array(np.arange(done, done + len(cells), dtype=np.int64))
                 yield cells if key is not None else dataclasses.replace(cells, values=counting)
                 done += len(cells)
         else:
             rows = read_rows(path, options, notes, False, None)
-            yield rows.keys or _cells(path, "0", np.arange(rows.count))
+            yield rows.keys or _cells(path, "0", np.arange(rows.count, dtype=np.int64))
 
 
 def _cells(path: Path, column: str, values: Any) -> Cells:

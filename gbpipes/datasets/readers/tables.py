@@ -187,7 +187,7 @@ class ParquetTable(Table):
             rows = max(1024, CHUNK_CELLS // 8 // max(1, len(names)))  # a cell can be a list
             stored = [name for name in dict.fromkeys(names) if name not in self._ranges] or [self.name(0)]
             for batch in file.iter_batches(rows, columns=stored, use_threads=False):
-                places = np.arange(done, done + len(batch))
+                places = np.arange(done, done + len(batch), dtype=np.int64)
                 counted = {name: pa.array(start + step * places) for name, (start, step) in self._ranges.items()}
                 arrays = [counted[name] if name in counted else _decoded(batch.column(name)) for name in names]
                 yield prepare(self._cells(columns, arrays, range(done, done + len(batch))))
