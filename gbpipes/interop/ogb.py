@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, as_path, check_flag, describe
+from gbpipes._errors import BadTypeError, BadValueError, as_path, check_flag, describe, gb_warning, import_pyarrow
 from gbpipes._types import TypeName, as_id_vector, as_tensor, by_type, ends_of, of_type, restore, type_name
 from gbpipes.graph.edges import from_edges, reverse_type
 
 if TYPE_CHECKING:
     from gbpipes.datasets.array_dataset import ArrayDataset
 
-_STORED_ONE_WAY = ("products", "proteins")  # OGB's loader adds their reverse edges
+# Each of OGB's datasets has a split of its own name, which survives renaming its folder.
+_STORED_ONE_WAY = {"sales_ranking": "products", "species": "proteins"}  # OGB's loader adds their reverse edges
+_STORED_WHOLE = "time"  # arxiv, mag and papers100M
 
 
 @dataclasses.dataclass
@@ -49,7 +51,8 @@ def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None 
     Args:
         dataset: A ``NodePropPredDataset``, its PyG or DGL form, or the folder that holds ``raw`` and ``split``.
             A folder needs no ``ogb`` package.
-        undirected: Add each edge's reverse. By default only where OGB's loader would, and has not yet.
+        undirected: Add each edge's reverse. By default only where OGB's loader would, and has not yet: for a
+            folder with the split ``sales_ranking`` (ogbn-products) or ``species`` (ogbn-proteins).
         split: The split's name, if there are several.
     """
     from gbpipes.datasets.array_dataset import FEATURES, LABELS, ArrayDataset, node_task
@@ -61,7 +64,7 @@ def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None 
     is_folder = isinstance(dataset, (str, os.PathLike))
     found = _read_folder(as_path("dataset", dataset), split) if is_folder else _read_object(dataset, split)
     if undirected is None:
-        undirected = is_folder and str(found.name).endswith(_STORED_ONE_WAY)
+        undirected = is_folder and _is_stored_one_way(as_path("dataset", dataset))
     graph = from_edges(restore(found.edges), restore(found.counts), undirected=undirected)
     features = dict(found.features)
     for (domain, kind, name), values in found.features.items():
@@ -69,7 +72,8 @@ def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None 
             features[domain, reverse_type(kind), name] = values
     labels = {kind: _labels(values) for kind, values in found.labels.items()}
     features.update({("node", kind, LABELS): values for kind, values in labels.items()})
-    _check_row_counts(found, {key: values for key, values in features.items() if key[2] in (FEATURES, LABELS)})
+    checked = (FEATURES, LABELS, "species")
+    _check_row_counts(found, {key: values for key, values in features.items() if key[2] in checked})
     splits = {kind: [as_id_vector("A split", ids) for ids in parts] for kind, parts in found.splits.items()}
     about: dict[str, Any] = {"name": "node_prediction"}
     if all(values.ndim == 1 and not values.is_floating_point() for values in labels.values()):
@@ -80,6 +84,27 @@ def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None 
 def is_ogb_folder(path: Path) -> bool:
     """Whether ``path`` looks like one of OGB's datasets."""
     return (path / "raw").is_dir() and (path / "split").is_dir()
+
+
+def _is_stored_one_way(folder: Path) -> bool:
+    """Whether OGB's loader would add reverse edges. It looks that up by the dataset's name, which no file states."""
+    splits = _split_names(folder)
+    if _STORED_ONE_WAY.keys() & splits:
+        return True
+    names = {path.name.lower().replace("-", "_") for path in (folder, folder.resolve())}
+    official = {f"ogbn_{name}" for name in _STORED_ONE_WAY.values()}
+    one_way = bool(names & official)
+    if _STORED_WHOLE not in splits or any(name.startswith(tuple(official)) for name in names):
+        gb_warning(
+            f"The splits {splits} of {folder} do not show which of OGB's datasets it is, so its edges were "
+            f"{'given their reverses' if one_way else 'taken as they are'}. ogbn-products and ogbn-proteins store each "
+            "edge one way only. Pass undirected=True to add the reverses, or undirected=False."
+        )
+    return one_way
+
+
+def _split_names(folder: Path) -> list[str]:
+    return sorted(path.name for path in (folder / "split").iterdir() if path.is_dir())
 
 
 def _check_row_counts(found: _Contents, arrays: dict[tuple[str, TypeName, str], Any]) -> None:
@@ -183,7 +208,7 @@ def _read_folder(folder: Path, split: str | None) -> _Contents:
     if not found.edges or not found.labels:
         raise FileNotFoundError(f"{raw} lacks edge.csv.gz or node-label.csv.gz. Only node tasks can be read.")
 
-    choices = sorted(path.name for path in (folder / "split").iterdir() if path.is_dir())
+    choices = _split_names(folder)
     if split not in choices and not (split is None and len(choices) == 1):
         raise BadValueError(f"split must be one of {choices} in {folder}, but is {split!r}.")
     for kind in found.labels:
@@ -204,13 +229,15 @@ def _read_csv_files(found: _Contents, folder: Path, kind: TypeName) -> None:
                     )
         elif stem == "node-label":
             found.labels[kind] = _read_csv(folder / stem)[1]
+        elif stem == "species":  # in ogbn-proteins, which OGB's loader calls node_species
+            found.add("node_species", _read_csv(folder / stem)[1], kind)
         elif stem.startswith(("node", "edge")):
             found.add(stem, _read_csv(folder / stem)[1], kind)
 
 
 def _read_csv(stem: Path, header: bool = False) -> tuple[list[str], Any]:
     """The names and the numbers in one of OGB's tables, as int64 or else float32."""
-    import pyarrow as pa
+    pa = import_pyarrow()
     import pyarrow.csv
 
     from gbpipes.datasets.folder import BadFileError

@@ -60,7 +60,33 @@ def test_a_folder(tmp_path):
         ("edge", None, "feat"): [[0.5], [1.5]],
     }
     assert splits == [[[2, 0], [2, 1]], [[1], [0]], [[3], [0]]] and metadata["num_classes"] == 3
-    assert gb.from_ogb(unpack(tmp_path / "ogbn_products", PLAIN)).graph.num_edges == 4
+
+
+def with_split(name):
+    return {path.replace("time", name): text for path, text in PLAIN.items()}
+
+
+@pytest.mark.filterwarnings("error::gbpipes.GBWarning")
+@pytest.mark.parametrize(("split", "edges"), [("sales_ranking", 4), ("species", 4), ("time", 2)])
+@pytest.mark.parametrize("name", ["data", "my_products"])
+def test_the_split_and_not_the_name_says_whether_edges_are_stored_one_way(tmp_path, name, split, edges):
+    folder = unpack(tmp_path / name, with_split(split))
+    counts = [gb.from_ogb(folder, undirected=choice).graph.num_edges for choice in (None, False, True)]
+    assert counts == [edges, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "edges"),
+    [("ogbn_products", "time", 4), ("ogbn-proteins", "mine", 4), ("ogbn-products-v1", "time", 2), ("data", "mine", 2)],
+)
+def test_a_folder_that_does_not_show_it_is_warned_of(tmp_path, name, split, edges):
+    with pytest.warns(gb.GBWarning, match="undirected=True"):
+        assert gb.from_ogb(unpack(tmp_path / name, with_split(split))).graph.num_edges == edges
+
+
+def test_the_species_of_proteins_are_a_feature(tmp_path):
+    dataset = gb.from_ogb(unpack(tmp_path, {**with_split("species"), "raw/species": "9606\n9606\n4932\n511145\n"}))
+    assert contents(dataset)[0]["node", None, "species"] == [[9606], [9606], [4932], [511145]]
 
 
 def test_a_binary_folder_with_unlabelled_nodes(tmp_path):
