@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import re
-import shutil
 from pathlib import Path
 from typing import ClassVar
 
 from gbpipes._errors import BadValueError, UnknownNameError, as_path, describe
-from gbpipes.datasets.folder import BadFileError, PathLike, locked
+from gbpipes.datasets.drafts import locked, new_draft
+from gbpipes.datasets.folder import BadFileError, PathLike
 from gbpipes.datasets.ondisk import OnDiskDataset
 
+_URL = "https://data.dgl.ai/dataset/graphbolt/"
+_ACCELERATED_URL = "https://dgl-data.s3-accelerate.amazonaws.com/dataset/graphbolt/"  # where DGL asks for _LARGE
 _NAMES = (
     *("cora", "ogbn-arxiv", "ogbn-products", "ogbn-mag", "ogbl-citation2", "ogbn-papers100M", "ogb-lsc-mag240m"),
     *("igb-hom", "igb-hom-tiny", "igb-hom-small", "igb-hom-medium", "igb-hom-large"),
     *("igb-het-tiny", "igb-het-small", "igb-het-medium"),
 )
+_LARGE = ("ogbn-papers100M", "ogb-lsc-mag240m", "igb-hom", "igb-hom-medium", "igb-hom-large", "igb-het-medium")
 
 
 class BuiltinDataset(OnDiskDataset):
@@ -32,7 +35,8 @@ class BuiltinDataset(OnDiskDataset):
         sha256: The archive's checksum, to check a download against.
     """
 
-    _base_url: ClassVar[str] = "https://data.dgl.ai/dataset/graphbolt/"
+    _base_url: ClassVar[str] = _URL
+    _accelerated_url: ClassVar[str] = _ACCELERATED_URL
     _all_datasets: ClassVar[list[str]] = [*_NAMES]
 
     def __init__(
@@ -56,10 +60,15 @@ class BuiltinDataset(OnDiskDataset):
                 )
             folder = parent / final_name
             parent.mkdir(parents=True, exist_ok=True)
-            with locked(parent):
+            with locked(folder):
                 if not folder.exists():  # or else another process has fetched it meanwhile
-                    _fetch(f"{(base_url or self._base_url).rstrip('/')}/{final_name}.zip", folder, sha256)
+                    _fetch(f"{(base_url or self._url_of(name)).rstrip('/')}/{final_name}.zip", folder, sha256)
         super().__init__(folder, force_preprocess=False)
+
+    def _url_of(self, name: str) -> str:
+        """A subclass that changes only ``_base_url`` has one mirror for all."""
+        one_mirror = self._base_url != _URL and self._accelerated_url == _ACCELERATED_URL
+        return self._accelerated_url if name.removesuffix("-seeds") in _LARGE and not one_mirror else self._base_url
 
 
 def _is_like(value: object, pattern: str) -> bool:
@@ -69,22 +78,23 @@ def _is_like(value: object, pattern: str) -> bool:
 def _fetch(url: str, folder: Path, sha256: str | None) -> None:
     from gbpipes.datasets.download import check_sha256, download, unpack
 
-    archive, draft = folder.with_name(folder.name + ".zip"), folder.with_name(f".{folder.name}.draft")
-    downloading = not archive.exists()
-    if downloading:
-        download(url, archive)
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    try:
-        if sha256 is not None:
-            check_sha256(archive, sha256)
-        unpack(archive, draft)
-        if not (draft / folder.name).is_dir():
-            raise BadFileError(f"{archive} holds no folder {folder.name!r}.")
-        (draft / folder.name).rename(folder)
-    except BadFileError as error:
-        raise BadFileError(f"{error} Delete it, and it is downloaded again.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    if downloading:
-        archive.unlink()
+    # The two names tell the user's archive, which is never deleted, from one that this or an earlier call fetched.
+    given, fetched = folder.with_name(folder.name + ".zip"), folder.with_name(folder.name + ".zip.fetched")
+    archive = given if given.exists() else fetched
+    if not archive.exists():
+        download(url, fetched, given)
+    with new_draft(folder) as draft:
+        try:
+            if sha256 is not None:
+                check_sha256(archive, sha256)
+            unpack(archive, draft)
+            if not (draft / folder.name).is_dir():
+                raise BadFileError(f"{archive} holds no folder {folder.name!r}.")
+        except BadFileError as error:
+            if archive == given:
+                raise BadFileError(f"{error} Delete it, and it is downloaded again.") from error
+            fetched.unlink()
+            raise BadFileError(f"{error} It came from {url}, and was deleted. Check that URL and try again.") from error
+        if not folder.exists():
+            (draft / folder.name).rename(folder)
+    fetched.unlink(missing_ok=True)

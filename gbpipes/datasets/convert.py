@@ -94,8 +94,10 @@ def convert_files(
         for node_type, names in scan.names.items():
             parts.add_names(node_type, names)
         labelled = False
+        # A name for each, since an earlier file's rows may still be mapped, and Windows cannot delete those.
+        scratches = (writer.scratch / f"rows-{number}" for number in itertools.count())
         for node_type, own in files.items():  # before the long sort, so that a mistake shows early
-            joins = (_join(file, node_type, scan, policies, notes, show, writer.scratch / "rows") for file in own)
+            joins = (_join(file, node_type, scan, policies, notes, show, next(scratches)) for file in own)
             labelled |= _add_nodes(parts, node_type, zip(own, joins), shares, seed)
         if not labelled and (tuple(shares), seed) != (DEFAULT_FRACTIONS, 0):
             notes.doubt("Nothing was split, as no labels were read. Give a file of nodes, and its column as label=.")
@@ -135,7 +137,6 @@ def _join(
     from gbpipes.datasets.readers.joining import Join
     from gbpipes.datasets.readers.node_files import read_rows
 
-    scratch.unlink(missing_ok=True)  # an earlier file's rows may still be mapped
     path, options = file["path"], {key: value for key, value in file.items() if key not in ("path", "name")}
     rows = read_rows(path, options, notes, show, scratch)
     count, added = scan.counts[node_type], scan.num_added.get(node_type, 0)

@@ -13,40 +13,68 @@ import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
 
+from urllib3 import HTTPResponse, Retry
+from urllib3.exceptions import InvalidHeader, MaxRetryError
+
 from gbpipes.datasets.folder import BadFileError
 from gbpipes.datasets.ondisk_sources import file_digest
 from gbpipes.datasets.progress import Progress
 
 _BLOCK = 1 << 20
 _TIMEOUT = 60  # seconds of silence
-_MOST_FRUITLESS_TRIES = 3
+_LONGEST_WAIT = 600  # seconds that a server may ask for
+_BUSY = (408, 429, *range(500, 600))
+# Tries in a row that bring no new byte. They are 0, 2, 4, 8 and 16 seconds apart, unless the server says otherwise.
+_RETRY = Retry(total=5, other=2, backoff_factor=1)
 
 
 class DownloadError(ConnectionError, RuntimeError):
     """A file could not be fetched."""
 
 
-def download(url: str, path: Path) -> None:
-    """Fetch ``url`` to ``path``, going on from where this or an earlier call was cut off."""
-    partial, tag = path.with_name(path.name + ".part"), path.with_name(path.name + ".tag")
-    furthest, fruitless = _size(partial), 0
+def download(url: str, path: Path, by_hand: Path) -> None:
+    """Fetch ``url`` to ``path``, going on from where this or an earlier call was cut off.
+
+    An error advises saving the file as ``by_hand``.
+    """
+    partial, tag = path.with_suffix(".part"), path.with_suffix(".tag")
+    furthest, retry = _size(partial), _RETRY
     while True:
         try:
             _fetch_rest(url, partial, tag)
             break
         except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
-            status = getattr(error, "code", 500)
-            if status == 416:  # what we have is no proper beginning of the file
-                partial.unlink(missing_ok=True)
-            fruitless = 0 if _size(partial) > furthest else fruitless + 1
-            furthest = max(furthest, _size(partial))
-            if fruitless == _MOST_FRUITLESS_TRIES or (status < 500 and status != 416):
+            if _size(partial) > furthest:
+                furthest, retry = _size(partial), _RETRY
+            elif (later := _wait(retry, error)) is not None:
+                retry = later
+            else:
                 raise DownloadError(
                     f"{url} could not be fetched ({error}). Try again, which goes on from where this stopped, "
-                    f"or fetch it by other means and save it as {path}."
+                    f"or fetch it by other means and save it as {by_hand}."
                 ) from error
     partial.replace(path)
     tag.unlink(missing_ok=True)
+
+
+def _wait(retry: Retry, error: Exception) -> Retry | None:
+    """Wait until the next try is due, and return the tries that are left, or ``None`` to give up."""
+    reply = None
+    if isinstance(error, urllib.error.HTTPError):
+        if error.code not in _BUSY:
+            return None
+        reply = HTTPResponse(status=error.code, headers=dict(error.headers))
+        try:
+            if (retry.get_retry_after(reply) or 0) > _LONGEST_WAIT:
+                return None
+        except InvalidHeader:
+            del reply.headers["Retry-After"]
+    try:
+        retry = retry.increment("GET", response=reply, error=error if reply is None else None)
+    except MaxRetryError:
+        return None
+    retry.sleep(reply)
+    return retry
 
 
 def _size(path: Path) -> int:
@@ -54,28 +82,45 @@ def _size(path: Path) -> int:
 
 
 def _fetch_rest(url: str, partial: Path, tag: Path) -> None:
-    """``tag`` holds the server's name for the version in ``partial``. For any other, it sends the whole file."""
+    """Make one request, and raise unless ``partial`` is then whole.
+
+    ``tag`` holds the server's name for the version in ``partial``. For any other, it sends the whole file.
+    """
     have = _size(partial) if _size(tag) else 0
     headers = {"Range": f"bytes={have}-", "If-Range": tag.read_text()} if have else {}
-    with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT) as reply:
-        if reply.status == 206:
-            if not re.match(rf"bytes {have}-", reply.headers.get("Content-Range", "")):
+    try:
+        reply = urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT)
+    except urllib.error.HTTPError as error:
+        error.close()
+        if error.code != 416:
+            raise
+        stated = error.headers.get("Content-Range")
+        if have and (stated == f"bytes */{have}" if stated else zipfile.is_zipfile(partial)):
+            return
+        partial.unlink(missing_ok=True)
+        raise ConnectionError("the file is shorter than the part that was fetched before") from error
+    with reply:
+        is_part, length = reply.status == 206, reply.headers.get("Content-Length", "")
+        if is_part:
+            part = re.fullmatch(rf"bytes {have}-\d+/(\d+|\*)", reply.headers.get("Content-Range", "").strip())
+            if part is None:
                 partial.unlink(missing_ok=True)
                 raise ConnectionError("the server sent another part than the one asked for")
-        else:
+            length = part[1]
+        if not (is_part and have):
             have, version = 0, reply.headers.get("ETag", "W/")
             partial.write_bytes(b"")
             tag.write_text(reply.headers.get("Last-Modified", "") if version.startswith("W/") else version)
-        length = reply.headers.get("Content-Length")
-        total = None if length is None else have + int(length)
+        total = int(length) if length.strip().isdecimal() else None
         label = f"Downloading {url.rpartition('/')[2]}"
         with open(partial, "ab") as file, Progress(label, total or 0, "B", True) as bar:
             bar.add(have)
             while block := reply.read(_BLOCK):
                 file.write(block)
                 bar.add(len(block))
-    if total is not None and _size(partial) != total:
-        raise ConnectionError(f"the connection closed after {_size(partial):,} of {total:,} bytes")
+    # A part may hold less than was asked for. If its total is unknown, only a 416 shows the end.
+    if is_part if total is None else _size(partial) != total:
+        raise ConnectionError(f"the reply ended after {_size(partial):,} bytes" + (f" of {total:,}" if total else ""))
 
 
 def check_sha256(path: Path, expected: str) -> None:
@@ -98,7 +143,7 @@ def unpack(path: Path, folder: Path) -> None:
             total, free = sum(member.file_size for member in members), shutil.disk_usage(folder).free
             if total > free:
                 raise OSError(f"{path} unpacks to {total:,} bytes, but its disk has room for {free:,}.")
-            with Progress(f"Unpacking {path.name}", total, "B", True) as bar:
+            with Progress(f"Unpacking {path.name.removesuffix('.fetched')}", total, "B", True) as bar:
                 for member in members:
                     target = folder.joinpath(*PureWindowsPath(member.filename).parts)
                     target.parent.mkdir(parents=True, exist_ok=True)

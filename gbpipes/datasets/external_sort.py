@@ -141,7 +141,7 @@ def _bucket_bounds(indptr: Array) -> Array:
     while bounds[-1] < len(indptr) - 1:
         end = int(np.searchsorted(indptr, indptr[bounds[-1]] + BUCKET_EDGES, side="right")) - 1
         bounds.append(max(end, bounds[-1] + 1))
-    return np.array(bounds)
+    return np.array(bounds, np.int64)
 
 
 def _deal(

@@ -26,6 +26,7 @@ import torch
 from gbpipes._errors import BadTypeError, as_path, check_fits_memory, check_flag, describe
 from gbpipes._mapping import map_tensor
 from gbpipes._types import as_tensor
+from gbpipes.datasets.drafts import locked, new_draft
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -75,11 +76,11 @@ class ArrayWriter:
 class FolderWriter:
     """What `write_folder` yields. ``meta`` takes JSON data, and ``scratch`` is a folder for temporary files."""
 
-    def __init__(self, generation: Path) -> None:
+    def __init__(self, draft: Path) -> None:
         self.meta: dict[str, Any] = {}
-        self.scratch = generation / "scratch"
-        self.scratch.mkdir(parents=True)
-        self._generation = generation
+        self.scratch = draft / "scratch"
+        self.scratch.mkdir()
+        self._draft = draft
         self._entries: dict[str, dict[str, Any]] = {}
 
     def add(self, name: str, values: Any) -> None:
@@ -97,7 +98,7 @@ class FolderWriter:
         file_name = f"{len(self._entries)}-{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:80]}.npy"
         entry = self._entries[name] = {"file": file_name, "dtype": str(dtype).removeprefix("torch.")}
         # Plain writes, because a full disk kills a process that writes through a map.
-        with open(self._generation / file_name, "wb") as file:
+        with open(self._draft / file_name, "wb") as file:
             array = ArrayWriter(file, dtype, row_shape)
             yield array
             shape = (array.rows, *row_shape)
@@ -108,16 +109,23 @@ class FolderWriter:
 
     def _commit(self, kind: str, version: int) -> None:
         shutil.rmtree(self.scratch)
-        manifest = {"kind": kind, "version": version, "folder": self._generation.name}
-        manifest = json.loads(json.dumps({**manifest, "meta": self.meta, "arrays": self._entries}, default=_as_json))
-        with open(self._generation / MANIFEST, "wb") as file:
-            file.write(json.dumps({**manifest, "crc32": _digest(manifest)}, indent=1).encode())
-            _sync(file)
-        folder = self._generation.parent
-        sync_folder(self._generation)
+        contents = json.loads(json.dumps({"meta": self.meta, "arrays": self._entries}, default=_as_json))
+        folder = self._draft.parent
+        generation = _rename_to_next_generation(self._draft)
+        try:
+            manifest = {"kind": kind, "version": version, "folder": generation.name, **contents}
+            with open(generation / MANIFEST, "wb") as file:
+                file.write(json.dumps({**manifest, "crc32": _digest(manifest)}, indent=1).encode())
+                _sync(file)
+            sync_folder(generation)
+            sync_folder(folder)
+            os.replace(generation / MANIFEST, folder / MANIFEST)
+        except BaseException:
+            if _current(folder).get("folder") != generation.name:
+                shutil.rmtree(generation, ignore_errors=True)
+            raise
         sync_folder(folder)
-        os.replace(self._generation / MANIFEST, folder / MANIFEST)
-        sync_folder(folder)
+        _remove_older_generations(folder)
 
 
 @contextlib.contextmanager
@@ -131,26 +139,21 @@ def write_folder(path: PathLike, kind: str, version: int) -> Iterator[FolderWrit
         raise NotADirectoryError(f"{folder} is a file, but a {kind} is saved as a folder. Choose another name.")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder):
-        old = _current(folder)
-        if old.get("kind", kind) != kind:
-            raise FileExistsError(f"{folder} holds a {old['kind']}, which a {kind} would destroy. Choose another.")
-        if old or not (folder / MANIFEST).exists():  # the arrays of a damaged manifest stay until there are new ones
-            _remove_generations(folder, keep=old.get("folder"))
-        number = 1 + max(_generations(folder).values(), default=0)
-        generation = folder / f"gbpipes-arrays-{number}"
-        try:
-            writer = FolderWriter(generation)
-            yield writer
-            writer._commit(kind, version)
-        except BaseException:
-            if _current(folder).get("folder") != generation.name:
-                shutil.rmtree(generation, ignore_errors=True)
-            if is_new:
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
-            raise
-        _remove_generations(folder, keep=generation.name)
+    try:
+        with locked(folder / "gbpipes"):
+            old = _current(folder)
+            if old.get("kind", kind) != kind:
+                raise FileExistsError(f"{folder} holds a {old['kind']}, which a {kind} would destroy. Choose another.")
+            _remove_older_generations(folder)
+            with new_draft(folder / "gbpipes") as draft:
+                writer = FolderWriter(draft)
+                yield writer
+                writer._commit(kind, version)
+    except BaseException:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
 
 
 def read_folder(path: PathLike, newest: Mapping[str, int], *, mmap: bool = True, verify: bool = False) -> Stored:
@@ -262,9 +265,24 @@ def _generations(folder: Path) -> dict[str, int]:
     return {match[0]: int(match[1]) for match in map(_GENERATION.fullmatch, os.listdir(folder)) if match}
 
 
-def _remove_generations(folder: Path, keep: str | None) -> None:
-    for name in _generations(folder).keys() - {keep}:
-        shutil.rmtree(folder / name, ignore_errors=True)
+def _rename_to_next_generation(draft: Path) -> Path:
+    folder = draft.parent
+    while True:
+        generation = folder / f"gbpipes-arrays-{1 + max(_generations(folder).values(), default=0)}"
+        try:
+            return draft.rename(generation)
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):  # or else another writer took that number
+                raise
+
+
+def _remove_older_generations(folder: Path) -> None:
+    """A newer one than the manifest's may be another writer's. Those of a damaged manifest all stay."""
+    generations = _generations(folder)
+    current = generations.get(_current(folder).get("folder", ""), 0)
+    for name, number in generations.items():
+        if number < current:
+            shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def _sync(file: BinaryIO) -> None:
@@ -282,22 +300,5 @@ def sync_folder(folder: Path) -> None:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):  # others mean that this cannot sync a folder
             raise
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Wait for other writers. The system drops the lock of a process that dies."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
     finally:
         os.close(descriptor)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import shutil
 from pathlib import Path
 
 import torch
 
-from gbpipes._errors import BadValueError, as_path, check_flag
-from gbpipes.datasets.folder import BadFileError, PathLike, locked, sync_folder
+from gbpipes._errors import BadValueError, as_path, check_flag, gb_warning
+from gbpipes.datasets.drafts import drafts_of, lock_file, locked, new_draft, remove_abandoned_drafts
+from gbpipes.datasets.folder import BadFileError, PathLike, sync_folder
 from gbpipes.datasets.ondisk_convert import GRAPH_FILE, convert, graph_of_source
 from gbpipes.datasets.ondisk_graph import read_parts
 from gbpipes.datasets.ondisk_metadata import METADATA, BadDatasetError, MissingDatasetError, Source, read_yaml
@@ -21,6 +24,7 @@ from gbpipes.datasets.ondisk_sources import (
     survey,
     write_stamp,
 )
+from gbpipes.datasets.ondisk_updates import updated_features
 from gbpipes.datasets.progress import Progress
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 
@@ -38,7 +42,8 @@ def preprocess_ondisk_dataset(
 
     The result goes to ``preprocessed/``. If GraphBolt's is there, that is used when it will do, and is never
     changed: ours then goes to ``preprocessed/gbpipes/``. A run that fails or is killed leaves the old result whole,
-    and of several processes only the first does the work.
+    and of several processes only the first does the work. A rebuild starts from the source files again: it warns of
+    features that were updated on disk, and moves their files to ``preprocessed.updated/``.
 
     Args:
         dataset_dir: A folder with a ``metadata.yaml``.
@@ -56,40 +61,62 @@ def preprocess_ondisk_dataset(
         raise MissingDatasetError(f"There is no dataset at {dataset}.")
     if not dataset.is_dir():
         raise BadDatasetError(f"A dataset is a folder that holds a {METADATA}, but {dataset} is a file.")
-    with locked(dataset):
-        return str(_prepared(dataset, edge_ids, auto_cast, force) / METADATA)
+    options = {"include_original_edge_id": edge_ids, "auto_cast_to_optimal_dtype": auto_cast}
+    return str(_prepared(dataset, options, force) / METADATA)
 
 
-def _prepared(dataset: Path, edge_ids: bool, auto_cast: bool, force: bool | None) -> Path:
+def _prepared(dataset: Path, options: dict[str, bool], force: bool | None) -> Path:
+    """Opening what is up to date takes no lock, since the dataset may be read-only."""
     top = dataset / PREPROCESSED
-    _recover(top)
-    is_foreign = top.is_dir() and any(top.iterdir()) and not (top / STAMP).exists()
-    ours = top / _BESIDE_GRAPHBOLTS if is_foreign else top
-    _recover(ours)
-    existing = [folder for folder in (ours, top) if (folder / METADATA).is_file()]
-    has_sources = (dataset / METADATA).is_file()
+    with contextlib.suppress(OSError):
+        if any(map(_has_leftovers, (top, top / _BESIDE_GRAPHBOLTS))):
+            with locked(top.resolve()):
+                _recover(top)
+    ready = _ready(dataset, options, force)
+    if ready is not None:
+        return ready
+    source = Source(dataset)
+    try:
+        with locked(top.resolve()):
+            _recover(top)
+            return _ready(dataset, options, force) or _rebuild(source, options, bool(force))
+    except OSError as error:
+        if error.errno is None:
+            raise
+        remedy = " To open what is there already, pass force_preprocess=False." if _existing(top) else ""
+        message = f"{dataset} needs preprocessing, which failed: {error.strerror}. Nothing was changed.{remedy}"
+        raise type(error)(error.errno, message, error.filename) from error
+
+
+def _ours(top: Path) -> Path:
+    """Where our result belongs: in ``top``, unless GraphBolt's is there."""
+    names = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        names = os.listdir(top)
+    return top / _BESIDE_GRAPHBOLTS if names and STAMP not in names else top
+
+
+def _existing(top: Path) -> list[Path]:
+    """The results that are there, ours first."""
+    return [folder for folder in (_ours(top), top) if (folder / METADATA).is_file()]
+
+
+def _ready(dataset: Path, options: dict[str, bool], force: bool | None) -> Path | None:
+    """The result to open, if no rebuild is needed."""
+    top = dataset / PREPROCESSED
+    ours, existing, has_sources = _ours(top), _existing(top), (dataset / METADATA).is_file()
     if existing and not force and (force is False or not has_sources):
         read_stamp(existing[0] / STAMP)  # which refuses a newer format
         return existing[0]
     if not has_sources:
         raise MissingDatasetError(f"There is no {dataset / METADATA} to say what the dataset holds.")
-
+    if force or not existing:
+        return None
     source = Source(dataset)
-    options = {"include_original_edge_id": edge_ids, "auto_cast_to_optimal_dtype": auto_cast}
-    if not force and ours in existing and ours_is_current(dataset, ours, source.names, options):
-        return ours
     # Ours, once it exists, is what force_preprocess=False opens, so it must not be left out of date.
-    if not force and is_foreign and existing == [top] and _graphbolts_will_do(source, top, edge_ids, auto_cast):
-        return top
-    try:
-        _rebuild(source, ours, options)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        remedy = " To open what is there already, pass force_preprocess=False." if existing else ""
-        message = f"{dataset} needs preprocessing, which failed: {error.strerror}. Nothing was changed.{remedy}"
-        raise type(error)(error.errno, message, error.filename) from error
-    return ours
+    if ours in existing:
+        return ours if ours_is_current(dataset, ours, source.names, options) else None
+    return top if _graphbolts_will_do(source, top, *options.values()) else None
 
 
 def _graphbolts_will_do(source: Source, folder: Path, edge_ids: bool, auto_cast: bool) -> bool:
@@ -117,41 +144,88 @@ def rebuilt_graph(dataset: Path, path: Path, edge_ids: bool, auto_cast: bool) ->
         return graph_of_source(source, edge_ids, auto_cast, bar)
 
 
-def _rebuild(source: Source, folder: Path, options: dict[str, bool]) -> None:
+def _rebuild(source: Source, options: dict[str, bool], force: bool) -> Path:
     import yaml
 
-    target, draft, old = _places(folder)
+    dataset = source.folder
+    top = dataset / PREPROCESSED
+    folder = _ours(top)
+    target, old = _places(folder)
     for name in source.paths:
-        if (source.folder / name).resolve().is_relative_to(target):
+        if (dataset / name).resolve().is_relative_to(target):
             raise BadValueError(f"The source file {name} is inside {folder}, which preprocessing replaces. Move it.")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    try:
-        facts = survey(source.folder, source.names, {})  # first, so that a change in mid-run is noticed next time
-        data = convert(source, draft, folder.relative_to(source.folder), *options.values())
+    with new_draft(target) as draft:
+        facts = survey(dataset, source.names, {})  # first, so that a change in mid-run is noticed next time
+        prefix = folder.relative_to(dataset)
+        data = convert(source, draft, prefix, *options.values())
         (draft / METADATA).write_text(yaml.safe_dump(data, sort_keys=False), encoding="utf-8")
         write_stamp(draft / STAMP, options, facts)
         for path in [*draft.rglob("*"), draft]:
             sync_folder(path)
-        if target.exists():
-            shutil.rmtree(old, ignore_errors=True)
+        stamp = {} if force else read_stamp(target / STAMP)
+        if (stamp.get("options"), stamp.get("files")) == (options, facts) and (target / METADATA).is_file():
+            return folder  # from a writer that the lock did not hold back
+        copies = [draft / Path(entry["path"]).relative_to(prefix) for entry in data.get("feature_data") or ()]
+        updated = [path for used in _existing(top)[:1] for path in updated_features(source, facts, used, copies)]
+        kept = [path.relative_to(folder) for path in updated if path.is_relative_to(folder)]
+        shelf = target.with_name(f"{target.name}.updated")
+        if updated:
+            fate = f"are moved to {shelf}, in place of any of the same names" if kept else "stay where they are"
+            gb_warning(
+                f"{dataset} is rebuilt from its source files, which lack the updates made to "
+                f"{', '.join(str(path.relative_to(dataset)) for path in updated)}. The updated files {fate}. To go on "
+                "with their values, copy them over the source files. force_preprocess=False prevents a rebuild."
+            )
+        try:
+            _swap(draft, target, old)
+            for name in map(str, kept):
+                (shelf / name).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(old / name, shelf / name)
+        finally:
+            _finish_swap(folder)
+    return folder
+
+
+def _swap(draft: Path, target: Path, old: Path) -> None:
+    if target.exists():
+        try:
             os.rename(target, old)
+        except PermissionError as error:
+            reason = (
+                f"{target} cannot be replaced ({error.strerror}). On Windows that is so while its files are open, so "
+                "delete every dataset, graph and feature loaded from it, in all processes, and try again"
+            )
+            raise PermissionError(errno.EACCES, reason, error.filename) from error
+    try:
         os.rename(draft, target)
-        sync_folder(target.parent)
-    finally:
-        _recover(folder)
+    except OSError:
+        if not (target / STAMP).exists():  # or else another writer has just put the same there
+            raise
+    sync_folder(target.parent)
 
 
-def _places(folder: Path) -> tuple[Path, Path, Path]:
-    """Where ``folder`` really is, where its successor is written, and where it waits while they change places."""
+def _places(folder: Path) -> tuple[Path, Path]:
+    """Where ``folder`` really is, and where it waits while its successor takes its place."""
     target = folder.resolve()
-    return target, target.with_name(f".{target.name}.draft"), target.with_name(f".{target.name}.old")
+    return target, target.with_name(f".{target.name}.old")
 
 
-def _recover(folder: Path) -> None:
+def _has_leftovers(folder: Path) -> bool:
+    """Whether a rebuild is under way, or was interrupted."""
+    target, old = _places(folder)
+    return target.parent.is_dir() and (old.exists() or lock_file(target).exists() or bool(drafts_of(target)))
+
+
+def _recover(top: Path) -> None:
     """Undo or finish what an interrupted run began."""
-    target, draft, old = _places(folder)
+    for folder in (top, top / _BESIDE_GRAPHBOLTS):
+        if _has_leftovers(folder):
+            _finish_swap(folder)
+            remove_abandoned_drafts(folder.resolve())
+
+
+def _finish_swap(folder: Path) -> None:
+    target, old = _places(folder)
     if old.is_dir() and not target.exists():
         os.rename(old, target)
-    for leftover in (draft, old):
-        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)

@@ -5,11 +5,14 @@ import http.server
 import io
 import shutil
 import threading
+import time
+import urllib.request
 import zipfile
 
 import pytest
 
 import gbpipes as gb
+from gbpipes.datasets import builtin
 from tests.datasets import ondisk_samples as samples
 
 
@@ -20,15 +23,28 @@ class Handler(http.server.BaseHTTPRequestHandler):
         resumed = server.ranges and self.headers["If-Range"] == tag
         start = int(self.headers["Range"][6:-1]) if resumed else 0
         server.requests.append((self.path, start))
-        if self.path != "/cora-seeds.zip" or start >= len(server.archive):
-            return self.send_error(416 if start else 404)
+        if server.refusals:
+            return self.refuse(*server.refusals.pop(0))
+        size = len(server.archive)
+        if self.path != "/cora-seeds.zip":
+            return self.send_error(404)
+        if start >= size:
+            return self.refuse(416, {"Content-Range": f"bytes */{size}"} if server.states_size else {})
+        body = server.archive[start:][: server.most if resumed else None]
         self.send_response(206 if resumed else 200)
         self.send_header("ETag", tag)
-        self.send_header("Content-Length", len(server.archive) - start)
+        self.send_header("Content-Length", len(body))
         if resumed:
-            self.send_header("Content-Range", f"bytes {start}-{len(server.archive) - 1}/{len(server.archive)}")
+            total = size if server.states_size else "*"
+            self.send_header("Content-Range", f"bytes {start}-{start + len(body) - 1}/{total}")
         self.end_headers()
-        return self.wfile.write(server.archive[start:][: server.cuts.pop(0) if server.cuts else None])
+        return self.wfile.write(body[: server.cuts.pop(0) if server.cuts else None])
+
+    def refuse(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
 
     def log_message(self, *_):
         pass
@@ -45,10 +61,15 @@ def zipped(folder, extra=None):
 
 @pytest.fixture(autouse=True)
 def server(tmp_path, monkeypatch):
-    """``cuts`` has the number of bytes after which each coming reply breaks off."""
+    """``cuts`` has the number of bytes after which each coming reply breaks off, and ``most`` limits a 206.
+
+    ``refusals`` has the status and headers of the coming replies, and ``waits`` the seconds that the client slept.
+    """
     samples.untyped(tmp_path / "source")
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.archive, server.ranges, server.cuts, server.requests = zipped(tmp_path / "source"), True, [], []
+        server.most, server.states_size, server.refusals, server.waits = None, True, [], []
+        monkeypatch.setattr(time, "sleep", server.waits.append)
         server.url = f"http://127.0.0.1:{server.server_port}/"
         monkeypatch.setattr(gb.BuiltinDataset, "_base_url", server.url)
         monkeypatch.setenv("no_proxy", "*")
@@ -113,6 +134,60 @@ def test_a_later_call_resumes_unless_the_file_is_another(server, root, tmp_path,
     assert server.requests[-1][1] == start
 
 
+@pytest.mark.parametrize("status", [408, 429, 500, 503])
+def test_a_busy_server_is_asked_again_after_longer_and_longer_waits(server, root, status):
+    server.refusals = [(status, {})] * 6
+    with pytest.raises(ConnectionError, match=f"{status}.*save it as .*cora-seeds.zip.$"):
+        gb.BuiltinDataset("cora", root)
+    assert server.waits == [2, 4, 8, 16]
+    server.refusals = [(status, {})] * 5
+    assert opens(root)
+
+
+def test_a_server_may_say_how_long_to_wait(server, root):
+    server.refusals = [(429, {"Retry-After": "7"}), (503, {"Retry-After": "soon"}), (503, {"Retry-After": "86400"})]
+    with pytest.raises(ConnectionError, match="503"):
+        gb.BuiltinDataset("cora", root)
+    assert (server.waits, len(server.requests)) == ([7, 2], 3)
+
+
+@pytest.mark.parametrize("states_size", [True, False])
+def test_short_parts_are_followed_to_the_end(server, root, states_size):
+    server.cuts, server.most, server.states_size = [500], 100, states_size
+    assert opens(root) and not server.waits
+    starts = [0, *range(500, len(server.archive), 100), *[len(server.archive)] * (not states_size)]
+    assert [start for _, start in server.requests] == starts
+
+
+@pytest.mark.parametrize("states_size", [True, False])
+def test_a_finished_part_is_not_fetched_again(server, root, states_size):
+    server.cuts, server.states_size = [500, 0, 0, 0], states_size
+    with pytest.raises(ConnectionError):
+        gb.BuiltinDataset("cora", root)
+    (root / "cora-seeds.zip.part").write_bytes(server.archive)
+    assert opens(root) and server.requests[4:] == [("/cora-seeds.zip", len(server.archive))]
+
+
+@pytest.mark.parametrize(
+    ("name", "large"),
+    [("ogbn-mag", False), ("igb-hom-small", False), ("igb-hom", True), ("ogbn-papers100M-seeds", True)],
+)
+def test_large_datasets_are_asked_of_the_host_that_dgl_uses_for_them(server, root, monkeypatch, name, large):
+    def record(request, **_):
+        raise LookupError(request.full_url)
+
+    def asked(**options):
+        with pytest.raises(LookupError) as caught:
+            gb.BuiltinDataset(name, root, **options)
+        return caught.value.args[0].split("/")[2]
+
+    monkeypatch.setattr(urllib.request, "urlopen", record)
+    assert asked() == f"127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(gb.BuiltinDataset, "_base_url", builtin._URL)
+    assert asked() == ("dgl-data.s3-accelerate.amazonaws.com" if large else "data.dgl.ai")
+    assert asked(base_url=server.url) == f"127.0.0.1:{server.server_port}"
+
+
 def test_a_mirror_and_a_missing_file(server, root):
     with pytest.raises(RuntimeError, match="mirror/cora-seeds.zip could not be fetched.*404"):
         gb.BuiltinDataset("cora", root, base_url=server.url + "mirror")
@@ -120,9 +195,8 @@ def test_a_mirror_and_a_missing_file(server, root):
 
 
 def test_a_checksum_is_enforced(server, root):  # T27
-    with pytest.raises(ValueError, match="has the SHA-256 .*Delete it"):
+    with pytest.raises(ValueError, match="has the SHA-256 .*was deleted"):
         gb.BuiltinDataset("cora", root, sha256="0" * 64)
-    (root / "cora-seeds.zip").unlink()
     assert opens(root, sha256=hashlib.sha256(server.archive).hexdigest().upper())
 
 
@@ -140,22 +214,29 @@ def test_an_archive_cannot_write_outside_its_folder(server, root, tmp_path, memb
     server.archive = zipped(tmp_path / "source", info)
     with pytest.raises(ValueError, match="is a link or leaves its folder"):
         gb.BuiltinDataset("cora", root)
-    assert (list(tmp_path.rglob("escaped")), names_in(root)) == ([], ["cora-seeds.zip"])
+    assert (list(tmp_path.rglob("escaped")), names_in(root)) == ([], [])
 
 
 @pytest.mark.parametrize("spoil", [lambda data: b"<html>Sign in</html>", lambda data: data.replace(b"2,1\n", b"2,2\n")])
 def test_a_damaged_archive_leaves_no_dataset(server, root, spoil):
-    server.archive = spoil(server.archive)
+    whole, server.archive = server.archive, spoil(server.archive)
     with pytest.raises(ValueError, match="not a whole zip archive"):
         gb.BuiltinDataset("cora", root)
-    assert names_in(root) == ["cora-seeds.zip"]
-
-
-def test_an_archive_too_large_for_the_disk_is_not_unpacked(root, monkeypatch):
-    usage = shutil.disk_usage(".")._replace(free=100)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(OSError, match="has room for 100"):
+    assert names_in(root) == []
+    (root / "cora-seeds.zip").write_bytes(server.archive)
+    with pytest.raises(ValueError, match="not a whole zip archive.*Delete it"):
         gb.BuiltinDataset("cora", root)
+    (root / "cora-seeds.zip").unlink()  # the user's own was kept
+    server.archive = whole
+    assert opens(root)
+
+
+def test_an_archive_too_large_for_the_disk_is_not_unpacked_nor_fetched_again(server, root, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=100)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="has room for 100"):
+        patch.setattr(shutil, "disk_usage", lambda _: usage)
+        gb.BuiltinDataset("cora", root)
+    assert opens(root) and len(server.requests) == 1
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_stopping_at_any_point_leaves_a_whole_dataset_and_a_clean_next_run(tmp_p
         seen.append(gb.load_dataset(out, verify=True).graph.num_edges)
         assert gb.convert_files(old, out, progress=False).graph.num_edges == 3
         assert len(os.listdir(out)) == 2 and len(list(out.glob("*/*"))) == 3
-    del seen[0]  # making a folder that exists does not fail
+    del seen[:2]  # making a folder that exists does not fail, for the writer or for its lock
     assert seen == sorted(seen) and seen.count(3) > 20 and seen[-1] == 4
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -195,6 +196,89 @@ def test_of_several_at_once_only_one_does_the_work(folder, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(num_edges, [folder] * 4)) == [4] * 4
     assert len(runs) == 1
+
+
+def test_opening_what_is_up_to_date_writes_nothing(folder):
+    gb.preprocess_ondisk_dataset(folder)
+    os.utime(folder, (1, 1))
+    assert num_edges(folder) == 4 and folder.stat().st_mtime == 1
+
+
+def test_a_rebuild_that_windows_refuses_is_explained(folder, monkeypatch):
+    def in_use(*_):
+        raise PermissionError(errno.EACCES, "Access is denied")
+
+    gb.preprocess_ondisk_dataset(folder)
+    files = snapshot(folder)
+    monkeypatch.setattr(ondisk_preprocess, "convert", lambda *_: monkeypatch.setattr(os, "rename", in_use) or {})
+    with pytest.raises(PermissionError, match="while its files are open.*force_preprocess=False"):
+        gb.preprocess_ondisk_dataset(folder, force_preprocess=True)
+    assert snapshot(folder) == files
+
+
+@pytest.fixture
+def on_disk(folder):
+    """A dataset whose one feature stays on disk, preprocessed long ago."""
+    data = samples.untyped(folder)
+    data["feature_data"] = [array(folder, "x.npy", np.zeros(3, "f4"), domain="node", name="x", in_memory=False)]
+    write(folder, data)
+    gb.preprocess_ondisk_dataset(folder)
+    for path in folder.rglob("*"):
+        os.utime(path, (1, 1))
+    return data
+
+
+def x_of(folder, **options):
+    return gb.OnDiskDataset(folder, **options).load().feature["node", None, "x"]
+
+
+def cause_rebuild(folder, data, cause):
+    """Returns the options for the next open."""
+    if cause == "edges":
+        samples.edge_file(folder, "edges/all.csv", [(0, 1)])
+    elif cause == "feature":
+        np.save(folder / "x.npy", np.zeros((3, 1), "f4"))
+    elif cause == "renamed":
+        write(folder, {**data, "feature_data": [{**data["feature_data"][0], "name": "y"}]})
+    elif cause == "copied":
+        for path in folder.rglob("*"):
+            os.utime(path, (2, 2) if path.suffix == ".npy" else (3, 3))
+    options = {"force": {"force_preprocess": True}, "edges": {}, "feature": {}, "renamed": {}}
+    return options.get(cause, {"include_original_edge_id": True})
+
+
+CAUSES = ["option", "force", "edges", "feature", "renamed", "copied"]
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_a_rebuild_warns_of_updates_and_keeps_their_file(folder, on_disk, cause):
+    x_of(folder).update(torch.ones(1, 1), torch.tensor([0]))
+    options = cause_rebuild(folder, on_disk, cause)
+    with warnings.catch_warnings(), pytest.raises(gb.GBWarning):
+        warnings.simplefilter("error", gb.GBWarning)
+        gb.OnDiskDataset(folder, **options)
+    assert x_of(folder, force_preprocess=False).read().tolist() == [[1], [0], [0]]
+    with pytest.warns(gb.GBWarning, match="updates made to preprocessed.x.npy.*moved to .*preprocessed.updated"):
+        gb.OnDiskDataset(folder, **options)
+    assert np.load(folder / "preprocessed/x.npy").tolist() == [[0], [0], [0]]
+    assert np.load(folder / "preprocessed.updated/x.npy").tolist() == [[1], [0], [0]]
+
+
+@pytest.mark.filterwarnings("error::gbpipes.GBWarning")
+@pytest.mark.parametrize("cause", CAUSES)
+def test_a_rebuild_without_updates_is_silent(folder, on_disk, cause):
+    gb.OnDiskDataset(folder, **cause_rebuild(folder, on_disk, cause))
+    np.save(folder / "x.npy", np.ones(3, "f4"))
+    gb.OnDiskDataset(folder)
+    assert not (folder / "preprocessed.updated").exists()
+
+
+def test_updates_in_graphbolts_folder_are_warned_of_and_stay(folder, on_disk):
+    (folder / "preprocessed/gbpipes_sources.json").unlink()
+    x_of(folder, force_preprocess=False).update(torch.ones(1, 1), torch.tensor([0]))
+    with pytest.warns(gb.GBWarning, match="stay where they are"):
+        assert x_of(folder, force_preprocess=True).read().tolist() == [[0], [0], [0]]
+    assert np.load(folder / "preprocessed/x.npy").tolist() == [[1], [0], [0]]
 
 
 def test_preprocessed_may_be_a_link_to_another_disk(folder, tmp_path):
