@@ -1,5 +1,7 @@
 """Small graphs and comparisons that many tests share."""
 
+import warnings
+
 import numpy as np
 import torch
 
@@ -67,3 +69,11 @@ def assert_same(actual, expected, path="batch"):
             assert_same(left, right, f"{path}[{i}]")
     else:
         assert actual == expected, path
+
+
+def without_warnings(pipe):
+    """The batches of one pass, in which a warning of gbpipes is an error."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", gb.GBWarning)
+        warnings.filterwarnings("ignore", "Unknown item name")
+        return list(pipe)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -44,7 +44,10 @@ class MiniBatch(Record):
             are then derived from these and from their ``compacted_`` forms.
     """
 
-    _static = ("_padded_fields", "_pad_values")
+    _static = ("_padded_fields", "_pad_values", "_roles", "_per_seed")
+    # (attribute, role): "owners" or "walks" if a stage made it, and "given" if it is older than the layers
+    _roles = cast("tuple[tuple[str, str], ...]", ())
+    _per_seed = False  # each seed or link has a subgraph that shares no row with another's
 
     labels: Any = None
     seeds: Any = None

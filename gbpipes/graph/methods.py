@@ -169,7 +169,7 @@ class SamplingMethods:
         from gbpipes.sampling.one_hop import labor_draw
 
         names = [probs_name, node_timestamp_attr_name, edge_timestamp_attr_name]
-        draw = labor_draw(replace, random_seed, seed2_contribution)
+        draw = labor_draw(replace, random_seed, seed2_contribution)._replace(split_parallel=True)
         return _temporal(self, seeds, seeds_timestamp, fanouts, draw, seeds_pre_time_window, names)
 
     def in_subgraph(self: Any, nodes: Any) -> SampledSubgraphImpl:

@@ -10,6 +10,8 @@ from gbpipes._errors import BadGraphError, BadIdError
 
 STREAMS_PER_HOP = 1 << 24
 """Plain sampling draws from the stream ``hop * STREAMS_PER_HOP + edge type``."""
+COPY_SHIFT = 36
+"""With ``split_parallel``, a source's k-th further edge into a column draws as node ``source + (k << COPY_SHIFT)``."""
 
 
 class Draw(NamedTuple):
@@ -27,6 +29,8 @@ class Draw(NamedTuple):
     """LABOR's drift from ``key`` (0) to ``second_key`` (1)."""
     latest: bool = False
     """Take the most recent edges, and the later of two with the same time."""
+    split_parallel: bool = False
+    """In LABOR, give a source's second, third and later edges into a column variates of their own."""
 
 
 class Filters(NamedTuple):

@@ -6,11 +6,11 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch.utils.data import IterDataPipe
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
 from gbpipes.features.base import is_built_in
 from gbpipes.kernels.keys import Ticket, current_ticket
 from gbpipes.pipes import state as states
@@ -70,6 +70,8 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
     """If not, a state can be loaded whether or not the pipeline has this stage."""
     _handles_shard = False
     """Whether `_emit` heeds `Pass.shard` and `Pass.buffered`. If not, it sees neither, and its output is sharded."""
+    _options: ClassVar[tuple[str, ...]] = ()
+    """The attributes of this class, beside its bases', that a state must agree with. Saved states hold these names."""
     _progress: states.Progress | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -83,7 +85,10 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
         shard = enter_worker(self)
         progress = states.begin(self)
         taken = {epochs: epochs.upcoming for epochs in self._epoch_counts()}
-        return _deliver(self._flow(Pass(cursor=progress.cursor, shard=shard)), progress, taken)
+        batches = _deliver(self, self._flow(Pass(cursor=progress.cursor, shard=shard)), progress, taken)
+        states.skip_used_epochs(self, progress)
+        next(batches)  # so that it cleans up even if it is dropped unread
+        return batches
 
     def state_dict(self) -> dict[str, Any]:
         """Where this pipe has got to, as a small dict of JSON data. Batches count once they are delivered.
@@ -105,6 +110,11 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
         source, stages = self._plan()
         for stage in stages:
             stage._prepare(run)
+        for i in reversed(range(len(stages))):
+            if run.edge_ids:
+                stages[i] = stages[i]._keeping_edge_ids()
+            elif stages[i]._reads_edge_ids:
+                run = dataclasses.replace(run, edge_ids=True)
         if source._handles_shard:
             flow = source._emit(run)
         else:
@@ -140,8 +150,8 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
         return [vars(part)["_epochs"] for part in self._parts() if part._is_source]
 
     def _describe(self) -> dict[str, Any]:
-        """What a state must agree with. A user's stage may keep counts in its attributes, so its name must do."""
-        return {"stage": type(self).__name__, **(states.options_of(self) if is_built_in(self) else {})}
+        """What a state must agree with. A user's own attributes may be counts, so they are left out."""
+        return {"stage": type(self).__name__, **states.options_of(self)}
 
     def _save(self) -> dict[str, Any]:
         """What loading a state gives back to `_restore`, as JSON data."""
@@ -191,6 +201,7 @@ class Stage(Pipe):
     """A pipe that turns each batch into one other, or drops it, knowing only the batch and its ticket."""
 
     _drops_batches = False
+    _reads_edge_ids = False
 
     def __init__(self, datapipe: Iterable[Any]) -> None:
         self.datapipe = as_pipe(datapipe)
@@ -201,6 +212,22 @@ class Stage(Pipe):
 
     def _prepare(self, run: Pass) -> None:
         """Get ready for a pass, on the consumer's thread."""
+
+    def _keeping_edge_ids(self) -> Stage:
+        """This stage, for a pass in which a later one reads edge IDs."""
+        return self
+
+    def _warn_once(self, ticket: Ticket, message: str) -> None:
+        """Issue a warning when this batch is delivered, unless the stage has done so before."""
+        warned = vars(self).setdefault("_warned", set())
+
+        def warn() -> None:
+            if message not in warned:
+                warned.add(message)
+                gb_warning(message)
+
+        if message not in warned and not ticket.calibrating:
+            ticket.on_delivery.append(warn)
 
     @property
     def _runs(self) -> Runs:
@@ -256,15 +283,18 @@ def _chained(build: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _deliver(flow: Flow, progress: states.Progress, taken: dict[Epochs, int]) -> Iterator[Any]:
+def _deliver(pipe: Pipe, flow: Flow, progress: states.Progress, taken: dict[Epochs, int]) -> Iterator[Any]:
     try:
+        progress.is_open = True
+        yield None
         for epochs, epoch in taken.items():
             epochs.running = epoch
         for ticket, batch in flow:
-            progress.cursor = ticket.cursor
+            states.advance(pipe, progress, ticket.cursor)
             yield batch
         progress.ended = True
     finally:
+        states.end(pipe, progress)
         for epochs, epoch in taken.items():
             if epochs.running == epoch:
                 epochs.running = None

@@ -164,6 +164,7 @@ class BoundedStages:
                 counts["real_edges"] += count
                 counts["edge_slots"] += limit
         ticket.pad_values = self.padder.pad_values
+        self.padder._check_labels(sampled.batch, ticket)
         ticket.on_delivery.append(functools.partial(self.padder.stats._add, **counts))
 
 

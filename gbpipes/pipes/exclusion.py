@@ -7,12 +7,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gbpipes._errors import check_flag
+from gbpipes._types import TypeName
+from gbpipes.batch.itemset import HeteroItemSet
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.kernels.keys import Ticket
-from gbpipes.pipes.base import Stage
+from gbpipes.pipes.base import Pipe, Stage
 from gbpipes.pipes.execution import Runs, Step
 from gbpipes.pipes.transform import Mapper, MiniBatchTransformer
-from gbpipes.sampling.exclusion import drop_seed_links, exclude_seed_edges
+from gbpipes.sampling.exclusion import drop_seed_links, edge_types_of, exclude_seed_edges
+from gbpipes.sampling.reverse_types import check_reverse_types
 
 
 class SeedEdgeExcluder(Stage):
@@ -20,6 +23,8 @@ class SeedEdgeExcluder(Stage):
 
     ``asynchronous`` tuned GraphBolt's internals, and has no effect.
     """
+
+    _options = ("include_reverse_edges", "reverse_etypes_mapping")
 
     def __init__(
         self,
@@ -31,10 +36,21 @@ class SeedEdgeExcluder(Stage):
         super().__init__(datapipe)
         self.include_reverse_edges = check_flag("include_reverse_edges", include_reverse_edges)
         self.reverse_etypes_mapping = reverse_etypes_mapping
+        self._seed_types = seed_types_of(self.datapipe)
 
     def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
         copy = check_minibatch(batch, "exclude_seed_edges")._with()
-        return exclude_seed_edges(copy, self.include_reverse_edges, self.reverse_etypes_mapping)
+        exclude_seed_edges(copy, self.include_reverse_edges, self.reverse_etypes_mapping)
+        if copy.sampled_subgraphs:
+            check_reverse_types(self.reverse_etypes_mapping, edge_types_of(copy), self._seed_types)
+        return copy
+
+
+def seed_types_of(pipe: Pipe) -> list[TypeName] | None:
+    """Every type that the seeds of ``pipe`` can have, if that is known."""
+    *_, source = parts = [*pipe._upstream()]
+    items = vars(source).get("_item_set")
+    return [*items._itemsets] if isinstance(items, HeteroItemSet) and not any(p._is_users for p in parts) else None
 
 
 def exclusion_options(stage: Any) -> dict[str, Any] | None:

@@ -82,6 +82,8 @@ class Pass:
     """``(k, n)`` in the k-th of n processes of torch's loader, which yields the batches at k, k + n, and so on."""
     buffered: bool = False
     """Batches wait in a later stage, so leave their ``on_delivery`` to whoever hands them over."""
+    edge_ids: bool = False
+    """A later stage reads edge IDs, which the old dialect's layers otherwise have only if the graph does."""
 
 
 def run_stages(flow: Flow, stages: Sequence[Step], run: Pass) -> Generator[tuple[Ticket, Any], None, None]:

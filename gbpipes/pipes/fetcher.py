@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe, gb_warning
 from gbpipes._types import TypeName, by_type, type_name
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import SampledSubgraph
-from gbpipes.features.base import FeatureStore
+from gbpipes.features.base import FeatureStore, requires_grad
 from gbpipes.kernels.cpu.buffers import room_to_extend
 from gbpipes.kernels.keys import Ticket
-from gbpipes.pipes.base import Pipe, Stage, is_built_in
+from gbpipes.pipes.base import is_built_in
 from gbpipes.pipes.execution import Runs
-from gbpipes.pipes.neighbor import NeighborSampler
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling.reverse import reversed_name
 from gbpipes.shapes.rows import count_real, pad_rows, pad_value
@@ -30,7 +29,8 @@ class FeatureFetcher(MiniBatchTransformer):
 
     It sets ``node_features``, and ``edge_features`` with a dict for each layer, keyed by name or by
     ``(type, name)``. Both are replaced, so name all features in one stage. In a padded batch the padding rows get the
-    pad value, and are not read.
+    pad value, and are not read. A feature that requires gradients is read on the consumer's thread when it asks for
+    the batch, and so after the optimiser's last step.
 
     Args:
         datapipe: The upstream pipe.
@@ -39,6 +39,8 @@ class FeatureFetcher(MiniBatchTransformer):
         overlap_fetch: This tuned GraphBolt's internals, and has no effect.
         cooperative: Not supported.
     """
+
+    _options = ("node_feature_keys", "edge_feature_keys")
 
     def __init__(
         self,
@@ -67,18 +69,19 @@ class FeatureFetcher(MiniBatchTransformer):
 
     def _prepare(self, run: Any) -> None:
         store = self.feature_store
-        self._collective = {key for key in self._wanted if _is_collective(store, key)}
+        self._collective = {key for key in self._wanted if getattr(_feature(store, key), "_collective", False)}
         own = [key for key in self._wanted if key not in self._collective]
         self._all_ours = not own or (isinstance(store, FeatureStore) and all(map(store._thread_safe, own)))
+        self._trained = [key for key in own if requires_grad(_feature(store, key))]
+        if self._trained and run is not None and run.buffered and not run.calibrating:
+            gb_warning(
+                f"The feature {self._trained[0]} requires gradients, but a later buffer or prefetch reads it before "
+                "the optimiser's last steps. Put fetch_feature after those."
+            )
 
-    def _plan(self) -> tuple[Pipe, list[Stage]]:
-        """The old dialect's layers have no edge IDs unless the graph does. Ask a copy of the sampler for them."""
-        source, stages = super()._plan()
-        for i, stage in enumerate(stages):
-            if self._keys["edge"] and isinstance(stage, NeighborSampler) and not stage.graph._has_edge_ids:
-                stages[i] = object.__new__(type(stage))
-                vars(stages[i]).update(vars(stage), _needs_edge_ids=True)
-        return source, stages
+    @property
+    def _reads_edge_ids(self) -> bool:  # type: ignore[override]
+        return bool(self._keys["edge"])
 
     @property
     def _is_users(self) -> bool:
@@ -86,10 +89,12 @@ class FeatureFetcher(MiniBatchTransformer):
 
     @property
     def _runs(self) -> Runs:
-        return Runs.ON_CALLER if self._collective else super()._runs
+        return Runs.ON_CALLER if self._collective or self._trained else super()._runs
 
     def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
         check_minibatch(batch, "fetch_feature")
+        if tuple((ticket.pad_values or {}).items()) != (held := vars(batch).get("_pad_values", ())):
+            ticket.pad_values = dict(held) or ticket.pad_values  # the batch was padded in another pipe
         nodes = self._read("node", 0, batch.input_nodes, batch.input_nodes_mask, ticket)
         edges = [
             self._read("edge", i, _edge_ids(layer), layer.edges_mask, ticket, vars(layer).get("_out_edges", False))
@@ -121,7 +126,9 @@ class FeatureFetcher(MiniBatchTransformer):
             count = count_real(masks[held])
             with room_to_extend(count, wanted_ids.shape[0]):
                 real = self.feature_store.read(domain, kind, name, wanted_ids[:count])
-            features[key] = pad_rows(real, wanted_ids.shape[0], pad_value(ticket.pad_values or {}, key, real.dtype))
+            features[key] = pad_rows(
+                real, wanted_ids.shape[0], pad_value(ticket.pad_values or {}, key, real.dtype), not self._is_users
+            )
         return features
 
     def _check_exists(self, domain: str, kind: TypeName, name: str) -> None:
@@ -142,11 +149,11 @@ def _parse(domain: str, keys: Any) -> Keys:
     return parsed
 
 
-def _is_collective(store: Any, key: tuple[str, TypeName, str]) -> bool:
+def _feature(store: Any, key: tuple[str, TypeName, str]) -> Any:
     try:
-        return getattr(store[key], "_collective", False)
+        return store[key]
     except (KeyError, TypeError, NotImplementedError):  # reading reports a bad key, and a store may only define read
-        return False
+        return None
 
 
 def _edge_ids(layer: SampledSubgraph) -> Any:

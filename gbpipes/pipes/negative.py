@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -42,10 +42,19 @@ class NegativeSampler(MiniBatchTransformer):
     """The base of stages that add ``negative_ratio`` negatives for each link. Functional form: ``sample_negative``.
 
     A subclass overrides `_sample_with_etype`, and goes before the subgraph sampler.
+
+    Args:
+        datapipe: Yields batches with links as seeds, and no negatives yet.
+        negative_ratio: The number of negatives for each link.
+        keep_labels: For links that come with ``labels``. ``True`` keeps those, and gives the negatives 0. ``False``
+            replaces them with 1, as GraphBolt does. So does ``None``, with a warning if any was not 1.
     """
 
-    def __init__(self, datapipe: Iterable[Any], negative_ratio: int) -> None:
+    _options: ClassVar[tuple[str, ...]] = ("negative_ratio", "keep_labels")
+
+    def __init__(self, datapipe: Iterable[Any], negative_ratio: int, *, keep_labels: bool | None = None) -> None:
         super().__init__(datapipe)
+        self.keep_labels = None if keep_labels is None else check_flag("keep_labels", keep_labels)
         self.negative_ratio = check_int("negative_ratio", negative_ratio, 1)
 
     def _sample_with_etype(self, node_pairs: Any, etype: str | None = None, use_seeds: bool = False) -> Any:
@@ -58,6 +67,37 @@ class NegativeSampler(MiniBatchTransformer):
         raise NotImplementedError(f"{type(self).__name__} must override _sample_with_etype.")
 
     def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+        fields = vars(check_minibatch(batch, type(self).__name__))
+        if fields.keys().isdisjoint(("labels", "negative_srcs", "negative_dsts")) or "input_nodes_mask" in fields:
+            return self._add_negatives(batch, ticket)
+        old, labels = batch.node_pairs is not None, by_type(batch.labels)
+        if old:
+            repeated = batch.negative_srcs is not None or batch.negative_dsts is not None
+        else:
+            informative = not all(map(_all_ones, labels.values()))
+            repeated = informative and fields.get("indexes") is not None
+        if repeated:
+            raise BadValueError(
+                "The batch already has negatives, which this stage would relabel or replace. Draw them once: to "
+                "replace sources and destinations, pass corrupt='either'."
+            )
+        result = self._add_negatives(batch, ticket)
+        if not old and self.keep_labels and labels:
+            rows = {key: len(own) for key, own in by_type(result.labels).items()}
+            kept = {key: as_tensor("labels", own) for key, own in labels.items()}
+            kept = {
+                key: torch.cat([own, own.new_zeros(rows[key] - len(own), *own.shape[1:])]) for key, own in kept.items()
+            }
+            result.labels = restore(kept)
+        elif not old and informative and self.keep_labels is None:
+            self._warn_once(
+                ticket,
+                "The links' own labels are replaced by 1, and so a given negative becomes a positive. Pass "
+                "keep_labels=True to keep them, or keep_labels=False if that is what you want.",
+            )
+        return result
+
+    def _add_negatives(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
         pairs = self._pairs(batch)
         if batch.sampled_subgraphs is not None:
             raise BadValueError(
@@ -141,7 +181,19 @@ class UniformNegativeSampler(NegativeSampler):
             for each node, in a dict by node type if typed. Nodes of weight 0 are never drawn.
         power: Raise the weights to this, as in word2vec's 0.75.
         node_timestamp_attr_name: Draw only nodes whose time is strictly before the pair's ``timestamp``.
+        keep_labels: As for `NegativeSampler`.
     """
+
+    _options: ClassVar[tuple[str, ...]] = (
+        "graph",
+        "corrupt",
+        "strict",
+        "exclude_self_loops",
+        "known_positives",
+        "weights",
+        "power",
+        "node_timestamp_attr_name",
+    )
 
     def __init__(
         self,
@@ -156,8 +208,9 @@ class UniformNegativeSampler(NegativeSampler):
         weights: Any = None,
         power: float = 1.0,
         node_timestamp_attr_name: str | None = None,
+        keep_labels: bool | None = None,
     ) -> None:
-        super().__init__(datapipe, negative_ratio)
+        super().__init__(datapipe, negative_ratio, keep_labels=keep_labels)
         self.graph = check_graph(graph)
         self.corrupt = check_choice("corrupt", corrupt, tuple(_REPLACED))
         self.strict = check_flag("strict", strict)
@@ -185,10 +238,10 @@ class UniformNegativeSampler(NegativeSampler):
         stacked = self._stacked(drawn, torch.stack(ends, 1))
         return stacked[0] if use_seeds else stacked
 
-    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+    def _add_negatives(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
         if self._customised:
-            return super()._apply(batch, ticket)
-        key, fields = ticket.next_key("negative"), vars(check_minibatch(batch, type(self).__name__))
+            return super()._add_negatives(batch, ticket)
+        key, fields = ticket.next_key("negative"), vars(batch)
         if self._plain and fields.keys().isdisjoint(("node_pairs", "sampled_subgraphs", "input_nodes_mask")):
             ratio = self.negative_ratio
             stacked = negatives.with_uniform_negatives(self.graph, fields.get("seeds"), ratio, key, _stream(None))
@@ -257,7 +310,7 @@ class UniformNegativeSampler(NegativeSampler):
         fields = vars(batch)
         if fields.get("timestamp") is not None or self.node_timestamp_attr_name is not None:
             raise BadValueError(f"Temporal negatives cannot borrow rows, which could leak the future. {remedy}")
-        if fields.get("owners") is not None:
+        if batch._per_seed:
             raise BadValueError(f"Negatives cannot borrow rows from the disjoint subgraphs of other links. {remedy}")
         if any(fields.get(name) is not None for name in ("indexes", "seeds_mask", "negative_srcs", "negative_dsts")):
             raise BadValueError("The batch already has negatives. Draw them once: before the sampler, or after it.")
@@ -301,6 +354,11 @@ def _as_graph(pairs: Any, graph: FusedCSCSamplingGraph) -> FusedCSCSamplingGraph
     if not edges:
         raise BadValueError("known_positives is an empty dict. Leave it out.")
     return from_edges(restore(edges), graph.num_nodes)
+
+
+def _all_ones(labels: Any) -> bool:
+    """Whether replacing these labels loses nothing. Those on a GPU are not read, which would stall it."""
+    return isinstance(labels, torch.Tensor) and labels.is_cpu and bool((labels == 1).all())
 
 
 def _found(places: dict[int, Array]) -> Array:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe, gb_warning
+from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
 from gbpipes._types import TypeName, by_type, restore
 from gbpipes.batch.links import is_old
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
@@ -16,16 +16,19 @@ from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.graph.methods import warn_if_untimed
 from gbpipes.kernels.keys import Ticket, current_ticket, derive_key, fresh_key
 from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.pipes.base import Stage
 from gbpipes.pipes.copy_to import check_gpu_fanouts
-from gbpipes.pipes.exclusion import SampleAndExclude
+from gbpipes.pipes.exclusion import SampleAndExclude, seed_types_of
 from gbpipes.pipes.execution import Step
-from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides
-from gbpipes.sampling.exclusion import banned_edges, check_reverse_types, seed_edges
+from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides, warn_of_ignored
+from gbpipes.sampling.exclusion import banned_edges, seed_edges
 from gbpipes.sampling.hop import attribute_filters, ids_are_positions, parse_fanouts
 from gbpipes.sampling.induced import induced_layers
 from gbpipes.sampling.layers import Layers, Layout, sample_layers
 from gbpipes.sampling.reverse import reversed_graph, reversed_pairs
+from gbpipes.sampling.reverse_types import check_reverse_types
 from gbpipes.sampling.seeds import Seeds, find_seeds
+from gbpipes.shapes.following import ready_for_layers, with_attribute
 
 _ALL_EDGES = Draw(-1, False, 0, 0)
 
@@ -52,14 +55,28 @@ class NeighborSampler(SubgraphSampler):
         disjoint: Give each seed or link a subgraph of its own. The batch's ``owners`` then has, for each of
             ``input_nodes``, the number of its seed or link, counted over all types.
         exclude_seed_edges: Sample as if the seed links were not in the graph, so that their ends keep their
-            full fanout.
+            full fanout. In a disjoint or temporal batch, each link is absent from its own subgraph only.
         include_reverse_edges, reverse_etypes_mapping: With ``exclude_seed_edges``, as in the function of that name.
         direction: ``"out"`` samples each node's out-edges, from a reversed copy of the graph. Layers still run
             from neighbours to seeds, so ``a:r:b`` is called ``b:rev_r:a`` in them. Edge IDs are the graph's own.
         induced: Keep the sampled nodes, and give the layers every eligible edge among them. Each layer then has
             all nodes as rows, and all but the last as columns too. A fanout of 0 adds a layer but no nodes.
+        ignore_timestamp: Do not warn that the batch has a ``timestamp``, which only temporal samplers heed.
     """
 
+    _options: ClassVar[tuple[str, ...]] = (
+        "graph",
+        "fanouts",
+        "replace",
+        "prob_name",
+        "deduplicate",
+        "disjoint",
+        "excludes_seed_edges",
+        "include_reverse_edges",
+        "reverse_etypes_mapping",
+        "induced",
+        "direction",
+    )
     _labor = False
     _needs_edge_ids = False
     """Whether a later stage reads edge features, so that the old dialect gets edge IDs too."""
@@ -91,6 +108,7 @@ class NeighborSampler(SubgraphSampler):
         reverse_etypes_mapping: Mapping[str, str] | None = None,
         direction: str = "in",
         induced: bool = False,
+        ignore_timestamp: bool = False,
     ) -> None:
         if check_flag("cooperative", cooperative):
             raise NotImplementedError("Cooperative sampling across GPUs is not supported. Leave cooperative off.")
@@ -109,7 +127,7 @@ class NeighborSampler(SubgraphSampler):
             raise BadTypeError(f"reverse_etypes_mapping must be a dict, but is {describe(reverse_etypes_mapping)}.")
         if (include_reverse_edges or reverse_etypes_mapping) and not exclude_seed_edges:
             raise BadValueError("Reverse edges are excluded only with exclude_seed_edges=True. Pass that too.")
-        check_reverse_types(reverse_etypes_mapping, graph._schema.edges)
+        self.ignore_timestamp = check_flag("ignore_timestamp", ignore_timestamp)
         self._choose_method(overlap_fetch if callable(overlap_fetch) else sampler)
         self._filters()  # refuses a bad attribute now
         self.induced = check_flag("induced", induced)
@@ -122,10 +140,11 @@ class NeighborSampler(SubgraphSampler):
         if direction == "out":
             self.graph = reversed_graph(graph, [prob_name, self.edge_timestamp_attr_name])
         self._ids_are_positions = ids_are_positions(graph)
-        self._warned: set[TypeName] = set()
+        self._edge_types = graph._schema.edges
         self._customised = overrides(self, "sample_subgraphs") or overrides(self, "sampling_stages")
         staged = (self.graph, fanouts, replace, prob_name, deduplicate, self.sampler)
         super().__init__(datapipe, *(staged if overrides(self, "sampling_stages") else ()))
+        check_reverse_types(reverse_etypes_mapping, self._edge_types, seed_types_of(self.datapipe))
         if not self._labor and (self.replace or prob_name is None):
             check_gpu_fanouts(self.datapipe, self.fanouts)
 
@@ -156,9 +175,24 @@ class NeighborSampler(SubgraphSampler):
         batch = self._sample(batch, current_ticket.get() or Ticket(fresh_key(), 0, 0))
         return batch.input_nodes, batch.sampled_subgraphs
 
+    def _describe(self) -> dict[str, Any]:
+        return {**super()._describe(), "labor": self._labor}
+
+    def _keeping_edge_ids(self) -> Stage:
+        if self.graph._has_edge_ids:
+            return self
+        twin = object.__new__(type(self))
+        vars(self).setdefault("_warned", set())
+        vars(twin).update(vars(self), _needs_edge_ids=True)
+        return twin
+
     def _joined_with(self, following: Step) -> Step | None:
         plain = self.deduplicate and self.direction == "in" and not (self.disjoint or self.induced)
-        if self._is_users or not plain or self.graph._schema.typed:
+        if (
+            type(self) not in (NeighborSampler, LayerNeighborSampler, InSubgraphSampler)
+            or not plain
+            or self.graph._schema.typed
+        ):
             return None
         return SampleAndExclude.of(self, following)
 
@@ -169,18 +203,21 @@ class NeighborSampler(SubgraphSampler):
 
     def _sample(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
         graph = self.graph
-        seeds = find_seeds(batch, graph, self.disjoint)
-        filters = self._filters()
+        seeds, layout = find_seeds(batch, graph, self.disjoint), self._layout(batch)
+        batch, filters = ready_for_layers(batch), self._filters()
+        warn_of_ignored(self, batch, ticket, self.ignore_timestamp or isinstance(self, TemporalNeighborSampler))
         if self.excludes_seed_edges:
-            links = seed_edges(batch, self.include_reverse_edges, self.reverse_etypes_mapping)
+            reverses = self.include_reverse_edges, self.reverse_etypes_mapping
+            links = seed_edges(batch, *reverses, self._edge_types, layout.owned)
             banned = banned_edges(graph, reversed_pairs(links) if self.direction == "out" else links)
             filters = (filters or Filters())._replace(banned=banned)
         if graph._schema.typed:
             self._note_dead_ends(seeds.nodes, ticket)
-        layers = self._layers(seeds, self._draw(ticket), self._layout(batch), filters)
+        layers = self._layers(seeds, self._draw(ticket), layout, filters)
         batch = batch._with(**seeds.fields, sampled_subgraphs=layers.subgraphs, input_nodes=restore(layers.rows))
-        if self.disjoint and layers.owners is not None:
-            vars(batch)["owners"] = restore(layers.owners)
+        if layers.owners is not None:
+            batch._per_seed = True
+            batch = with_attribute(batch, "owners", restore(layers.owners)) if self.disjoint else batch
         return batch
 
     def _layers(self, seeds: Seeds, draw: Draw, layout: Layout, filters: Filters | None) -> Layers:
@@ -225,16 +262,12 @@ class NeighborSampler(SubgraphSampler):
 
     def _note_dead_ends(self, nodes: Mapping[TypeName, torch.Tensor], ticket: Ticket) -> None:
         for name in nodes:
-            if not self.graph._schema.edges_into[name] and name not in self._warned and not ticket.calibrating:
-                ticket.on_delivery.append(functools.partial(self._warn_of_dead_end, name))
-
-    def _warn_of_dead_end(self, name: TypeName) -> None:
-        if name not in self._warned and self.fanouts:
-            self._warned.add(name)
-            gb_warning(
-                f"The node type {name!r} has no {self.direction}-edges, so its seeds get no neighbours. "
-                "Add reverse edge types, as from_edges(..., undirected=True) does."
-            )
+            if not self.graph._schema.edges_into[name] and self.fanouts:
+                self._warn_once(
+                    ticket,
+                    f"The node type {name!r} has no {self.direction}-edges, so its seeds get no neighbours. "
+                    "Add reverse edge types, as from_edges(..., undirected=True) does.",
+                )
 
 
 class LayerNeighborSampler(NeighborSampler):
@@ -249,6 +282,7 @@ class LayerNeighborSampler(NeighborSampler):
         options: As for `NeighborSampler`, like the other arguments.
     """
 
+    _options: ClassVar[tuple[str, ...]] = ("layer_dependency", "batch_dependency")
     _labor = True
 
     def __init__(
@@ -289,6 +323,8 @@ class TemporalNeighborSampler(NeighborSampler):
         options: As for `NeighborSampler`, like the other arguments.
     """
 
+    _options: ClassVar[tuple[str, ...]] = ("node_timestamp_attr_name", "edge_timestamp_attr_name", "window", "strategy")
+
     def __init__(
         self,
         datapipe: Iterable[Any],
@@ -314,6 +350,8 @@ class TemporalNeighborSampler(NeighborSampler):
             raise BadValueError("window and strategy need edge_timestamp_attr_name or node_timestamp_attr_name.")
         if "deduplicate" in options:
             raise BadTypeError("A temporal sampler takes no deduplicate: it merges nodes only with disjoint=True.")
+        if options.get("ignore_timestamp"):
+            raise BadValueError("A temporal sampler heeds the seeds' times. To ignore them, use sample_neighbor.")
         warn_if_untimed(node_timestamp_attr_name, edge_timestamp_attr_name)
         super().__init__(datapipe, graph, fanouts, replace, prob_name, disjoint, disjoint=disjoint, **options)
 
@@ -321,6 +359,9 @@ class TemporalNeighborSampler(NeighborSampler):
         if vars(batch).get("timestamp") is None:
             raise BadValueError("Temporal sampling needs each seed's time. Add an ItemSet column named 'timestamp'.")
         return super()._sample(batch, ticket)
+
+    def _draw(self, ticket: Ticket) -> Draw:
+        return super()._draw(ticket)._replace(split_parallel=self._labor)
 
 
 class TemporalLayerNeighborSampler(TemporalNeighborSampler):
@@ -332,8 +373,10 @@ class TemporalLayerNeighborSampler(TemporalNeighborSampler):
 class InSubgraphSampler(NeighborSampler):
     """One layer with all edges into the seeds. Functional form: ``sample_in_subgraph``."""
 
-    def __init__(self, datapipe: Iterable[Any], graph: FusedCSCSamplingGraph) -> None:
-        super().__init__(datapipe, graph, [-1])
+    def __init__(
+        self, datapipe: Iterable[Any], graph: FusedCSCSamplingGraph, *, ignore_timestamp: bool = False
+    ) -> None:
+        super().__init__(datapipe, graph, [-1], ignore_timestamp=ignore_timestamp)
 
     def _draw(self, ticket: Ticket) -> Draw:
         return _ALL_EDGES

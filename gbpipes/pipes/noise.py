@@ -38,6 +38,8 @@ class FeatureCorrupter(Stage):
     ([0, 0, 0], [7, 7, 7])
     """
 
+    _options = ("probability", "vocabularies")
+
     def __init__(
         self, datapipe: Iterable[Any], vocabularies: Mapping[Any, int | Sequence[int]], probability: float = 0.05
     ) -> None:

@@ -56,6 +56,7 @@ class PackedSampler(Source):
     [[0, 2, -1], [1, 3, -1]]
     """
 
+    _options = ("packs_per_step", "world_size")
     _handles_shard = True
 
     def __init__(

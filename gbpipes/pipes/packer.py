@@ -69,6 +69,8 @@ class GraphPacker(Pipe):
     [[0, -1, -1], [1, 2, -1], [3, -1, -1]]
     """
 
+    _options = ("packs_per_step", "even_steps")
+
     def __init__(
         self,
         datapipe: Iterable[Any],

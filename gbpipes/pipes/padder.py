@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gbpipes._errors import BadTypeError, BadValueError, SizeOverflowError, check_choice, describe, gb_warning
-from gbpipes._types import of_type
+from gbpipes._types import by_type, of_type
 from gbpipes.batch.graph_batch import GraphBatch, columns_of
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.kernels.keys import Ticket
@@ -27,7 +28,7 @@ from gbpipes.shapes.overflow import Tally, policy_of
 from gbpipes.shapes.pad import check_sizes_fit_memory, grow_to_fit, id_bytes, overflows, pad
 from gbpipes.shapes.rows import PadValues
 from gbpipes.shapes.sizes import Axes, FixedSizes
-from gbpipes.shapes.stats import PaddingStats
+from gbpipes.shapes.stats import PaddingStats, ShapeCounter
 from gbpipes.shapes.trim import emptied, trim
 
 POLICIES = ("grow", "error", "trim", "skip")
@@ -55,6 +56,8 @@ class FixedSizePadder(Stage):
         stats: A `PaddingStats`.
     """
 
+    _options = ("on_overflow", "pad_values")
+
     def __init__(
         self,
         datapipe: Iterable[Any],
@@ -68,6 +71,8 @@ class FixedSizePadder(Stage):
         self.on_overflow = self._policy.name
         self.pad_values = PadValues(pad_values)
         self.stats = PaddingStats()
+        self._shapes = ShapeCounter("Pass larger sizes or 'worst_case', or limit the fanouts.")
+        self._unseen: list[str] = []
         self._sizes: Any = None
         self._graphs: GraphPadder | None = None
         self._method = check_choice("sizes", sizes, ("auto", "worst_case")) if isinstance(sizes, str) else "given"
@@ -144,6 +149,9 @@ class FixedSizePadder(Stage):
             self._calibrate(run)
         if self._graphs is not None:
             self._graphs.prepare(self.datapipe)
+        unseen = [*itertools.takewhile(lambda part: not part._is_users, self.datapipe._upstream())]
+        makers = {"features": FeatureFetcher, "layers": neighbor.NeighborSampler}
+        self._unseen = [name for name, maker in makers.items() if any(isinstance(part, maker) for part in unseen)]
 
     def _calibrate(self, run: Pass) -> None:
         upstream: Pipe = self.datapipe
@@ -190,6 +198,8 @@ class FixedSizePadder(Stage):
             counts["overflows"] = 1
             if self.on_overflow == "grow":
                 sizes = grow_to_fit(batch, used, sizes)
+                if not ticket.calibrating:
+                    ticket.on_delivery.append(functools.partial(self._shapes.add_grown, repr(sizes.axes())))
             elif self.on_overflow == "skip":
                 counts |= {"skipped_batches": 1, "skipped_seeds": sum(used["seeds"].values())}
                 batch = emptied(batch, used, sizes) if ticket.world_size > 1 else DROP
@@ -199,13 +209,24 @@ class FixedSizePadder(Stage):
             used = measure(batch) if excess else used
             (nodes, edges), (node_slots, edge_slots) = _totals(used), _totals(sizes.axes())
             counts.update(batches=1, real_nodes=nodes, real_edges=edges, node_slots=node_slots, edge_slots=edge_slots)
-            batch = pad(batch, used, sizes, self.pad_values)
+            batch = pad(batch, used, sizes, self.pad_values, self._unseen)
+            self._check_labels(batch, ticket)
         ticket.pad_values = self.pad_values
         if not ticket.calibrating:
             ticket.on_delivery.append(functools.partial(self.stats._add, **counts))
             if self.pad_values.unused and batch is not DROP:
                 ticket.on_delivery.append(self.pad_values.warn_of_unused)
         return batch
+
+    def _check_labels(self, batch: MiniBatch, ticket: Ticket) -> None:
+        for key, labels in by_type(batch.labels).items():
+            if not labels.dtype.is_signed and self.pad_values.keys().isdisjoint(("labels", (key, "labels"))):
+                self._warn_once(
+                    ticket,
+                    f"Labels of dtype {labels.dtype} have no spare value, so they are padded with 0, which a loss "
+                    "without seeds_mask counts as real. Convert them with .long() or .float(), or pass "
+                    "pad_values={'labels': 0} and always use the mask.",
+                )
 
     def _trimmed(self, batch: MiniBatch, used: Axes, excess: list[Any], ticket: Ticket, counts: Any) -> MiniBatch:
         seed_axes = "seeds", f"nodes:{batch.num_layers()}"

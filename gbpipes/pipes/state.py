@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
 
 if TYPE_CHECKING:
     from gbpipes.pipes.base import Pipe
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 FORMAT = "gbpipes.loader"
 VERSION = 1
 
-_NOT_OPTIONS = frozenset({"seed", "rank", "sizes", "stats"})
 _LONGEST_LIST = 256
 _OPAQUE: Any = object()
 
@@ -43,6 +42,11 @@ class Progress:
     ended: bool = False
     stages: list[dict[str, Any]] | None = None
     """The description, kept because torchdata asks for a state after every batch."""
+    delivered: int = 0
+    is_open: bool = False
+    """Whether the pass's iterator can still deliver batches."""
+    interrupted: list[tuple[Pipe, Progress]] = dataclasses.field(default_factory=list)
+    """The passes over these pipes that were open when this one began."""
 
 
 INSIDE = Progress({})
@@ -52,6 +56,7 @@ INSIDE = Progress({})
 def begin(pipe: Pipe) -> Progress:
     """Start counting a pass over ``pipe``: the loaded one, if there is one."""
     parts = pipe._parts()
+    interrupted = [(part, part._progress) for part in parts if part._progress is not None and part._progress.is_open]
     for part in parts[1:]:
         if part._progress is not None and not part._progress.begun:
             raise RuntimeError(
@@ -66,7 +71,35 @@ def begin(pipe: Pipe) -> Progress:
         progress.begun = True
         for i, saved in progress.sources.items():  # another loader may have used a source meanwhile
             parts[i]._restore(saved)
+    progress.interrupted = interrupted
     return progress
+
+
+def skip_used_epochs(pipe: Pipe, progress: Progress) -> None:
+    """Once a loaded pass has taken its epoch, go past those that other passes took before the state was saved."""
+    parts = pipe._parts()
+    for i, saved in progress.sources.items():
+        if "next_epoch" in saved:
+            vars(parts[i])["_epochs"].upcoming = saved.pop("next_epoch")
+
+
+def advance(pipe: Pipe, progress: Progress, cursor: Any) -> None:
+    """Count a delivered batch. The pass that delivered last is the one that a state describes."""
+    progress.cursor = cursor
+    progress.delivered += 1
+    if pipe._progress is not progress and pipe._progress is not None and pipe._progress.begun:
+        pipe._progress = progress
+
+
+def end(pipe: Pipe, progress: Progress) -> None:
+    """Close a pass. If it was only a look at one batch, the passes that it interrupted count again."""
+    progress.is_open, interrupted, progress.interrupted = False, progress.interrupted, []
+    if pipe._progress is progress and not progress.ended:
+        for part, earlier in interrupted:
+            if earlier.is_open and progress.delivered <= 1:
+                part._progress = earlier
+            elif earlier.is_open:
+                progress.interrupted.append((part, earlier))
 
 
 def save(pipe: Pipe, stay_in_pass: bool = False) -> dict[str, Any]:
@@ -79,11 +112,26 @@ def save(pipe: Pipe, stay_in_pass: bool = False) -> dict[str, Any]:
         )
     if progress is None or (progress.ended and not stay_in_pass):
         progress = Progress({})
+    if any(
+        other.is_open and other.delivered > progress.delivered for part, other in progress.interrupted if part is pipe
+    ):
+        gb_warning(
+            f"Two loops over this {type(pipe).__name__} are under way, and the state is that of the later one. To save "
+            "the earlier one's, take the state after its next batch, or look at batches through a second pipe."
+        )
     if progress.stages is None:
         progress.stages = _stages(parts)
-    saved = [progress.sources.get(i) or part._save() for i, part in enumerate(parts) if part._changes_batches]
+    saved = [_saved(part, progress.sources.get(i)) for i, part in enumerate(parts) if part._changes_batches]
     state = {"stages": progress.stages, "saved": saved[::-1], "rank": _rank(parts), "cursor": progress.cursor}
     return {"format": FORMAT, "version": VERSION, **copy.deepcopy(state)}
+
+
+def _saved(part: Pipe, at_start: dict[str, Any] | None) -> dict[str, Any]:
+    """A part's entry. A source whose later epochs were taken during the pass also says which is still free."""
+    now = part._save()
+    if at_start is None:
+        return now
+    return at_start | {"next_epoch": now["epoch"]} if now["epoch"] > at_start["epoch"] + 1 else at_start
 
 
 def load(pipe: Pipe, state: Mapping[str, Any]) -> None:
@@ -101,7 +149,10 @@ def load(pipe: Pipe, state: Mapping[str, Any]) -> None:
     places = [i for i, part in enumerate(parts) if part._changes_batches]
     saved = dict(zip(places, copy.deepcopy(state["saved"][::-1])))
     sources = {i: entry for i, entry in saved.items() if parts[i]._is_source}
-    if not all(type(entry.get(name)) is int for entry in sources.values() for name in ("seed", "epoch")):
+    numbers = [
+        n for entry in sources.values() for n in (entry.get("seed"), entry.get("epoch"), entry.get("next_epoch", 0))
+    ]
+    if not all(type(number) is int for number in numbers):
         raise _damaged("a seed or an epoch is not an integer")
     for i in sorted(saved, key=sources.__contains__):  # sizes first, as they alone can still be refused
         parts[i]._restore(saved[i])
@@ -109,9 +160,9 @@ def load(pipe: Pipe, state: Mapping[str, Any]) -> None:
 
 
 def options_of(pipe: Pipe) -> dict[str, Any]:
-    """Those public attributes of a built-in pipe that can be written as JSON."""
-    public = {name: value for name, value in vars(pipe).items() if name[0] != "_" and name not in _NOT_OPTIONS}
-    return _plain(public)
+    """The attributes that the pipe's classes list as ``_options``, as JSON data. The others cannot be compared."""
+    names = [name for kind in reversed(type(pipe).__mro__) for name in vars(kind).get("_options", ())]
+    return as_json({name: vars(pipe)[name] for name in names if name in vars(pipe)})
 
 
 def fingerprint(count: int, columns_at: Callable[[torch.Tensor], Iterable[Any]]) -> str:
@@ -127,10 +178,10 @@ def fingerprint(count: int, columns_at: Callable[[torch.Tensor], Iterable[Any]])
     return f"{count} with digest {digest.hexdigest()}"
 
 
-def _plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """``value`` as JSON data. A graph or an item set is known by its size."""
     if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
-        return _plain(value.tolist()) if math.prod(value.shape) <= _LONGEST_LIST else f"shape {tuple(value.shape)}"
+        return as_json(value.tolist()) if math.prod(value.shape) <= _LONGEST_LIST else f"shape {tuple(value.shape)}"
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, (bool, int, str)):
@@ -138,9 +189,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else repr(value)
     if isinstance(value, (list, tuple)):
-        return [item for item in map(_plain, value[:_LONGEST_LIST]) if item is not _OPAQUE]
+        return [item for item in map(as_json, value[:_LONGEST_LIST]) if item is not _OPAQUE]
     if isinstance(value, dict):
-        return {str(key): item for key, item in zip(value, map(_plain, value.values())) if item is not _OPAQUE}
+        return {str(key): item for key, item in zip(value, map(as_json, value.values())) if item is not _OPAQUE}
     if isinstance(value, torch.utils.data.IterDataPipe):
         return _OPAQUE
     if hasattr(value, "total_num_edges"):
@@ -148,7 +199,7 @@ def _plain(value: Any) -> Any:
     if getattr(value, "_seekable", False):
         return f"{len(value)} items"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+        return as_json({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     return _OPAQUE
 
 

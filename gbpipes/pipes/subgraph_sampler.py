@@ -13,9 +13,11 @@ from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes.base import Pipe, Stage, as_pipe
+from gbpipes.pipes.state import as_json
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling.compaction import compact_layer
 from gbpipes.sampling.seeds import find_seeds
+from gbpipes.shapes.following import ready_for_layers
 
 
 class SubgraphSampler(MiniBatchTransformer):
@@ -51,6 +53,9 @@ class SubgraphSampler(MiniBatchTransformer):
         if not self._staged:
             batch = self._sample_started(_start(batch))
         fields = {name: value for name, value in vars(batch).items() if name not in ("_seed_nodes", "_seeds_timestamp")}
+        warn_of_ignored(self, batch, ticket, True)
+        if fields.get("timestamp") is not None and all(map(_is_forest, batch.sampled_subgraphs or ())):
+            fields["_per_seed"] = True
         return type(batch)._of(**fields)
 
     def _sample_started(self, batch: Any) -> MiniBatch:
@@ -73,6 +78,8 @@ class SamplePerLayer(Stage):
         overlap_fetch, asynchronous: These tuned GraphBolt's internals, and have no effect.
     """
 
+    _options = ("fanout", "replace", "prob_name")
+
     def __init__(
         self,
         datapipe: Iterable[Any],
@@ -89,6 +96,12 @@ class SamplePerLayer(Stage):
         self.sampler, self.fanout, self.prob_name = sampler, fanout, prob_name
         self.replace = check_flag("replace", replace)
 
+    def _describe(self) -> dict[str, Any]:
+        graph = getattr(self.sampler, "__self__", None)
+        if not isinstance(graph, FusedCSCSamplingGraph):
+            return super()._describe()
+        return {**super()._describe(), "method": self.sampler.__name__, "graph": as_json(graph)}
+
     @property
     def _is_users(self) -> bool:
         return True  # the sampler finds its key through the current ticket, and may be anyone's
@@ -98,13 +111,19 @@ class SamplePerLayer(Stage):
             batch = _start(batch)
         layer = self.sampler(batch._seed_nodes, self.fanout, self.replace, self.prob_name)
         graph = getattr(self.sampler, "__self__", None)
-        if is_old(batch) and isinstance(graph, FusedCSCSamplingGraph) and not graph._has_edge_ids:
-            layer = layer._with(original_edge_ids=None)
+        if isinstance(graph, FusedCSCSamplingGraph):
+            warn_of_ignored(self, batch, ticket, False)
+            if is_old(batch) and not graph._has_edge_ids:
+                layer = layer._with(original_edge_ids=None)
+        if batch.node_features or batch.edge_features:  # of nodes and layers that are about to change
+            batch = batch._with(node_features=None, edge_features=None)
         return batch._with(sampled_subgraphs=[layer, *(batch.sampled_subgraphs or ())])
 
 
 class CompactPerLayer(Stage):
     """Gives the layer that `SamplePerLayer` added its rows and columns. Functional form: ``compact_per_layer``."""
+
+    _options = ("deduplicate",)
 
     def __init__(self, datapipe: Iterable[Any], deduplicate: bool) -> None:
         super().__init__(datapipe)
@@ -129,9 +148,39 @@ def _start(batch: Any) -> MiniBatch:
     if seeds.times is not None and seeds.owners is not None:
         times = restore({key: seeds.times[owners] for key, owners in seeds.owners.items()})
     nodes = restore(seeds.nodes)
-    return batch._with(
+    return ready_for_layers(batch)._with(
         **seeds.fields, _seed_nodes=nodes, _seeds_timestamp=times, input_nodes=nodes, sampled_subgraphs=[]
     )
+
+
+def _is_forest(layer: Any) -> bool:
+    """Whether every edge of a layer brought a row of its own."""
+    rows, columns = (
+        sum(map(len, by_type(ids).values())) for ids in (layer.original_row_node_ids, layer.original_column_node_ids)
+    )
+    return rows > 0 and rows == columns + sum(len(csc.indices) for csc in by_type(layer.sampled_csc).values())
+
+
+def warn_of_ignored(stage: Stage, batch: MiniBatch, ticket: Ticket, times_are_handled: bool) -> None:
+    """Warn of columns that look as if a sampler would use them, where it does not."""
+    fields = vars(batch)
+    if not times_are_handled and fields.get("timestamp") is not None:
+        stage._warn_once(
+            ticket,
+            f"The batch has a timestamp, but {type(stage).__name__} also samples edges from after it. Use a temporal "
+            "sampler, such as temporal_sample_neighbor, or if the times are not meant for it, ignore_timestamp=True.",
+        )
+    if batch.node_pairs is None and (batch.negative_srcs is not None or batch.negative_dsts is not None):
+        stage._warn_once(
+            ticket,
+            "negative_srcs and negative_dsts go with node_pairs, so beside seeds they get no neighbours. Name the "
+            "pairs 'node_pairs', or list the negatives as rows of seeds, with labels.",
+        )
+    if isinstance(batch.node_pairs, dict):
+        for name in ("negative_srcs", "negative_dsts"):
+            having = [key for key, ids in by_type(fields.get(name)).items() if ids is not None]
+            if having and batch.node_pairs.keys() - having:
+                stage._warn_once(ticket, f"Only some types have {name}, so none of them is used. Give all types some.")
 
 
 def overrides(stage: object, method: str) -> bool:

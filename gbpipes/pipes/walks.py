@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadValueError, check_choice, check_int, check_probability
+from gbpipes._errors import BadValueError, check_choice, check_flag, check_int, check_probability
 from gbpipes._types import Tensors, TypeName, as_tensor, by_type, of_type, restore
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
@@ -16,6 +16,7 @@ from gbpipes.kernels.cpu.visits import most_visited
 from gbpipes.kernels.keys import Ticket, derive_key
 from gbpipes.kernels.rules import Draw, Filters
 from gbpipes.pipes.neighbor import NeighborSampler
+from gbpipes.pipes.subgraph_sampler import warn_of_ignored
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling.compaction import add_rows
 from gbpipes.sampling.hop import attribute_filters, node_ids, with_every_type
@@ -23,6 +24,7 @@ from gbpipes.sampling.layers import Layers, Layout
 from gbpipes.sampling.reverse import reversed_graph
 from gbpipes.sampling.seeds import Seeds
 from gbpipes.sampling.walks import parse_metapaths, random_walks
+from gbpipes.shapes.following import with_attribute
 
 
 class RandomWalkSampler(MiniBatchTransformer):
@@ -42,7 +44,10 @@ class RandomWalkSampler(MiniBatchTransformer):
         stop_prob: The chance of stopping after each step.
         direction: ``"out"`` follows the edges, and builds a reversed copy of the graph. ``"in"`` goes against
             them and copies nothing, so use it for an undirected graph.
+        ignore_timestamp: Do not warn that the batch has a ``timestamp``, which walks do not heed.
     """
+
+    _options = ("graph", "length", "num_walks", "metapath", "prob_name", "stop_prob", "direction")
 
     def __init__(
         self,
@@ -55,8 +60,10 @@ class RandomWalkSampler(MiniBatchTransformer):
         prob_name: str | None = None,
         stop_prob: float = 0.0,
         direction: str = "out",
+        ignore_timestamp: bool = False,
     ) -> None:
         super().__init__(datapipe)
+        self.ignore_timestamp = check_flag("ignore_timestamp", ignore_timestamp)
         self.length, self.num_walks = check_int("length", length, 0), check_int("num_walks", num_walks, 1)
         self.metapath, self.prob_name = metapath, prob_name
         self.stop_prob = check_probability("stop_prob", stop_prob)
@@ -85,7 +92,8 @@ class RandomWalkSampler(MiniBatchTransformer):
             shape, own = (self.num_walks, self.length), derive_key(key, str(name))
             steps = random_walks(self.graph, starts, self._paths[name], shape, 1, self.stop_prob, own, filters)
             walks[name] = torch.cat([starts[:, None, None].expand(-1, self.num_walks, 1), steps], 2)
-        return batch._with(walks=restore(walks))
+        warn_of_ignored(self, batch, ticket, self.ignore_timestamp)
+        return with_attribute(batch, "walks", restore(walks))
 
 
 class RandomWalkNeighborSampler(NeighborSampler):
@@ -106,9 +114,11 @@ class RandomWalkNeighborSampler(NeighborSampler):
             For several node types, a list of such lists. On an untyped graph a round is one step.
         prob_name: An edge attribute of weights, or a bool mask.
         stop_prob: The chance of stopping after each round.
-        direction: As for `RandomWalkSampler`.
+        direction, ignore_timestamp: As for `RandomWalkSampler`.
         exclude_seed_edges, include_reverse_edges, reverse_etypes_mapping: Keep the walks off the seed links.
     """
+
+    _options = ("num_walks", "num_traversals", "metapath", "stop_prob")
 
     def __init__(
         self,
@@ -125,6 +135,7 @@ class RandomWalkNeighborSampler(NeighborSampler):
         exclude_seed_edges: bool = False,
         include_reverse_edges: bool = False,
         reverse_etypes_mapping: Mapping[str, str] | None = None,
+        ignore_timestamp: bool = False,
     ) -> None:
         self.num_walks = check_int("num_walks", num_walks, 1)
         self.num_traversals = check_int("num_traversals", num_traversals, 1)
@@ -140,6 +151,7 @@ class RandomWalkNeighborSampler(NeighborSampler):
             exclude_seed_edges=exclude_seed_edges,
             include_reverse_edges=include_reverse_edges,
             reverse_etypes_mapping=reverse_etypes_mapping,
+            ignore_timestamp=ignore_timestamp,
         )
         if any(len(fanout) > 1 for fanout in self.fanouts):
             raise BadValueError(f"Walks take one fanout a layer, not one for each edge type, but got {self.fanouts}.")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, check_flag, describe
+from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe, gb_warning
 from gbpipes._types import (
     ID_DTYPES,
     Tensors,
@@ -16,19 +17,21 @@ from gbpipes._types import (
     as_id_vector,
     by_type,
     ends_of,
-    etype_str_to_tuple,
     of_type,
     restore,
     type_name,
 )
 from gbpipes.batch.links import typed_pairs
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
-from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraph, as_requested
+from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraph, as_requested, edge_index_of
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.pairs import drop_links
-from gbpipes.kernels.vectors import converted
+from gbpipes.kernels.vectors import converted, ids_and_owners, with_owners
 from gbpipes.sampling.reverse import reversed_pairs
+from gbpipes.sampling.reverse_types import check_reverse_types, reverse_types, unreversed
+from gbpipes.shapes.fields import replaced
+from gbpipes.shapes.following import followers
 
 Pairs = dict[TypeName, tuple[torch.Tensor, torch.Tensor]]
 
@@ -70,7 +73,7 @@ def _with_reverses(pairs: Pairs, mapping: Mapping[Any, Any] | None) -> Pairs:
     both = dict(pairs)
     for name, reverse in mapping.items():
         name, reverse = type_name(name), type_name(reverse)
-        if name in pairs:
+        if name in pairs and (reverse is not None or name is None):
             flipped, held = pairs[name][::-1], both.get(reverse)
             both[reverse] = (
                 flipped if held is None else (torch.cat([held[0], flipped[0]]), torch.cat([held[1], flipped[1]]))
@@ -78,8 +81,13 @@ def _with_reverses(pairs: Pairs, mapping: Mapping[Any, Any] | None) -> Pairs:
     return both
 
 
-def seed_edges(batch: MiniBatch, include_reverse: bool, mapping: Mapping[Any, Any] | None) -> Pairs:
-    """The pairs that must not be among the batch's edges."""
+def seed_edges(
+    batch: MiniBatch, include_reverse: bool, mapping: Mapping[Any, Any] | None, known: Any, per_seed: bool
+) -> Pairs:
+    """The pairs that must not be among the batch's edges, whose types are ``known``.
+
+    With ``per_seed``, both ends carry the number of the link whose subgraph must lack the pair (`with_owners`).
+    """
     if "_real_rows" in vars(batch):
         raise BadValueError(_PADDED)
     if batch.node_pairs is None and batch.seeds is None:
@@ -89,36 +97,57 @@ def seed_edges(batch: MiniBatch, include_reverse: bool, mapping: Mapping[Any, An
         raise BadValueError("reverse_etypes_mapping has no effect unless include_reverse_edges=True. Pass that too.")
     pairs = typed_pairs("seeds", batch.seeds if batch.node_pairs is None else batch.node_pairs)
     if batch.node_pairs is None and batch.seeds_mask is not None:  # negatives drawn after sampling stay
-        positive = {key: labels == 1 for key, labels in by_type(batch.labels).items()}
-        pairs = {key: (ends[0].long().where(positive[key], -1), ends[1]) for key, ends in pairs.items()}
-    return _with_reverses(pairs, mapping) if include_reverse and pairs else pairs
+        for key, rows in by_type(batch.indexes).items():
+            positive = rows == torch.arange(len(rows), device=rows.device)
+            pairs[key] = pairs[key][0].long().where(positive, -1), pairs[key][1]
+    if per_seed:
+        rows = by_type(batch.indexes) if batch.node_pairs is not None else {}  # old negatives go by their positive
+        pairs = {key: (s[rows[key]], d[rows[key]]) if key in rows else (s, d) for key, (s, d) in pairs.items()}
+        numbers = _link_numbers(pairs)
+        pairs = {key: (with_owners(s, numbers[key]), with_owners(d, numbers[key])) for key, (s, d) in pairs.items()}
+    if None not in pairs and None not in known:
+        return _with_reverses(pairs, reverse_types(pairs, known, include_reverse, mapping))
+    return _with_reverses(pairs, mapping or {}) if include_reverse and pairs else pairs
+
+
+def _link_numbers(pairs: Pairs) -> Tensors:
+    """Each link's number among those of all types."""
+    firsts = itertools.accumulate((len(sources) for sources, _ in pairs.values()), initial=0)
+    return {key: torch.arange(len(s), device=s.device) + first for (key, (s, _)), first in zip(pairs.items(), firsts)}
+
+
+def _row_owners(batch: MiniBatch) -> Tensors:
+    """For each of ``input_nodes``, the number of the link in whose subgraph it is, or -1 if it is cut off."""
+    nodes, links = by_type(batch.input_nodes), typed_pairs("compacted_seeds", batch.compacted_seeds)
+    owners = {key: torch.full(ids.shape, -1, dtype=torch.int64, device=ids.device) for key, ids in nodes.items()}
+    for key, numbers in _link_numbers(links).items():
+        for node_type, rows in zip(ends_of(key), links[key]):
+            owners[node_type].scatter_reduce_(0, rows.long(), numbers, "amax")
+    for layer in reversed(batch.sampled_subgraphs):
+        for key, csc in by_type(layer.sampled_csc).items():
+            (source, destination), (rows, columns) = ends_of(key), edge_index_of(csc)
+            if len(rows):
+                owners[source].scatter_reduce_(0, rows, owners[destination][columns], "amax")
+    return owners
 
 
 def banned_edges(graph: FusedCSCSamplingGraph, pairs: Pairs) -> torch.Tensor:
-    """``pairs`` as `Filters.banned`. Pairs of a type that the graph lacks are no edges of it."""
+    """``pairs`` as `Filters.banned`, where only destinations carry owners. A type that the graph lacks has no edges."""
     schema, rows = graph._schema, []
     for name, (sources, destinations) in pairs.items():
         if name in schema.edges:
             edge_type = schema.edges[name]
-            fused = sources.long() + schema.nodes[edge_type.source].first
+            fused = ids_and_owners(sources.long(), torch.int64)[0] + schema.nodes[edge_type.source].first
             targets = destinations.long() + schema.nodes[edge_type.destination].first
             rows.append(torch.stack([torch.full_like(fused, edge_type.id), fused, targets], 1))
     return torch.cat(rows) if rows else torch.empty((0, 3), dtype=torch.int64)
 
 
-def check_reverse_types(mapping: Mapping[Any, Any] | None, known: Any) -> None:
-    """Refuse a reverse type that does not exist, since the edges that it was meant to remove would stay."""
-    for name, reverse in (mapping or {}).items():
-        name, reverse = type_name(name), type_name(reverse)
-        if reverse not in known:
-            raise UnknownNameError(f"reverse_etypes_mapping names {reverse!r}, but the edge types are {list(known)}.")
-        if ends_of(name) != ends_of(reverse)[::-1]:
-            raise BadValueError(f"{reverse!r} cannot be the reverse of {name!r}: their node types do not match.")
-
-
 def exclude_edges(layer: SampledSubgraph, edges: Any) -> SampledSubgraph:
     """`SampledSubgraph.exclude_edges`."""
-    return _without(layer, _as_int64(typed_pairs("edges", edges)))[0]
+    kept, removed = _without(layer, _as_int64(typed_pairs("edges", edges)))
+    before, after = (MiniBatch._of(sampled_subgraphs=[own]) for own in (layer, kept))
+    return _with_edge_attributes(before, after, [removed]).sampled_subgraphs[0]
 
 
 def exclude_seed_edges(
@@ -129,40 +158,74 @@ def exclude_seed_edges(
 ) -> MiniBatch:
     """Remove the seed links from every layer of a batch, in place, so that a model cannot read its answer there.
 
-    Parallel edges go too, and so do their features. Nothing is sampled in their place: for that, use the
-    sampler's ``exclude_seed_edges`` option. Negatives are removed as well if they are rows of ``seeds`` that were
-    drawn before sampling.
+    Parallel edges go too, and so do their features and their rows in attributes of your own. Nothing is sampled in
+    their place: for that, use the sampler's ``exclude_seed_edges`` option. Negatives are removed as well if they are
+    rows of ``seeds`` that were drawn before sampling. In a disjoint or temporal batch, each link leaves its own
+    subgraph only.
 
     Args:
         minibatch: A sampled link batch.
         include_reverse_edges: Also remove each link's reverse.
-        reverse_etypes_mapping: On a typed graph, the reverse of each edge type.
+        reverse_etypes_mapping: On a typed graph, the reverse of each edge type, or ``None`` if it has none. By
+            default it is where ``from_edges(..., undirected=True)`` puts the reverses.
         async_op: Leave objects in ``sampled_subgraphs`` whose ``wait()`` gives the layer.
     """
     batch = check_minibatch(minibatch, "exclude_seed_edges")
     if batch.sampled_subgraphs is None:
         raise BadValueError("exclude_seed_edges needs sampled layers. Put it after the subgraph sampler.")
-    pairs = _as_int64(seed_edges(batch, include_reverse_edges, reverse_etypes_mapping))
-    layers, features = [], list(batch.edge_features or ())
+    if any("visit_counts" in vars(layer) and layer.original_edge_ids is None for layer in batch.sampled_subgraphs):
+        raise BadValueError(
+            "These neighbours were found by walks that may have crossed the seed links. "
+            "Pass exclude_seed_edges=True to the sampler instead."
+        )
+    known = edge_types_of(batch)
+    pairs = _as_int64(seed_edges(batch, include_reverse_edges, reverse_etypes_mapping, known, batch._per_seed))
+    if batch.sampled_subgraphs:
+        check_reverse_types(reverse_etypes_mapping, known)
+    owners = _row_owners(batch) if batch._per_seed else None
+    layers, removals, features = [], [], list(batch.edge_features or ())
     for i, layer in enumerate(batch.sampled_subgraphs):
-        if "visit_counts" in vars(layer):
-            raise BadValueError(
-                "These neighbours were found by walks that may have crossed the seed links. "
-                "Pass exclude_seed_edges=True to the sampler instead."
-            )
-        names = by_type(layer.sampled_csc)
-        check_reverse_types(reverse_etypes_mapping, [*map(_unreversed, names)] if layer._out_edges else names)
-        kept, removed = _without(layer, reversed_pairs(pairs) if layer._out_edges else pairs)
-        layers.append(as_requested(kept, async_op))
+        kept, removed = _without(layer, reversed_pairs(pairs) if layer._out_edges else pairs, owners)
+        layers.append(kept)
+        removals.append(removed)
         if features:
             features[i] = {
                 key: _delete(value, removed.get(key[0] if isinstance(key, tuple) else None), layer, key)
                 for key, value in features[i].items()
             }
-    batch.sampled_subgraphs = layers
+    result = _with_edge_attributes(batch, batch._with(sampled_subgraphs=layers), removals)
+    result.sampled_subgraphs = [as_requested(layer, async_op) for layer in result.sampled_subgraphs]
     if features:
-        batch.edge_features = features
-    return batch
+        result.edge_features = features
+    return batch._become(result)
+
+
+def edge_types_of(batch: MiniBatch) -> dict[TypeName, None]:
+    """The edge types of a batch's layers, by the graph's names, as an ordered set."""
+    return {
+        unreversed(name) if layer._out_edges else name: None
+        for layer in batch.sampled_subgraphs
+        for name in by_type(layer.sampled_csc)
+    }
+
+
+def _with_edge_attributes(before: MiniBatch, after: MiniBatch, removals: list[Tensors]) -> MiniBatch:
+    """``after``, where the attributes that followed the edges of ``before`` have lost the removed ones' rows."""
+    changes = {}
+    for extra, axes in followers(before):
+        along_edges = [int(axis.removeprefix("edges:")) for axis in axes if axis.startswith("edges")]
+        if not along_edges or axes[0] == "seeds":
+            continue
+        removed = {key: found for key, found in removals[along_edges[0]].items() if key in extra.values and len(found)}
+        if removed and any(axis.startswith("nodes") for axis in axes):
+            gb_warning(
+                f"The attribute {extra.name} has as many rows as there are edges, and as there are nodes. It is taken "
+                f"to follow {axes[0]}. If it does not, set it after the edges are excluded."
+            )
+        if removed and axes[0].startswith("edges"):
+            kept = {key: backend(found).delete_rows(extra.values[key], found) for key, found in removed.items()}
+            changes[extra.path] = restore(extra.values | kept)
+    return replaced(after, changes) if changes else after
 
 
 def drop_seed_links(batch: MiniBatch, include_reverse: bool) -> bool:
@@ -192,14 +255,6 @@ def drop_seed_links(batch: MiniBatch, include_reverse: bool) -> bool:
     return True
 
 
-def _unreversed(edge_type: TypeName) -> TypeName:
-    """The graph's ``a:r:b``, which a layer of out-edges calls ``b:rev_r:a``."""
-    if edge_type is None:
-        return None
-    destination, relation, source = etype_str_to_tuple(edge_type)
-    return f"{source}:{relation.removeprefix('rev_')}:{destination}"
-
-
 def _as_int64(pairs: Pairs) -> Pairs:
     def widened(ids: torch.Tensor) -> torch.Tensor:
         return converted(as_id_vector("edges", ids), torch.int64)
@@ -207,8 +262,8 @@ def _as_int64(pairs: Pairs) -> Pairs:
     return {key: (widened(sources), widened(destinations)) for key, (sources, destinations) in pairs.items()}
 
 
-def _without(layer: SampledSubgraph, pairs: Pairs) -> tuple[SampledSubgraph, Tensors]:
-    """The layer without ``pairs``, and the positions that they had, by type."""
+def _without(layer: SampledSubgraph, pairs: Pairs, owners: Tensors | None = None) -> tuple[SampledSubgraph, Tensors]:
+    """The layer without ``pairs``, and the positions that they had, by type. With ``owners``, pairs carry theirs."""
     if layer.edges_mask is not None:
         raise BadValueError(_PADDED)
     edges = dict(by_type(layer.sampled_csc))
@@ -218,6 +273,10 @@ def _without(layer: SampledSubgraph, pairs: Pairs) -> tuple[SampledSubgraph, Ten
             f"The layer and the edges must both be typed or both untyped, but only the {typed} is, not the {untyped}."
         )
     rows, columns = by_type(layer.original_row_node_ids), by_type(layer.original_column_node_ids)
+    if owners is not None:
+        rows, columns = (
+            {key: with_owners(ids, owners[key][: len(ids)]) for key, ids in own.items()} for own in (rows, columns)
+        )
     ids, removed = dict(by_type(layer.original_edge_ids)), {}
     for name in edges.keys() & pairs.keys():
         source, destination = ends_of(name)

@@ -13,6 +13,7 @@ from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.ranges import all_in_time, is_sorted_by_time, time_ranges
 from gbpipes.kernels.rules import STREAMS_PER_HOP, Draw, Filters
+from gbpipes.kernels.vectors import with_owners
 
 Fanouts = tuple[int, ...]
 """One budget for all of a node's edges, or one for each edge type in the order of their IDs."""
@@ -37,6 +38,8 @@ class Eligibility(NamedTuple):
     """Everything that is not by column."""
     before: Tensors | None = None
     after: Tensors | None = None
+    owners: Tensors | None = None
+    """Of the frontier's nodes, if each is banned only its owner's edges."""
 
 
 def sample_hop(
@@ -85,6 +88,8 @@ def _column_filters(
         filters = filters._replace(before=eligible.before[node_type], after=after)
     if filters.banned is not None:
         columns = nodes.long() + graph._schema.nodes[node_type].first
+        if eligible.owners is not None:
+            columns = with_owners(columns, eligible.owners[node_type])
         filters = filters._replace(columns=columns, type_per_edge=graph.type_per_edge)
     return filters
 

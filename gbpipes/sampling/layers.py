@@ -72,14 +72,14 @@ def sample_layers(
             return _from_hops(graph, columns[None], hops, layout)
     owners = with_every_type(graph, seeds.owners or {}, torch.int64) if layout.owned else None
     timed = filters is not None and (filters.edge_times is not None or filters.node_times is not None)
-    eligible = None if filters is None else Eligibility(filters)
     subgraphs: list[SampledSubgraphImpl] = []
     for hop, hop_fanouts in enumerate(reversed(fanouts)):
+        before = after = None
         if timed:
             assert filters is not None and owners is not None
             before = {name: backend(owned).take_rows(seeds.times, owned) for name, owned in owners.items()}
             after = None if window is None else {name: window_start(times, window) for name, times in before.items()}
-            eligible = Eligibility(filters, before, after)
+        eligible = None if filters is None else Eligibility(filters, before, after, owners)
         hop_draw = draw if same_stream or not hop else Draw(0, draw.replace, draw.key, hop, *draw[4:])
         picked = sample_hop(graph, columns, hop_fanouts, hop_draw, eligible)
         layer, columns, owners = _compact(graph, picked, columns, owners, layout)

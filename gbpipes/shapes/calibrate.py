@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 import statistics
@@ -14,10 +15,20 @@ from gbpipes._errors import BadValueError
 from gbpipes._types import TypeName, by_type, column_types, ends_of, restore
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.shapes.fields import extras_of, is_node_batch, measure, multiple_of_seeds, own_fields_of, possible_axes
+from gbpipes.shapes.fields import (
+    extras_of,
+    follows_positives,
+    is_node_batch,
+    measure,
+    multiple_of_seeds,
+    own_fields_of,
+    possible_axes,
+    role_of,
+)
 from gbpipes.shapes.sizes import Axes, Counts, FixedSizes
 
 SIGMAS = 6
+_ENOUGH_BATCHES = 8  # for a standard deviation to mean something
 
 
 def safe_size(counts: Sequence[int]) -> int:
@@ -37,6 +48,7 @@ class Survey:
         self._of_nodes = True
         self._axes: dict[str, list[str]] = {}
         self._shapes: dict[str, set[Any]] = {}
+        self._of_positives: dict[str, bool] = {"timestamp": True}
         self._blanks: dict[str, dict[str, list[Any]]] = {}
 
     def add(self, batch: MiniBatch, items: Counts | None, batch_size: int | None) -> None:
@@ -53,9 +65,11 @@ class Survey:
                 self._ends[key] = _ends_in_a_row(batch, key, rows)
         extras = list(extras_of(batch, used))
         for extra in extras:
-            axes = possible_axes(extra, used) + multiple_of_seeds(extra, used)
+            axes = possible_axes(batch, extra, used) + multiple_of_seeds(extra, used)
             if total:
                 self._axes[extra.name] = [axis for axis in self._axes.get(extra.name, axes) if axis in axes]
+            so_far = self._of_positives.get(extra.name, role_of(batch, extra) == "given")
+            self._of_positives[extra.name] = so_far and (extra.name == "timestamp" or follows_positives(batch, extra))
             self._shapes.setdefault(extra.name, set()).add(tuple((k, v.shape) for k, v in extra.values.items()))
         for field in own_fields_of(batch) + extras:
             for key, value in field.values.items() if field.axis == "seeds" or field.is_extra else ():
@@ -67,12 +81,15 @@ class Survey:
     def likely_sizes(self) -> FixedSizes:
         """Sizes that a full batch of any mix of types seen overflows very rarely."""
         full = max(count for count, _ in self.samples)
+        mixes = collections.Counter(frozenset(used["seeds"]) for count, used in self.samples if count == full)
+        # Where batches seldom have the same seed types, no mix has a spread of its own, so all count as one too.
+        pooled = 4 * sum(n for n in mixes.values() if n < _ENOUGH_BATCHES) > mixes.total()
         groups: dict[tuple[str, TypeName], dict[Any, list[int]]] = {}
         for count, used in self.samples:
             for axis, counts in used.items():
                 for key, n in counts.items():
-                    mix = frozenset(used["seeds"]), count == full
-                    groups.setdefault((axis, key), {}).setdefault(mix, []).append(n)
+                    for mix in [frozenset(used["seeds"]), *[None] * pooled]:
+                        groups.setdefault((axis, key), {}).setdefault((mix, count == full), []).append(n)
         needed: Axes = {}
         for (axis, key), by_mix in groups.items():
             most = max(safe_size(counts) if is_full else max(counts) for (_, is_full), counts in by_mix.items())
@@ -130,7 +147,7 @@ class Survey:
 
     def _axis_of(self, name: str) -> str:
         axes = self._axes[name]
-        if axes and ("*" not in axes[0] or name == "timestamp"):
+        if axes and ("*" not in axes[0] or self._of_positives[name]):
             return axes[0]
         if len(self._shapes[name]) == 1:
             return "constant"

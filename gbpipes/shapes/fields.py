@@ -12,7 +12,7 @@ from gbpipes._errors import BadTypeError, BadValueError, describe
 from gbpipes._types import TypeName, by_type, ends_of, of_type, restore
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 from gbpipes.batch.record import Record
-from gbpipes.shapes.sizes import Axes, Counts
+from gbpipes.shapes.sizes import Axes, Counts, split_axis
 
 Path = tuple[Any, ...]
 
@@ -111,28 +111,57 @@ def fields_of(batch: MiniBatch, used: Axes, extra_axes: Mapping[str, str]) -> li
     """Every field but ``sampled_csc`` and those of constant size."""
     fields = own_fields_of(batch)
     for extra in extras_of(batch, used):
-        axis = extra_axes.get(extra.name) or _usual_axis(extra, used)
+        for value in extra.values.values():
+            _checked(str(extra.path[-1]), value)
+        axis = extra_axes.get(extra.name) or _usual_axis(batch, extra, used)
         if axis != "constant":
             fields.append(extra._replace(axis=axis))
     return fields
 
 
-def _usual_axis(extra: Field, used: Axes) -> str:
+def role_of(batch: MiniBatch, extra: Field) -> str | None:
+    """``"owners"`` or ``"walks"`` for what a stage made, and ``"given"`` for what is older than the layers."""
+    return "given" if extra.path == ("timestamp",) else dict(batch._roles).get(extra.path[0])
+
+
+def is_per_link(batch: MiniBatch, axis: str) -> bool:
+    """Whether an attribute along ``axis`` has a row for each link, or for each positive link.
+
+    Both are padded to the seeds' slots, so that ``indexes`` can look them up whatever the number of negatives.
+    """
+    base, multiple = split_axis(axis)
+    return base == "seeds" and multiple.numerator == 1 and batch.node_pairs is None and not is_node_batch(batch)
+
+
+def _usual_axis(batch: MiniBatch, extra: Field, used: Axes) -> str:
     """The axis of an attribute that the sizes do not list. One batch's lengths cannot tell, as they may coincide."""
-    axes = possible_axes(extra, used)
-    if extra.path == ("timestamp",):  # one for each positive, if there are negatives
-        axes += multiple_of_seeds(extra, used)
-        usual = next((axis for axis in axes if axis.startswith("seeds")), "seeds")
-    elif extra.path[0] == "sampled_subgraphs":
+    axes = possible_axes(batch, extra, used)
+    if extra.path[0] == "sampled_subgraphs":
         usual = f"edges:{extra.path[1]}"
     else:
-        usual = "nodes:0" if extra.path == ("owners",) else "seeds"
+        usual = "nodes:0" if role_of(batch, extra) == "owners" else "seeds"
+    if usual == "seeds" and follows_positives(batch, extra):
+        return usual
     if usual not in axes:
         raise BadValueError(
             f"The fixed sizes do not say how to pad the attribute {extra.name}, which does not follow {usual}. Use "
             f"sizes='auto', or name its axis, as in FixedSizes(..., extras={ {extra.name: (*axes, 'constant')[0]} })."
         )
     return usual
+
+
+def follows_positives(batch: MiniBatch, extra: Field) -> bool:
+    """Whether ``extra`` has a row for each positive of a batch whose seeds include negatives."""
+    indexes = by_type(vars(batch).get("indexes"))
+    if not extra.values.keys() <= indexes.keys():
+        return False
+    return all(len(value) == _num_positives(indexes[key], len(value)) for key, value in extra.values.items())
+
+
+def _num_positives(indexes: torch.Tensor, likely: int) -> int:
+    if not indexes.is_cpu:  # reading it would stall the GPU
+        return likely if likely and len(indexes) % likely == 0 else len(indexes)
+    return int(indexes.numpy()[-1]) + 1 if len(indexes) else 0
 
 
 def own_fields_of(batch: MiniBatch) -> list[Field]:
@@ -182,7 +211,7 @@ def _extras_in(path: Path, value: Any, used: Axes) -> Iterator[Field]:
         return isinstance(item, torch.Tensor) and item.ndim > 0
 
     if has_rows(value):
-        yield Field(path, "", {None: _checked(str(path[-1]), value)}, is_extra=True)
+        yield Field(path, "", {None: value}, is_extra=True)
     elif isinstance(value, dict):
         if value and all(map(has_rows, value.values())) and any(value.keys() <= c.keys() for c in used.values()):
             yield Field(path, "", value, is_extra=True)
@@ -194,12 +223,12 @@ def _extras_in(path: Path, value: Any, used: Axes) -> Iterator[Field]:
             yield from _extras_in((*path, i), item, used)
 
 
-def possible_axes(extra: Field, used: Axes) -> list[str]:
+def possible_axes(batch: MiniBatch, extra: Field, used: Axes) -> list[str]:
     """The axes as long as ``extra``, likeliest first: those of its own layer, the seeds, and then the rest."""
     lengths = {key: value.shape[0] for key, value in extra.values.items()}
     axes = [axis for axis, counts in used.items() if all(counts.get(key) == n for key, n in lengths.items())]
     layer = next((step for step in extra.path if isinstance(step, int)), None)
-    preferred = ["nodes:0"] if extra.path == ("owners",) else [f"edges:{layer}", f"nodes:{layer}", "seeds"]
+    preferred = ["nodes:0"] if role_of(batch, extra) == "owners" else [f"edges:{layer}", f"nodes:{layer}", "seeds"]
     return sorted(axes, key=lambda axis: preferred.index(axis) if axis in preferred else len(preferred))
 
 

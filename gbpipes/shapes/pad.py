@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,19 @@ from gbpipes._types import TypeName, by_type, column_types, ends_of, of_type, re
 from gbpipes.batch.links import links_of
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.subgraph import CSCFormatBase
-from gbpipes.shapes.fields import SEED_FIELDS, Field, Path, fields_of, is_node_batch, length_of, replaced, seeds_of
+from gbpipes.shapes.fields import (
+    SEED_FIELDS,
+    Field,
+    Path,
+    fields_of,
+    follows_positives,
+    is_node_batch,
+    is_per_link,
+    length_of,
+    replaced,
+    role_of,
+    seeds_of,
+)
 from gbpipes.shapes.rows import label_padding, pad_csc, pad_rows, pad_value, prefix_mask
 from gbpipes.shapes.sizes import Axes, FixedSizes, split_axis
 
@@ -65,12 +77,18 @@ def grow_to_fit(batch: MiniBatch, used: Axes, sizes: FixedSizes) -> FixedSizes:
     return sizes._grown(steps)
 
 
-def pad(batch: MiniBatch, used: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float]) -> MiniBatch:
-    """Pad a batch that fits ``sizes``, and whose counts are ``used``."""
+def pad(
+    batch: MiniBatch, used: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float], unseen: Collection[str] = ()
+) -> MiniBatch:
+    """Pad a batch that fits ``sizes``, and whose counts are ``used``.
+
+    The ``unseen`` parts, ``"features"`` or ``"layers"``, have reached no user's code and are extended in place.
+    """
     slots = slots_of(batch, sizes)
     fields = fields_of(batch, used, sizes.extras)
     _check_memory(fields, slots)
     padder = _Padder(batch, used, slots, sizes, pad_values)
+    padder.unseen = unseen
     for field in fields:
         padder.pad_field(field)
     padder.mask_seeds()
@@ -84,7 +102,8 @@ def pad(batch: MiniBatch, used: Axes, sizes: FixedSizes, pad_values: Mapping[Any
 class _Padder:
     """Collects the changes that pad one batch."""
 
-    _extended = staticmethod(pad_rows)
+    _extended: Any = staticmethod(pad_rows)
+    unseen: Collection[str] = ()
 
     def __init__(
         self, batch: MiniBatch, used: Axes, slots: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float]
@@ -126,6 +145,7 @@ class _Padder:
         if not field.values.keys() <= self.slots.get(axis, {}).keys():
             raise BadValueError(f"{field.name} has the types {list(field.values)}, which the batch's {axis} do not.")
         padded: dict[TypeName, Any] = {}
+        per_link = field.is_extra and is_per_link(self.batch, field.axis)
         for key in self._types_of(field, axis):
             value = field.values[key] if key in field.values else self._blank(field, key)
             if not field.is_feature:
@@ -136,12 +156,16 @@ class _Padder:
                 padded[key] = None
                 continue
             expected = self.used[axis].get(key, 0) * multiple
-            if key in field.values and length_of(value) != expected:
+            if per_link and length_of(value) != (expected := self.used[axis].get(key, 0)):
+                fits = length_of(value) == expected * multiple or follows_positives(self.batch, field)
+            else:
+                fits = length_of(value) == expected
+            if key in field.values and not fits:
                 raise BadValueError(
                     f"{field.name}{of_type(key)} has {length_of(value)} rows, but follows the axis {field.axis}, which "
                     f"has {expected} in this batch. Give it a row for each, or add it after padding."
                 )
-            padded[key] = self._pad_value(field, key, value, math.ceil(self.slots[axis][key] * multiple))
+            padded[key] = self._pad_value(field, key, value, math.ceil(self.slots[axis][key] * (per_link or multiple)))
         self.changes[field.path] = field.spelled(padded)
 
     def _types_of(self, field: Field, axis: str) -> Iterable[TypeName]:
@@ -152,26 +176,28 @@ class _Padder:
 
     def _pad_value(self, field: Field, key: TypeName, value: Any, rows: int) -> Any:
         if field.is_feature:
-            return pad_rows(value, rows, pad_value(self.pad_values, field.path[-1], value.dtype))
-        name = field.name if field.is_extra else field.path[-1]
+            return pad_rows(
+                value, rows, pad_value(self.pad_values, field.path[-1], value.dtype), "features" in self.unseen
+            )
+        name = None if field.is_extra else field.path[-1]
         if name in ("input_nodes", "original_row_node_ids", "original_column_node_ids"):
             memo = id(value), field.axis, key  # one layer's rows are the next one's columns
             if memo not in self._padded_ids or not value.shape[0]:
-                self._padded_ids[memo] = pad_rows(value, rows, self.first_node.get(key, 0))
+                self._padded_ids[memo] = pad_rows(value, rows, self.first_node.get(key, 0), "layers" in self.unseen)
             return self._padded_ids[memo]
         if name == "original_edge_ids":
-            return pad_rows(value, rows, self.first_edge.get(key, 0))
+            return pad_rows(value, rows, self.first_edge.get(key, 0), "layers" in self.unseen)
         if field.path == ("indexes",):
             return self._extended(value, rows, value.shape[0])
-        if name in SEED_FIELDS and name != "labels":
+        if name is not None and name in SEED_FIELDS and name != "labels":
             return self._pad_seed_ids(name, key, value, rows)
         return self._extended(value, rows, self._fill_of(field, key, value.dtype))
 
     def _fill_of(self, field: Field, key: TypeName, dtype: torch.dtype) -> float:
         """What pads the labels, or an attribute that is not one of the batch's fields."""
-        name = field.name
-        default = label_padding(dtype) if name == "labels" else -1 if name == "walks" else 0
-        if name == "owners":  # one past the real seeds and links
+        name, role = field.name, role_of(self.batch, field)
+        default = label_padding(dtype) if name == "labels" else -1 if role == "walks" else 0
+        if role == "owners":  # one past the real seeds and links
             default = sum(ids.shape[0] for ids in by_type(self.batch.seeds).values())
         if field.path[0] == "sampled_subgraphs" and not self.pad_values.keys() & {name, (key, name)}:
             name = field.path[2]  # one value for all layers
@@ -205,7 +231,12 @@ class _Padder:
         like = next(iter(field.values.values())) if field.values else _some_ids(self.batch).flatten()
         if like is None:
             return None
-        recorded = self.sizes.blanks.get(field.name, {}).get(key or "")
+        blanks = self.sizes.blanks.get(field.name, {})
+        recorded = blanks.get(key or "")
+        if recorded and "negative" in field.name and not field.is_extra and field.values:
+            others = blanks.get(next(iter(field.values)) or "", recorded)
+            if list(others[1:]) == list(recorded[1:]):  # the sizes may come from a pipe with another ratio
+                recorded = [recorded[0], *like.shape[1:]]
 
         def blank(tensor: torch.Tensor) -> torch.Tensor:
             dtype, shape = (getattr(torch, recorded[0]), recorded[1:]) if recorded else (tensor.dtype, tensor.shape[1:])
@@ -246,7 +277,13 @@ class _Padder:
             self.real[(*path, "sampled_csc"), key] = indices.shape[0] if key in edges else ABSENT
             real_rows = self.used[rows].get(source, 0)
             indptr, indices = pad_csc(
-                indptr, indices, slots, self.slots[columns][destination], real_rows, self.slots[rows][source]
+                indptr,
+                indices,
+                slots,
+                self.slots[columns][destination],
+                real_rows,
+                self.slots[rows][source],
+                "layers" in self.unseen,
             )
             padded[key] = CSCFormatBase._of(indptr=indptr, indices=indices)
         self.changes[(*path, "sampled_csc")] = restore(padded)

@@ -22,13 +22,16 @@ from gbpipes.kernels.cpu import buffers
 IGNORED_LABEL = -100
 
 
-def pad_rows(tensor: torch.Tensor, rows: int, fill: Any) -> torch.Tensor:
-    """``tensor`` followed by rows of ``fill``, a number or one for each column, up to ``rows`` in all."""
+def pad_rows(tensor: torch.Tensor, rows: int, fill: Any, in_place: bool = False) -> torch.Tensor:
+    """``tensor`` followed by rows of ``fill``, a number or one for each column, up to ``rows`` in all.
+
+    With ``in_place`` the result may share the memory of ``tensor``, which nobody else may hold.
+    """
     real = tensor.shape[0]
     if not tensor.is_cpu or tensor.requires_grad:
         padding = torch.tensor(fill, dtype=tensor.dtype, device=tensor.device)
         return torch.cat([tensor, padding.expand(rows - real, *tensor.shape[1:])])
-    out = buffers.extend(tensor, rows)
+    out = buffers.extend(tensor, rows) if in_place else None
     copied = out is None
     out = buffers.empty((rows, *tensor.shape[1:]), tensor.dtype) if out is None else out
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
@@ -60,16 +63,22 @@ def count_real(mask: torch.Tensor) -> int:
 
 
 def pad_csc(
-    indptr: torch.Tensor, indices: torch.Tensor, edge_slots: int, column_slots: int, real_rows: int, row_slots: int
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    edge_slots: int,
+    column_slots: int,
+    real_rows: int,
+    row_slots: int,
+    in_place: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Add edges that go through the padding rows in turn, and are dealt evenly to the padding columns."""
     edges, columns = indices.shape[0], indptr.shape[0] - 1
     spare_edges, spare_columns = edge_slots - edges, column_slots - columns
-    ends = edges + np.arange(1, spare_columns + 1) * spare_edges // spare_columns
-    sources = real_rows + np.arange(spare_edges) % (row_slots - real_rows)
+    ends = edges + np.arange(1, spare_columns + 1, dtype=np.int64) * spare_edges // spare_columns
+    sources = real_rows + np.arange(spare_edges, dtype=np.int64) % (row_slots - real_rows)
     if max(edge_slots, row_slots) >= 2**31:
         indptr, indices = indptr.long(), indices.long()
-    return pad_rows(indptr, column_slots + 1, ends), pad_rows(indices, edge_slots, sources)
+    return pad_rows(indptr, column_slots + 1, ends, in_place), pad_rows(indices, edge_slots, sources, in_place)
 
 
 def label_padding(dtype: torch.dtype) -> float:

@@ -91,6 +91,14 @@ UNPADDED = {
         gb.ItemSet((torch.arange(4), torch.arange(4) * 60 + 90), names=("seeds", "timestamp")),
         lambda p, g, s: p.temporal_sample_neighbor(g, [2, 2], edge_timestamp_attr_name="t", window=150),
     ),
+    "temporal_links": (
+        gb.ItemSet((links(graph_of(), 4)[:], torch.arange(4) * 60 + 200), names=("seeds", "timestamp")),
+        lambda p, g, s: p.temporal_sample_layer_neighbor(g, [2, 3], edge_timestamp_attr_name="t").exclude_seed_edges(),
+    ),
+    "own_links": (
+        links(graph_of(), 4),
+        lambda p, g, s: p.sample_neighbor(g, [2, 3], disjoint=True, exclude_seed_edges=True),
+    ),
 }
 
 

@@ -7,7 +7,15 @@ import torch
 import gbpipes as gb
 from tests.sampling.frequencies import assert_follows, only, source
 from tests.sampling.plain_reference import links_of
-from tests.support import assert_same, plain, random_graph, random_typed_graph, small_graph, small_typed_graph
+from tests.support import (
+    assert_same,
+    plain,
+    random_graph,
+    random_typed_graph,
+    small_graph,
+    small_typed_graph,
+    without_warnings,
+)
 
 DIALECTS = pytest.mark.parametrize("name", ["seeds", "node_pairs"])
 
@@ -289,3 +297,50 @@ def test_mistakes_in_a_subclass_are_named():
         only(OldStyle(source([[0, 1]]), 1))
     with pytest.raises(ValueError, match="before the subgraph sampler"):
         only(OldStyle(source([[0, 1]]).sample_neighbor(small_graph(), [1]), 4))
+
+
+class Fixed(gb.NegativeSampler):
+    def _sample_with_etype(self, seeds, etype=None):
+        return None, seeds[:, 1:] + 1
+
+
+def with_negatives(custom, pipe, **options):
+    return Fixed(pipe, 1, **options) if custom else pipe.sample_uniform_negative(random_graph(), 1, **options)
+
+
+@pytest.mark.parametrize("custom", [False, True])
+def test_given_labels_are_kept_on_request_and_never_replaced_silently(custom):
+    rated = source([[0, 1], [3, 0]], labels=[5, 0])
+    with pytest.warns(gb.GBWarning, match="keep_labels=True"):
+        assert next(iter(with_negatives(custom, rated))).labels.tolist() == [1, 1, 0, 0]
+    for keep, expected in ((True, [5, 0, 0, 0]), (False, [1, 1, 0, 0])):
+        assert without_warnings(with_negatives(custom, rated, keep_labels=keep))[0].labels.tolist() == expected
+    assert without_warnings(with_negatives(custom, source([[0, 1]], labels=[1])))[0].labels.tolist() == [1, 0]
+
+
+def test_kept_labels_do_not_hide_a_link_from_the_exclusion():
+    graph = gb.from_edges(([0, 2], [1, 3]))
+    pipe = source([[0, 1], [2, 3]], labels=[5.0, 3.0]).sample_neighbor(graph, [-1])
+    (batch,) = pipe.sample_uniform_negative(graph, 1, keep_labels=True).exclude_seed_edges()
+    assert batch.edge_ids(0).tolist() == []
+
+
+@pytest.mark.parametrize("custom", [False, True])
+@pytest.mark.parametrize("name", ["seeds", "node_pairs"])
+def test_a_second_negative_stage_is_refused(custom, name):
+    with pytest.raises(ValueError, match="already has negatives"):
+        list(with_negatives(custom, with_negatives(False, source([[0, 1], [2, 3]], name=name))))
+
+
+def test_given_negatives_are_neither_replaced_nor_passed_over_silently():
+    with pytest.raises(ValueError, match="already has negatives"):
+        list(with_negatives(False, source([[0, 1]], name="node_pairs", negative_dsts=[[77, 88]])))
+    with pytest.warns(gb.GBWarning, match="go with node_pairs"):
+        list(source([[0, 1]], negative_dsts=[[77, 88]]).sample_neighbor(random_graph(), [0]))
+
+
+def test_negatives_that_only_some_types_have_are_warned_of():
+    pair = torch.tensor([0]), torch.tensor([1])
+    batch = gb.MiniBatch(node_pairs={"u:b:i": pair, "u:f:u": pair}, negative_dsts={"u:b:i": torch.tensor([[7, 8]])})
+    with pytest.warns(gb.GBWarning, match="Only some types have negative_dsts"):
+        list(gb.pipe([batch]).sample_neighbor(random_typed_graph(), [0]))

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 import signal
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 
 import gbpipes as gb
 from tests.pipes.loading import PACK, Passing, draw, items, run_python, seeds_of, small_graphs
+from tests.sampling.frequencies import source
 from tests.support import assert_same, random_graph, random_typed_graph
 
 GRAPH = random_graph()
@@ -320,3 +322,56 @@ def test_a_run_killed_in_mid_epoch_ends_with_the_weights_of_an_unbroken_one(tmp_
     torch.manual_seed(1)
     assert_same(train(folder), unbroken)
     assert unbroken[0] == 12
+
+
+def shuffled_loader():
+    return gb.DataLoader(gb.ItemSampler(gb.ItemSet(100, "seeds"), 10, shuffle=True, seed=0))
+
+
+@pytest.mark.parametrize("save_at", [1, 4])
+@pytest.mark.parametrize(
+    "look", [lambda p: next(iter(p)), iter, lambda p: next(iter(p.datapipe)), lambda p: next(iter(p.map(len_of)))]
+)
+def test_a_look_in_mid_epoch_does_not_move_the_checkpoint(look, save_at):
+    loader, resumed, rest = shuffled_loader(), shuffled_loader(), []
+    for step, batch in enumerate(loader):
+        if step == 1:
+            look(loader)
+        if step == save_at:
+            resumed.load_state_dict(loader.state_dict())
+        rest += [batch] * (step > save_at)
+    assert_same(list(resumed), rest)
+    assert_same(list(resumed), list(loader))  # the look used up an epoch in both
+
+
+def len_of(batch):
+    return len(batch.seeds)
+
+
+def test_a_state_taken_between_two_open_loops_is_warned_of():
+    loader = shuffled_loader()
+    outer = iter(loader)
+    assert len(list(itertools.islice(outer, 5))) == 5 and len(list(itertools.islice(loader, 2))) == 2
+    with pytest.warns(gb.GBWarning, match="Two loops"):
+        assert loader.state_dict()["cursor"] == 2
+    next(outer)
+    assert loader.state_dict()["cursor"] == 6
+
+
+class Counting(gb.NeighborSampler):
+    def __init__(self, *arguments, calls=0):
+        super().__init__(*arguments)
+        self.calls = calls
+
+
+def test_a_state_of_another_sampler_or_of_a_subclass_with_other_options_is_refused():
+    graph, items = random_graph(), source(range(8))
+    labor, plain = graph.sample_layer_neighbors, graph.sample_neighbors
+    for saver, loader in [
+        (items.sample_neighbor(graph, [3], sampler=labor), items.sample_neighbor(graph, [3])),
+        (items.sample_per_layer(labor, 3), items.sample_per_layer(plain, 3)),
+        (Counting(items, graph, [3]), Counting(items, graph, [4])),
+    ]:
+        with pytest.raises(ValueError, match="another pipeline"):
+            loader.load_state_dict(saver.state_dict())
+    Counting(items, graph, [3]).load_state_dict(Counting(items, graph, [3], calls=5).state_dict())

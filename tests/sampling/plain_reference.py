@@ -168,22 +168,34 @@ def check_seeds(graph, given, batch, disjoint):
     return columns, times
 
 
-def banned_pairs(batch, options, borrowed=False):
-    """By edge type, the pairs that excluding seed edges removes."""
-    links = links_of(batch)
-    only_positives = borrowed or batch.node_pairs is not None
-    given = {key: set(rows[:count] if only_positives else rows) for key, (rows, count) in links.items()}
+def banned_pairs(batch, options, borrowed=False, per_seed=False):
+    """By edge type, the (source, destination, owner) that excluding seed edges removes. ``None`` is every owner."""
+    given, owners = {}, itertools.count()
+    for key, (rows, count) in links_of(batch).items():
+        if per_seed and batch.node_pairs is not None:
+            rows = [rows[i] for i in lists(batch.indexes).get(key)] if len(rows) > count else rows
+        elif borrowed or batch.node_pairs is not None:
+            rows = rows[:count]
+        given[key] = {(*pair, next(owners) if per_seed else None) for pair in rows}
     banned = {key: set(pairs) for key, pairs in given.items()}
     if options.get("include_reverse_edges"):
         for name, reverse in (options.get("reverse_etypes_mapping") or {None: None}).items():
-            banned.setdefault(reverse, set()).update(pair[::-1] for pair in given.get(name, ()))
+            banned.setdefault(reverse, set()).update(map(_flipped, given.get(name, ())))
     return banned
+
+
+def _flipped(entry):
+    return entry[1], entry[0], entry[2]
+
+
+def _is_banned(banned, name, source, destination, owner):
+    return not (banned or {}).get(name, set()).isdisjoint([(source, destination, None), (source, destination, owner)])
 
 
 def _as_read(graph, banned, outward):
     if not outward:
         return graph, banned
-    return graph.reversed(), {turned(name): {pair[::-1] for pair in pairs} for name, pairs in banned.items()}
+    return graph.reversed(), {turned(name): set(map(_flipped, pairs)) for name, pairs in banned.items()}
 
 
 def _times_of(graph, name, edge, options):
@@ -191,13 +203,13 @@ def _times_of(graph, name, edge, options):
     return times + ([graph.node_times[ends(name)[0]][edge.source]] if options.get("node_timestamp_attr_name") else [])
 
 
-def eligible_edges(graph, name, node, options, banned=None, now=None):
+def eligible_edges(graph, name, node, options, banned=None, now=None, owner=None):
     window = options.get("window")
     return [
         edge
         for edge in graph.into.get((name, node), ())
         if (edge.weight > 0 or not options.get("prob_name"))
-        and (edge.source, node) not in (banned or {}).get(name, ())
+        and not _is_banned(banned, name, edge.source, node, owner)
         and all(t < now and (window is None or t > now - window) for t in _times_of(graph, name, edge, options))
     ]
 
@@ -261,7 +273,7 @@ def check_neighbors(graph, given, batch, fanouts, **options):
         else torch.as_tensor(fanout).view(-1).tolist()
         for fanout in fanouts
     ]
-    banned = banned_pairs(given, options) if options.get("exclude_seed_edges") else {}
+    banned = banned_pairs(given, options, per_seed=timed or disjoint) if options.get("exclude_seed_edges") else {}
     graph, banned = _as_read(graph, banned, options.get("direction") == "out")
     assert len(batch.sampled_subgraphs) == len(fanouts)
 
@@ -279,7 +291,9 @@ def check_neighbors(graph, given, batch, fanouts, **options):
             for c, (node, owner) in enumerate(entries):
                 for names, fanout in groups:
                     now = times.get(owner)
-                    eligible = [(n, e) for n in names for e in eligible_edges(graph, n, node, options, banned, now)]
+                    eligible = [
+                        (n, e) for n in names for e in eligible_edges(graph, n, node, options, banned, now, owner)
+                    ]
                     _check_draw(graph, [(n, e) for n in names for e in drawn[n][c]], eligible, fanout, options)
         rows = _Rows(columns, merges, disjoint, old)
         for name in edges:
@@ -301,7 +315,7 @@ def check_induced(graph, given, sampled, batch, fanouts, **options):
     """``batch`` has the nodes of ``sampled``, which the same sampler made without ``induced``, and all their edges."""
     nodes = check_neighbors(graph, given, sampled, fanouts, **options)
     seeds, times = check_seeds(graph, given, batch, options.get("disjoint", False))
-    banned = banned_pairs(given, options) if options.get("exclude_seed_edges") else {}
+    banned = banned_pairs(given, options, per_seed=options.get("disjoint")) if options.get("exclude_seed_edges") else {}
     graph, banned = _as_read(graph, banned, options.get("direction") == "out")
     rows = _Rows(nodes, True, options.get("disjoint"), given.node_pairs is not None or given.seed_nodes is not None)
     assert lists(batch.input_nodes) == _ids(nodes) and len(batch.sampled_subgraphs) == len(fanouts)
@@ -313,11 +327,12 @@ def check_induced(graph, given, sampled, batch, fanouts, **options):
             source, destination = ends(name)
             csc, expected = typed(layer.sampled_csc)[name], []
             for node, owner in columns[destination]:
-                own = eligible_edges(graph, name, node, options, banned, times.get(owner))
+                own = eligible_edges(graph, name, node, options, banned, times.get(owner), owner)
                 found = [(rows.find(source, edge.source, owner), edge.id) for edge in own]
                 expected.append([item for item in found if item[0] is not None])
             sources, ids = _columns_of(csc, csc.indices), _columns_of(csc, typed(layer.original_edge_ids)[name])
             assert [list(zip(*column)) for column in zip(sources, ids)] == expected
+    return nodes
 
 
 def edges_by_column(layer):
@@ -333,11 +348,15 @@ def edges_by_column(layer):
     return found
 
 
-def check_exclusion(graph, given, batch, borrowed, outward, **options):
-    banned = _as_read(graph, banned_pairs(given, options, borrowed), outward)[1]
+def check_exclusion(graph, given, batch, borrowed, outward, rows=None, **options):
+    """``rows`` are `check_neighbors`' result, if each seed has a subgraph of its own."""
+    banned = _as_read(graph, banned_pairs(given, options, borrowed, rows is not None), outward)[1]
     for before, after in zip(given.sampled_subgraphs, batch.sampled_subgraphs, strict=True):
         assert edges_by_column(after) == {
-            name: [[edge for edge in column if edge[:2] not in banned.get(name, ())] for column in columns]
+            name: [
+                [e for e in column if not _is_banned(banned, name, *e[:2], rows and rows[ends(name)[1]][c][1])]
+                for c, column in enumerate(columns)
+            ]
             for name, columns in edges_by_column(before).items()
         }
         assert lists(after.original_row_node_ids) == lists(before.original_row_node_ids)

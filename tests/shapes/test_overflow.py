@@ -2,8 +2,11 @@
 
 import collections
 import dataclasses
+import itertools
 import math
+import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -195,3 +198,24 @@ def test_stats_count_delivered_batches_only():
     for _ in gb.DataLoader(stage, num_workers=2):
         break
     assert stage.stats.batches == 1
+
+
+def test_auto_sizes_hold_when_batches_differ_in_their_seed_types():
+    rng = np.random.default_rng(0)
+    edges = {f"e:r{i}:e": rng.integers(3000, size=(2, 8000 // (i + 1))) for i in range(20)}
+    items = gb.HeteroItemSet({name: gb.ItemSet(torch.tensor(own.T.copy()), "seeds") for name, own in edges.items()})
+    sampler = gb.ItemSampler(items, 32, shuffle=True, seed=0)
+    padder = sampler.sample_neighbor(gb.from_edges(edges, {"e": 3000}), [5, 5]).pad_to_fixed_size()
+    assert len(list(itertools.islice(padder, 40))) == 40 and padder.stats.overflows == 0
+
+
+def test_growing_warns_before_torch_runs_out_of_compilations():
+    degrees = [int(8 * 1.3**i) for i in range(10)]
+    graph = gb.from_edges((np.zeros(sum(degrees), int), np.repeat(np.arange(10), degrees)))
+    pipe = gb.ItemSampler(gb.ItemSet(10, "seeds"), 1).sample_neighbor(graph, [-1])
+    batches = iter(pipe.pad_to_fixed_size(gb.FixedSizes([8, 8], [8])))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len({len(batch.edge_ids(0)) for batch in itertools.islice(batches, 7)}) == 7
+    with pytest.warns(gb.GBWarning, match="8 shapes.*larger sizes"):
+        next(batches)

@@ -174,13 +174,14 @@ class Case:
         ]
         form = "temporal_" * temporal + ("sample_layer_neighbor" if labor else "sample_neighbor")
         self.outward, self.induced = "direction" in options, bool(merges and fanouts and self.chance(0.15))
-        check = functools.partial(reference.check_neighbors, self.plain, fanouts=fanouts, **options)
-        if self.induced:
-            uninduced = getattr(self.pipe(), form)(self.graph, fanouts, **options)
-            twin = iter(uninduced)
+        twin = iter(getattr(self.pipe(), form)(self.graph, fanouts, **options)) if self.induced else None
 
-            def check(given, batch):
-                reference.check_induced(self.plain, given, next(twin), batch, fanouts, **options)
+        def check(given, batch):
+            if self.induced:
+                rows = reference.check_induced(self.plain, given, next(twin), batch, fanouts, **options)
+            else:
+                rows = reference.check_neighbors(self.plain, given, batch, fanouts, **options)
+            self.owned_rows = rows if temporal or "disjoint" in options else None
 
         self.add(form, check, self.graph, fanouts, **options, **{"induced": True} if self.induced else {})
         return "disjoint" in options
@@ -224,7 +225,7 @@ class Case:
         known = {"borrowed": self.borrowed, "outward": self.outward}
 
         def check(given, batch):
-            reference.check_exclusion(self.plain, given, batch, **known, **options)
+            reference.check_exclusion(self.plain, given, batch, **known, rows=self.owned_rows, **options)
             if batch.edge_features:
                 self.check_features(given, batch)
 

@@ -11,13 +11,13 @@ import torch
 
 from gbpipes.kernels.cpu.buffers import empty_array
 from gbpipes.kernels.cpu.gather import take_rows
-from gbpipes.kernels.cpu.intrinsics import prefetch
+from gbpipes.kernels.cpu.intrinsics import multiply_high, prefetch
 from gbpipes.kernels.cpu.jit import Array, helper, i64, kernel, u64
 from gbpipes.kernels.cpu.pairs import ANY_SOURCE, has_pair, pair_set
 from gbpipes.kernels.cpu.random import random_rank, random_word
 from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, smallest_uniform, uniform_choice
 from gbpipes.kernels.cpu.weighted import drifting_rank, shared_draws, weighted_draws, weighted_subset
-from gbpipes.kernels.rules import Draw, Filters, bad_source, bad_weight
+from gbpipes.kernels.rules import COPY_SHIFT, Draw, Filters, bad_source, bad_weight
 
 _CANDIDATES_AT_ONCE = 1 << 17  # so that the lists between the passes stay in the cache
 _TYPE_BITS = 20  # a banned edge's source and type share one int64
@@ -119,6 +119,21 @@ def _filter_weights(ends: Array, edges: Array, stored: Array, decoded: Array, we
             kept += int(weight > 0)
         start, ends[i + 1] = ends[i + 1], kept
     return -1
+
+
+@kernel
+def _number_copies(ends: Array, nodes: Array, latest: Array) -> None:
+    """Tell parallel edges apart: each of the int64 ``nodes`` gets its count of earlier copies in its top bits."""
+    for i in range(len(ends) - 1):
+        column = nodes[ends[i] : ends[i + 1]]
+        size = 2 * len(column)
+        for slot in range(size):
+            latest[slot] = -1
+        for j in range(len(column)):
+            slot = i64(multiply_high(u64(column[j]) * u64(0x9E3779B97F4A7C15), u64(size)))
+            while latest[slot] >= 0 and latest[slot] & ((1 << COPY_SHIFT) - 1) != column[j]:
+                slot = (slot + 1) % size
+            column[j] = latest[slot] = column[j] if latest[slot] < 0 else latest[slot] + (1 << COPY_SHIFT)
 
 
 @kernel
@@ -318,6 +333,9 @@ class _Picker:
             _choose_latest(*lists, times[edges if times is self.edge_times else self.indices[edges]])
         elif draw.labor:
             nodes = take_rows(torch.from_numpy(self.indices), torch.from_numpy(edges)).numpy()
+            if draw.split_parallel:
+                nodes = nodes.astype(np.int64)
+                _number_copies(ends, nodes, empty_array(2 * self.room, np.int64))
             ranks, keys, places = self.ranks
             _rank_sources(nodes, draw.key, draw.second_key, draw.stream, draw.second_share, ranks)
             if draw.replace:

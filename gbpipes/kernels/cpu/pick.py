@@ -160,7 +160,7 @@ def pick_edges(
     positions, sources = empty_array(total, indptr.dtype), empty_array(total, graph_sources.dtype)
     most = fanout if replace else max(min(fanout, longest), 0)
 
-    filtered = filters is not None or (draw.labor and (replace or draw.second_share))
+    filtered = filters is not None or (draw.labor and (replace or draw.second_share or draw.split_parallel))
     if draw.labor and fanout >= 0 and not filtered:
         scratch = empty_array(longest + SLACK, np.uint32), empty_array(longest, np.uint32)
         _pick_labor(spans, graph_sources, most, draw.key, draw.stream, *scratch, indptr, positions, sources)

@@ -13,7 +13,7 @@ from gbpipes.kernels.cuda.choose import Picked, choose
 from gbpipes.kernels.cuda.gather import take_rows
 from gbpipes.kernels.cuda.pairs import count_before, has_pairs
 from gbpipes.kernels.cuda.random import node_variates
-from gbpipes.kernels.rules import Draw, Filters, bad_source, bad_weight
+from gbpipes.kernels.rules import COPY_SHIFT, Draw, Filters, bad_source, bad_weight
 
 _TYPE_BITS = 20  # a banned edge's source and type share one int64
 
@@ -37,16 +37,17 @@ def pick_listed(
     ends, column, edges, nodes = count_before(eligible)[ends], column[eligible], edges[eligible], nodes[eligible]
     weights = None if weights is None else weights[eligible]
     lists = torch.stack([ends[:-1], ends[1:]])
+    drawing_as = _number_copies(column, nodes) if draw.labor and draw.split_parallel else nodes
     if draw.labor and draw.replace:
-        indptr, places = _shared_draws(draw, lists, column, nodes, weights)
+        indptr, places = _shared_draws(draw, lists, column, drawing_as, weights)
         wide = dtype if len(places) < 2**31 else torch.int64
         return indptr.to(wide), edges[places].to(wide), nodes[places] - first
     ranks = None
     if draw.latest and times is not None:
         ranks = len(edges) - 1 - times[eligible].argsort(stable=True).argsort()
         weights = None
-    elif draw.labor and draw.second_share:
-        ranks = (_variates(draw, nodes) * 2.0**32).long()
+    elif draw.labor and (draw.second_share or draw.split_parallel):
+        ranks = (_variates(draw, drawing_as) * 2.0**32).long()
     indptr, places, sources = choose(lists, nodes, draw, weights, source_range, dtype, ranks)
     return indptr, edges[places].to(places.dtype), sources
 
@@ -74,6 +75,13 @@ def _filter(
             raise bad_weight(int(edges[bad]), float(weights[bad]))
         eligible &= weights > 0
     return eligible, times, weights
+
+
+def _number_copies(column: torch.Tensor, nodes: torch.Tensor) -> torch.Tensor:
+    """Tell parallel edges apart: each source gets its count of earlier copies in its column in its top bits."""
+    pairs, order = ((column << COPY_SHIFT) + nodes).sort(stable=True)
+    earlier = torch.arange(len(pairs), device=pairs.device) - torch.searchsorted(pairs, pairs)
+    return nodes + (torch.empty_like(earlier).scatter_(0, order, earlier) << COPY_SHIFT)
 
 
 def _variates(draw: Draw, nodes: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,7 @@ def pick_edges(
     """
     draw, filters = draw._replace(replace=draw.replace and draw.fanout > 0), filters or Filters()
     filtered = filters.before is not None or filters.banned is not None
-    if filtered or (draw.labor and (draw.replace or draw.second_share)):
+    if filtered or (draw.labor and (draw.replace or draw.second_share or draw.split_parallel)):
         return pick_listed(ranges, indices, draw, filters, (first, count), dtype)
     return choose(ranges.contiguous(), indices, draw, filters.weights, (first, count), dtype)
 

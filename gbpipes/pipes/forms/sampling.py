@@ -91,11 +91,11 @@ class SamplingForms(Forms):
             self, graph, fanouts, replace, prob_name, node_timestamp_attr_name, edge_timestamp_attr_name, **options
         )
 
-    def sample_in_subgraph(self, graph: FusedCSCSamplingGraph) -> Pipe:
+    def sample_in_subgraph(self, graph: FusedCSCSamplingGraph, *, ignore_timestamp: bool = False) -> Pipe:
         """Add an `InSubgraphSampler`."""
         from gbpipes.pipes.neighbor import InSubgraphSampler
 
-        return InSubgraphSampler(self, graph)
+        return InSubgraphSampler(self, graph, ignore_timestamp=ignore_timestamp)
 
     def sample_random_walk(self, graph: FusedCSCSamplingGraph, length: int, num_walks: int = 1, **options: Any) -> Pipe:
         """Add a `RandomWalkSampler`."""
@@ -137,11 +137,11 @@ class SamplingForms(Forms):
 
         return CompactPerLayer(self, deduplicate)
 
-    def sample_negative(self, negative_ratio: int) -> Pipe:
+    def sample_negative(self, negative_ratio: int, *, keep_labels: bool | None = None) -> Pipe:
         """Add a `NegativeSampler`."""
         from gbpipes.pipes.negative import NegativeSampler
 
-        return NegativeSampler(self, negative_ratio)
+        return NegativeSampler(self, negative_ratio, keep_labels=keep_labels)
 
     def sample_uniform_negative(self, graph: FusedCSCSamplingGraph, negative_ratio: int, **options: Any) -> Pipe:
         """Add a `UniformNegativeSampler`."""
