@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, check_flag, check_int, describe
+from gbpipes._mapping import keep_mapped
 from gbpipes._types import ORIGINAL_EDGE_ID, TypeName, as_id_vector, as_tensor, type_name
 from gbpipes.graph.edges import reverse_type
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
@@ -58,7 +59,7 @@ def split_nodes(
         nodes: A count, distinct IDs, or a dict of either by type, which gives dicts.
         fractions: The shares for training, validation and testing, which add up to 1.
         labels: The labels of all nodes, by ID. Nodes whose label is a negative class or NaN are left out.
-        stratify: Split each class in these shares.
+        stratify: Split each class in these shares. The seed decides which way a fraction of a node is rounded.
         seed: Decides the split. No global generator is used.
 
     >>> [len(part) for part in split_nodes(10, (0.6, 0.2, 0.2))]
@@ -107,7 +108,7 @@ def _split_nodes(nodes: Any, shares: list[float], labels: Any, stratify: bool, k
             raise BadValueError(f"nodes must be IDs from 0, but has {int(ids[0])}. Leave it out.")
     classes = np.zeros(len(ids), np.int64)
     if labels is not None:
-        table = as_tensor("labels", labels).cpu()
+        table = as_tensor("labels", keep_mapped(labels)).cpu()
         if table.ndim == 0:
             raise BadValueError(f"labels must have a row for each node, but is {describe(labels)}.")
         own = cpu.take_rows(table, ids, "Node")
@@ -122,18 +123,31 @@ def _split_nodes(nodes: Any, shares: list[float], labels: Any, stratify: bool, k
 
 
 def _deal(classes: Array, shares: list[float], key: int) -> Array:
-    """The part of each item. Every class gets its shares to within an item or two, and the totals are exact."""
-    order = permutation(key, len(classes)).numpy()
+    """The part of each item. A class gets its shares on average and to within an item or two; the totals are exact."""
+    order, sizes = permutation(key, len(classes)).numpy(), np.array([len(classes)], np.int64)
     if len(classes) and classes.min() != classes.max():
-        # Spread each class evenly over the order, so that any stretch of it holds the class's share.
         order = order[np.argsort(classes[order], kind="stable")]
-        _, starts, sizes = np.unique(classes[order], return_index=True, return_counts=True)
-        places = (np.arange(len(order)) - np.repeat(starts, sizes) + 0.5) / np.repeat(sizes, sizes)
-        order = order[np.argsort(places, kind="stable")]
+        sizes = np.unique(classes[order], return_counts=True)[1].astype(np.int64)
+    first_cut, second_cut = (min(round(share * len(order)), len(order)) for share in (shares[0], sum(shares[:2])))
+    train = _apportion(first_cut, sizes, derive_key(key, "train"))
+    validation = _apportion(second_cut - first_cut, sizes - train, derive_key(key, "validation"))
+    counts = np.stack([train, validation, sizes - train - validation], 1)
     parts = np.empty(len(order), np.int8)
-    for part, members in enumerate(np.split(order, np.round(np.cumsum(shares[:2]) * len(order)).astype(np.int64))):
-        parts[members] = part
+    parts[order] = np.repeat(np.tile(np.arange(3, dtype=np.int8), len(sizes)), counts.reshape(-1))
     return parts
+
+
+def _apportion(total: int, sizes: Array, key: int) -> Array:
+    """Whole numbers that add up to ``total``, each a size's proportion of it rounded up or down without bias.
+
+    This is systematic sampling: the sizes are laid end to end in random order, under evenly spaced marks that
+    start at a random place.
+    """
+    whole, order = max(int(sizes.sum()), 1), permutation(key, len(sizes)).numpy()
+    marks = (np.cumsum(sizes[order]) * total + derive_key(key) % whole) // whole
+    counts = np.empty_like(sizes)
+    counts[order] = np.diff(marks, prepend=0)
+    return counts
 
 
 def split_edges(

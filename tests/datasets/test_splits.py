@@ -22,6 +22,23 @@ def test_a_stratified_split_leaves_out_the_unlabelled():
         assert [labels[part].bincount().tolist() for part in split] == [[64, 16], [8, 2], [8, 2]]
 
 
+@pytest.mark.parametrize("fractions", [(0.8, 0.1, 0.1), (0.3, 0.7, 0), (0, 0.25, 0.75), (1, 0, 0)])
+@pytest.mark.parametrize("sizes", [[1, 2, 3, 4, 5, 7, 15, 163], [5] * 8, [1] * 20, [2000] + [4] * 25])
+def test_every_class_gets_its_shares_on_average(sizes, fractions):
+    sizes = torch.tensor(sizes)
+    labels, wanted = torch.repeat_interleave(sizes), torch.tensor(fractions)[:, None] * sizes
+    splits = [gb.split_nodes(len(labels), fractions, labels=labels, stratify=True, seed=seed) for seed in range(300)]
+    counts = torch.stack([torch.stack([labels[part].bincount(minlength=len(sizes)) for part in s]) for s in splits])
+    assert (counts.sum(2) == wanted.float().sum(1).round()).all() and (counts.sum(1) == sizes).all()
+    assert (counts - wanted).abs().max() < 2 and (counts.float().mean(0) - wanted).abs().max() < 0.12
+
+
+def test_the_held_out_parts_do_not_follow_the_class_number():
+    labels = torch.arange(100).repeat_interleave(5)
+    split = gb.split_nodes({"a": 500}, labels={"a": labels}, stratify=True)
+    assert all(15 <= (labels[part["a"]] < 50).sum() <= 35 for part in split[1:])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
