@@ -196,6 +196,11 @@ def torch_can_share(dtype: np.dtype[Any]) -> bool:
     return dtype.isnative and dtype.char in "?bBhilqefdFD"
 
 
+def is_mapped(tensor: torch.Tensor) -> bool:
+    """Whether ``tensor`` is a view of a map that was made by `map_tensor` or given to `keep_mapped`."""
+    return bool(_maps) and _map_of(tensor) is not None
+
+
 def mapped_copy(tensor: torch.Tensor) -> torch.Tensor | None:
     """A copy-on-write map of the same elements, if ``tensor`` is an unchanged view of a file."""
     place = _place_of(tensor)

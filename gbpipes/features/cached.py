@@ -94,7 +94,7 @@ class CachedFeature(Feature):
         """Update the fallback, and drop the cached copies. A table of another size gets a cache of its own."""
         cache, fallback = self._feature, self._fallback_feature
         if ids is not None:
-            keys = self._keys(ids)
+            keys = self._keys(ids).clone()  # they may be a view of the table
             fallback.update(value, keys)
             cache._forget(keys, self._offset)
             return

@@ -158,8 +158,8 @@ class MappedFeature(DiskBasedFeature):
         elif not os.path.samestat(self._file, os.stat(self._path)):
             raise OSError(f"{self._path} has been replaced since it was opened. Load the dataset again.")
         else:
-            with torch.no_grad():
-                TorchBasedFeature(map_npy(self._path, "r+")).update(value, ids)
+            rows = as_tensor("value", value).detach().clone()  # it may be another map of this file
+            TorchBasedFeature(torch.from_numpy(map_npy(self._path, "r+"))).update(rows, ids)
 
 
 class TorchBasedFeatureStore(BasicFeatureStore):

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_device, describe
-from gbpipes._mapping import keep_mapped, mapped_copy, torch_can_share, view_of_array, view_of_map
+from gbpipes._mapping import is_mapped, keep_mapped, mapped_copy, torch_can_share, view_of_array, view_of_map
 from gbpipes._types import as_id_vector, as_tensor, type_name
 from gbpipes.features.base import Feature, FeatureKey, FeatureStore, is_built_in, unknown_feature
 from gbpipes.kernels import backend, cpu
+from gbpipes.kernels.cpu.cache import exchange_rows
 
 _Feature = TypeVar("_Feature", bound="TorchBasedFeature")
 _Store = TypeVar("_Store", bound="BasicFeatureStore")
@@ -73,7 +74,10 @@ class TorchBasedFeature(Feature):
         return self._tensor.shape[0]
 
     def update(self, value: torch.Tensor, ids: torch.Tensor | None = None) -> None:
-        """Overwrite the rows at ``ids`` in place. Without IDs, hold ``value`` instead, whatever its shape."""
+        """Overwrite the rows at ``ids`` in place. Without IDs, hold ``value`` instead, whatever its shape.
+
+        A repeated ID gets its last row, and ``value`` may be a view of the table.
+        """
         if ids is None:
             self._hold(value)
             return
@@ -87,10 +91,9 @@ class TorchBasedFeature(Feature):
             )
         if value.dtype != table.dtype:
             raise BadTypeError(f"value has dtype {value.dtype}, but the feature has {table.dtype}. Convert with .to().")
-        cpu.check_ids(ids.cpu(), len(table), ROW_ID)
-        if value.untyped_storage().data_ptr() == table.untyped_storage().data_ptr():  # rows of the table itself
-            value = value.clone()
-        table[ids.to(table.device)] = value.to(table.device)
+        places = ids.to("cpu", torch.int64, copy=True)  # the IDs too may be a view of the table
+        cpu.check_ids(places, len(table), ROW_ID)
+        _write_rows(table, places, value.to(table.device, copy=_may_overlap(table, value)))
 
     def metadata(self) -> dict[str, Any]:
         """The metadata given at construction."""
@@ -127,6 +130,30 @@ class TorchBasedFeature(Feature):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({describe(self._tensor)}, metadata={self.metadata()})"
+
+
+def _may_overlap(table: torch.Tensor, value: torch.Tensor) -> bool:
+    """Views made through NumPy have storages of their own, and two maps of one file have different addresses."""
+    ours, theirs = table.untyped_storage(), value.untyped_storage()
+    return -theirs.nbytes() < theirs.data_ptr() - ours.data_ptr() < ours.nbytes() or is_mapped(table)
+
+
+def _write_rows(table: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    """``table[ids] = rows``, where the last of a repeated ID wins. Torch leaves that to a race between its threads."""
+    if _is_plain_bytes(table) and _is_plain_bytes(rows) and not table.is_inference():
+        exchange_rows(table, ids.numpy(), rows, into_table=True)
+        torch.autograd.graph.increment_version(table)
+        return
+    _, from_end = np.unique(ids.numpy()[::-1], return_index=True)
+    if len(from_end) < len(ids):
+        last = torch.from_numpy(len(ids) - 1 - from_end)
+        ids, rows = ids[last], rows[last.to(rows.device)]
+    table[ids.to(table.device)] = rows
+
+
+def _is_plain_bytes(tensor: torch.Tensor) -> bool:
+    special = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
+    return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous() and not special
 
 
 def _with_contiguous_rows(table: torch.Tensor) -> torch.Tensor:

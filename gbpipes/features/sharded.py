@@ -100,7 +100,7 @@ class ShardedFeature(Feature):
         return cpu.take_rows(arrived, places).to(ids.device if isinstance(ids, torch.Tensor) else "cpu")
 
     def update(self, value: torch.Tensor, ids: torch.Tensor | None = None) -> None:
-        """Overwrite the rows at ``ids``, wherever they are held. Of two ranks that write a row, the higher wins."""
+        """Overwrite the rows at ``ids``, wherever they are held. The last row of the highest rank wins."""
 
         def checked() -> torch.Tensor:
             places = self._checked(torch.arange(self.count()) if ids is None else ids)

@@ -68,6 +68,10 @@ class SparseFeature(Feature):
         """The number of rows."""
         return len(self._indptr) - 1
 
+    def update(self, value: torch.Tensor, ids: torch.Tensor | None = None) -> None:
+        """Raise ``NotImplementedError``: compressed rows have no room for new entries."""
+        raise NotImplementedError("A SparseFeature is read-only. Make a new one, or update TorchBasedFeature(read()).")
+
     def metadata(self) -> dict[str, Any]:
         """The metadata given at construction."""
         return {} if self._metadata is None else self._metadata

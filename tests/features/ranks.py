@@ -73,6 +73,9 @@ def check_reads(rank, world_size, folder):
     feature.update(torch.tensor([10 + rank, 20 + rank]), torch.tensor([rank, feature.count() - 1]))
     assert feature.read(torch.tensor([0, 1, feature.count() - 1])).tolist() == [10, 11, 19 + world_size]
 
+    feature.update(torch.arange(40_000) + rank, torch.full((40_000,), 2))
+    assert feature.read(torch.tensor([2])).tolist() == [39_998 + world_size]
+
     with pytest.raises(RuntimeError if rank else IndexError, match="Rank 0" if rank else "-1"):
         feature.read(torch.tensor([0 if rank else -1]))
     with pytest.raises(RuntimeError if rank else ValueError, match="Rank 0" if rank else "shape"):

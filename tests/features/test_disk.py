@@ -115,6 +115,14 @@ def test_a_mapped_feature_has_the_methods_of_both_dialects(path):  # C18
     assert path.read_bytes() == before
 
 
+@pytest.mark.parametrize("in_store", [True, False])
+def test_update_from_another_map_of_the_file(path, in_store):
+    writable = gb.TorchBasedFeature(np.load(path, mmap_mode="r+"))
+    feature = store_of(path, in_memory=False)["node", None, "x"] if in_store else writable
+    feature.update(np.load(path, mmap_mode="c")[:3], torch.tensor([1, 2, 3]))
+    assert np.array_equal(np.load(path), VALUES[[0, 0, 1, 2]])
+
+
 def test_an_update_never_goes_to_another_file_of_the_same_name(path):
     feature = store_of(path, in_memory=False)["node", None, "x"]
     path.unlink()

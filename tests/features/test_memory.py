@@ -66,6 +66,51 @@ def test_update_by_id_is_in_place_and_without_ids_replaces():
     assert values[2].tolist() == [1, 1, 1]
 
 
+WRAPPERS = [gb.TorchBasedFeature, lambda values: gb.cpu_cached_feature(gb.TorchBasedFeature(values), 999)]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.parametrize("view", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize(("part", "ids"), [(np.s_[1:4], [2, 3, 4]), (np.s_[::2], [2, 4, 0]), (np.s_[3:], [5, 4, 3])])
+def test_update_from_a_view_of_the_table(wrap, view, part, ids):
+    values, expected = np.arange(12.0).reshape(6, 2), np.arange(12.0).reshape(6, 2)
+    expected[ids] = expected[part].copy()
+    wrap(values).update(view(values[part]), torch.tensor(ids))
+    assert np.array_equal(values, expected)
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_update_at_ids_that_are_a_view_of_the_table(wrap):
+    values = torch.tensor([1, 2, 0])
+    feature = wrap(values)
+    feature.read(torch.arange(3))
+    feature.update(torch.tensor([70, 80, 90]), values)
+    assert feature.read(torch.arange(3)).tolist() == [90, 70, 80]
+
+
+@pytest.mark.parametrize("kind", ["plain", "strided rows", "learned", "inference"])
+def test_a_repeated_id_gets_its_last_row(kind):
+    ids, rows = torch.arange(20_000) % 50, torch.arange(20_000.0)[:, None].expand(-1, 64)
+    rows, threads = rows if kind == "strided rows" else rows.contiguous(), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with torch.inference_mode(kind == "inference"), torch.no_grad():
+            for _ in range(20):
+                values = torch.zeros(50, 64, requires_grad=kind == "learned")
+                gb.TorchBasedFeature(values).update(rows, ids)
+                assert torch.equal(values, rows[-50:])
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_autograd_hears_of_an_update():
+    values, weight = table(), torch.ones(1, requires_grad=True)
+    loss = (values * weight).sum()
+    gb.TorchBasedFeature(values).update(torch.zeros(1, 3), torch.tensor([0]))
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
 def test_bad_input_is_refused():
     feature = gb.TorchBasedFeature(table())
     for value in (torch.zeros(2, 3), torch.zeros(1, 2), torch.zeros(3)):

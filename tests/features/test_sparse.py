@@ -67,3 +67,8 @@ def test_a_store_that_holds_one_can_be_moved():
 def test_a_tensor_that_is_sparse_only_in_its_rows_is_refused():
     with pytest.raises(ValueError, match="both dimensions"):
         gb.SparseFeature(torch.eye(2).to_sparse(1))
+
+
+def test_it_cannot_be_updated():
+    with pytest.raises(NotImplementedError, match="read-only"):
+        gb.SparseFeature(torch.eye(2)).update(torch.eye(2))
