@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._errors import BadTypeError, BadValueError, as_path, describe
 from gbpipes._types import TypeName, by_type, of_type, restore
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of
@@ -212,7 +211,7 @@ def load_dataset(folder: PathLike, *, mmap: bool = True, verify: bool = False) -
     graph = graph_of(stored, folder)
     names: dict[TypeName, NodeNames | None] = dict.fromkeys(graph._schema.nodes)
     if stored.kind == "graph":
-        return ArrayDataset(graph, name=Path(folder).resolve().name, node_names=restore(names))
+        return ArrayDataset(graph, name=as_path("The folder", folder).resolve().name, node_names=restore(names))
     try:
         for i, entry in enumerate(stored.meta["node_names"]):
             names[entry["type"]] = _names(stored, f"node_names/{i}", entry["text"])

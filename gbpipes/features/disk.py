@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_device, check_int, describe, gb_warning
+from gbpipes._errors import BadTypeError, BadValueError, as_path, check_device, check_int, describe, gb_warning
 from gbpipes._mapping import torch_can_share
 from gbpipes._types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature, is_built_in, requires_grad
@@ -37,7 +37,7 @@ class DiskBasedFeature(Feature):
             raise BadTypeError(f"path must name a .npy file, but is {describe(path)}.")
         if num_threads is not None:
             check_int("num_threads", num_threads, 1)
-        self._path, self._metadata = os.path.abspath(path), metadata
+        self._path, self._metadata = os.path.abspath(as_path("path", path)), metadata
         self._open()
 
     def _open(self) -> None:
@@ -49,10 +49,10 @@ class DiskBasedFeature(Feature):
             )
         if array.itemsize > 8 and not torch_can_share(array.dtype):
             raise BadTypeError(f"{self._path} has dtype {array.dtype}, which torch lacks. Convert it with astype.")
-        # What torch cannot hold is gathered as integers of the same width, and converted a batch at a time.
-        self._foreign_dtype = None if torch_can_share(array.dtype) else array.dtype
-        self._table = TorchBasedFeature(array if self._foreign_dtype is None else array.view(f"i{array.itemsize}"))
         self._mapping: Any = array.base if isinstance(array, np.memmap) else None
+        # What torch cannot hold is gathered as integers of the same width, and converted a batch at a time.
+        self._foreign_dtype = None if self._mapping is None or torch_can_share(array.dtype) else array.dtype
+        self._table = TorchBasedFeature(array if self._foreign_dtype is None else array.view(f"i{array.itemsize}"))
         self._file, self._cold = os.stat(self._path), True
 
     def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._errors import BadTypeError, BadValueError, as_path, describe
 from gbpipes._mapping import keep_mapped
 from gbpipes._types import as_tensor
 from gbpipes.kernels.cpu.jit import Array
@@ -21,6 +21,7 @@ _ALIGNMENT = 4096
 
 def map_npy(path: str | os.PathLike[str], mode: Literal["r", "r+", "c"] = "r") -> Array:
     """Map a ``.npy`` file of numbers. Only ``"r+"`` needs permission to write."""
+    path = as_path("A .npy file", path)
     array: Array | None = None
     try:
         if os.path.getsize(path) == _ALIGNMENT:  # NumPy 1 cannot map an aligned file that has no data
@@ -39,10 +40,12 @@ def map_npy(path: str | os.PathLike[str], mode: Literal["r", "r+", "c"] = "r") -
 
 
 def read_tensor(path: str | os.PathLike[str], file_format: str, in_memory: bool = True) -> torch.Tensor:
-    """The contiguous tensor in a ``"numpy"`` or ``"torch"`` file. Neither can run code.
+    """The contiguous tensor in a ``"numpy"`` or ``"torch"`` file.
 
-    Unless ``in_memory``, a NumPy file is mapped, and writes to the tensor do not reach it.
+    Unless ``in_memory``, a NumPy file is mapped, and writes to the tensor do not reach it. A NumPy file cannot run
+    code. A crafted torch file can before torch 2.10, in spite of ``weights_only`` (CVE-2025-32434, CVE-2026-24747).
     """
+    path = as_path("An array's file", path)
     if file_format == "numpy":
         mapped = map_npy(path, "r" if in_memory else "c")
         return as_tensor(str(path), np.load(path) if in_memory else keep_mapped(mapped)).contiguous()
@@ -75,12 +78,14 @@ def numpy_save_aligned(file: Any, arr: Any, allow_pickle: bool = True) -> None:
     """`numpy.save`, with the data in C order and starting 4096 bytes in, so that rows straddle fewer pages."""
     if not isinstance(file, (str, bytes, os.PathLike)) and not hasattr(file, "write"):
         raise BadTypeError(f"file must be a path or an open binary file, but is {describe(file)}.")
+    if not hasattr(file, "write"):
+        file = as_path("file", os.fsdecode(file).removesuffix(".npy") + ".npy")
     array = np.asanyarray(arr)
     if array.dtype.hasobject:  # pickled, so there are no rows to align
         np.save(file, array, allow_pickle=allow_pickle)
         return
     with contextlib.ExitStack() as stack:
         if not hasattr(file, "write"):
-            file = stack.enter_context(open(os.fsdecode(file).removesuffix(".npy") + ".npy", "wb"))
+            file = stack.enter_context(open(file, "wb"))
         write_header(file, array.shape, array.dtype)
         write_rows(file, array)

@@ -15,6 +15,7 @@ import torch
 from gbpipes._errors import (
     BadTypeError,
     BadValueError,
+    as_path,
     check_device,
     check_fits_memory,
     check_flag,
@@ -83,7 +84,8 @@ def layerwise_inference(
     progress = check_flag("progress", progress)
     if spill_to is not None and not isinstance(spill_to, (str, os.PathLike)):
         raise BadTypeError(f"spill_to must be the name of a folder, but is {describe(spill_to)}.")
-    if spill_to is not None and not os.path.isdir(spill_to):
+    spill_to = None if spill_to is None else as_path("spill_to", spill_to)
+    if spill_to is not None and not spill_to.is_dir():
         raise NotADirectoryError(f"spill_to must be a folder that exists, but is {os.fspath(spill_to)!r}.")
     device = graph.indices.device if device is None else check_device(device)
     for number, layer in enumerate(listed):

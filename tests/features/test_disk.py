@@ -36,9 +36,29 @@ def test_rows_are_those_of_the_file(dtype, shape, tmp_path):
     assert (feature.count(), feature.size(), feature.metadata()) == (50, shape[1:], {"a": 1})
 
 
-def test_a_file_of_no_rows(tmp_path):
-    gb.numpy_save_aligned(tmp_path / "x.npy", np.zeros((0, 3)))
-    assert gb.DiskBasedFeature(tmp_path / "x.npy").read(torch.arange(0)).shape == (0, 3)
+@pytest.mark.parametrize("save", [np.save, gb.numpy_save_aligned])
+@pytest.mark.parametrize("dtype", ["f8", "u2", "u8", ">f4", ">i2"])
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0)])
+def test_a_file_of_no_data_has_the_dtype_of_one_with_some(save, dtype, shape, tmp_path):
+    save(tmp_path / "empty.npy", np.zeros(shape, dtype))
+    save(tmp_path / "full.npy", np.zeros((2, 3), dtype))
+    empty, full = (gb.DiskBasedFeature(tmp_path / name) for name in ("empty.npy", "full.npy"))
+    for rows in (empty.read(), empty.read(torch.arange(shape[0]))):
+        assert (rows.shape, rows.dtype) == (shape, full.read().dtype)
+
+
+def test_paths_may_start_at_the_home_folder(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    gb.numpy_save_aligned("~/x", VALUES)
+    torch.save(torch.from_numpy(VALUES), tmp_path / "x.pt")
+    stores = store_of("~/x.npy"), store_of("~/x.npy", in_memory=False), store_of("~/x.pt", format="torch")
+    for feature in (gb.DiskBasedFeature("~/x.npy"), *(store["node", None, "x"] for store in stores)):
+        assert feature.read().tolist() == VALUES.tolist()
+    graph = gb.from_edges(([0], [1]))
+    graph.save("~")
+    assert gb.load_dataset("~").dataset_name == tmp_path.name
+    assert gb.layerwise_inference(graph, torch.ones(2), [lambda _, x: x], spill_to="~").tolist() == [1, 1]
 
 
 def test_a_disk_feature_is_read_only_and_stays_where_it_is(path):
