@@ -119,8 +119,9 @@ def _spans(graph: FusedCSCSamplingGraph, batch_size: int, max_edges: int) -> Ite
     for name, (first, size) in graph._schema.nodes.items():
         start = 0
         while start < size:
-            offsets = graph.csc_indptr[first + start : first + min(start + batch_size, size) + 1].long()
-            count = max(int((offsets[1:] - offsets[0] <= max_edges).sum()), 1)
+            offsets = graph.csc_indptr[first + start : first + min(start + batch_size, size) + 1]
+            last_offset = min(int(offsets[0]) + max_edges, graph.total_num_edges)
+            count = max(int(torch.searchsorted(offsets, last_offset, right=True)) - 1, 1)
             yield name, range(start, start + count)
             start += count
         if not size:

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gbpipes as gb
 from tests.shapes.pipelines import WIDTH, World, ends, typed
@@ -77,6 +78,32 @@ def test_batches_are_bounded_and_cover_each_node_once():
 
     assert gb.layerwise_inference(graph, degrees, [count], batch_size=4, max_edges=10).tolist() == degrees.tolist()
     assert seen == [[0, 1, 2], [3], [4, 5, 6, 7], [8, 9, 10, 11], [12]]
+
+
+class ElementCount(TorchDispatchMode):
+    """Counts the elements that torch's operations write."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not func.is_view:
+            self.total += result.numel()
+        return result
+
+
+def test_a_batch_size_that_is_never_reached_adds_no_work():
+    graph, work = gb.from_edges((torch.arange(5000), torch.arange(5000))), []
+    for batch_size in (100, 2**62):
+        with ElementCount() as count:
+            gb.layerwise_inference(graph, torch.zeros(5000), [lambda _, x: x], batch_size=batch_size, max_edges=100)
+        work.append(count.total)
+    assert work[0] == work[1]
+
+
+def test_limits_beyond_the_range_of_the_offsets():
+    graph, x = gb.from_edges(([0, 1], [1, 0])), torch.arange(2)
+    assert gb.layerwise_inference(graph, x, [lambda _, x: x.flip(0)], max_edges=2**63 - 1).tolist() == [1, 0]
 
 
 def test_types_may_lack_features_outputs_or_nodes():
