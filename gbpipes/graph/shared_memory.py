@@ -7,6 +7,7 @@ prefix is written last, so a segment that has one is whole.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import importlib
 import json
 import mmap
@@ -26,6 +27,7 @@ from gbpipes.graph.parts import Parts
 _MAGIC, _VERSION = b"gbpipes\0", 1
 _PREFIX = struct.Struct("<8sQ16sQQ")  # magic, version, the creator's token, the description's start and end
 _ALIGNMENT = 64
+_LONGEST_NAME = 31  # bytes, on macOS
 
 
 def copy_to_shared_memory(graph: FusedCSCSamplingGraph, shared_memory_name: str) -> FusedCSCSamplingGraph:
@@ -84,7 +86,10 @@ def _system() -> Any:
 def _system_name(name: Any) -> str:
     if not isinstance(name, str) or not 0 < len(name.encode()) <= 200 or "/" in name.lstrip("/") or "\0" in name:
         raise BadValueError(f"A shared memory name must be a short string without '/', but is {describe(name)}.")
-    return "/gb." + name.lstrip("/")
+    whole = "/gb." + name.lstrip("/")
+    if len(whole.encode()) <= _LONGEST_NAME:
+        return whole
+    return ("/gb-" + hashlib.sha256(whole.encode()).hexdigest())[:_LONGEST_NAME]
 
 
 def _create(name: str, size: int) -> mmap.mmap:
