@@ -16,6 +16,7 @@ from gbpipes.graph.edges import reverse_type
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.graph.schema import EdgeType
 from gbpipes.kernels import cpu
+from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.random import permutation
 from gbpipes.kernels.keys import derive_key
@@ -119,6 +120,7 @@ def _split_nodes(nodes: Any, shares: list[float], labels: Any, stratify: bool, k
             raise BadValueError(f"stratify needs labels with one class for each node, but they are {describe(labels)}.")
         classes = own.reshape(-1).numpy()
     parts = _deal(classes, shares, key)
+    buffers.release_idle()
     return Split(*(ids[torch.from_numpy(parts == part)] for part in range(3)))
 
 
@@ -231,6 +233,7 @@ def split_edges(
         torch.from_numpy((np.stack([sources[at], targets[at]], 1) - offsets).astype(sources.dtype)) for at in chosen
     ]
     edge_ids = Split(*(cpu.take_rows(original_ids, torch.from_numpy(at)) for at in chosen))
+    buffers.release_idle()
     return EdgeSplit(FusedCSCSamplingGraph._trusting(remaining), seeds[0], seeds[1], seeds[2], edge_ids)
 
 

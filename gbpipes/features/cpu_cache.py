@@ -56,7 +56,8 @@ class CPUFeatureCache(RowCache):
         if self._pinned and not torch.cuda.is_available():
             raise BadValueError("pin_memory=True needs a CUDA GPU, and torch finds none. Leave it out.")
         check_fits_memory(self.max_size_in_bytes, f"A cache of {self._shape[0]:,} rows", "Ask for a smaller one.")
-        memory = np.empty(self.max_size_in_bytes + dtype.itemsize, np.uint8)  # unlike torch, asks for huge pages
+        size = self.max_size_in_bytes + dtype.itemsize
+        memory = buffers.allocate(lambda: np.empty(size, np.uint8))  # unlike torch, NumPy asks for huge pages
         self._rows = torch.from_numpy(memory).view(dtype)[:-1].view(self._shape)
         self._slots = Slots(self._shape[0], self._policy)
         self._lock = threading.Lock()
@@ -94,7 +95,8 @@ class CPUFeatureCache(RowCache):
         shifted = _shifted(host_keys, offset)
         values, missing = self._query(shifted)
         if len(missing):
-            fetched = self._checked(reader_fn(cpu.take_rows(host_keys, torch.from_numpy(missing))), len(missing))
+            missing_keys = buffers.keep_for(self, cpu.take_rows(host_keys, torch.from_numpy(missing)))
+            fetched = self._checked(reader_fn(missing_keys), len(missing))
             exchange_rows(values, missing, fetched, into_table=True)
             with self._lock:
                 if self._updates == updates:  # or else these rows may be out of date already
@@ -106,7 +108,7 @@ class CPUFeatureCache(RowCache):
         if self._pinned:
             values = torch.empty(shape, dtype=self._dtype, device="cpu", pin_memory=True)
         else:
-            values = buffers.empty(shape, self._dtype)
+            values = buffers.keep_for(self, buffers.empty(shape, self._dtype))
         with self._lock:
             slots, writes = self._slots.look_up(keys), self._slots.writes
         # Threads copy their hits side by side. A row that was overwritten meanwhile then counts as a miss.

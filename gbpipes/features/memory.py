@@ -14,6 +14,7 @@ from gbpipes._mapping import is_mapped, keep_mapped, mapped_copy, torch_can_shar
 from gbpipes._types import as_id_vector, as_tensor, type_name
 from gbpipes.features.base import Feature, FeatureKey, FeatureStore, is_built_in, unknown_feature
 from gbpipes.kernels import backend, cpu
+from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.cache import exchange_rows
 
 _Feature = TypeVar("_Feature", bound="TorchBasedFeature")
@@ -51,10 +52,10 @@ class TorchBasedFeature(Feature):
         """The rows at ``ids``, on their device. Without IDs, the tensor itself (a copy, if read-only or strided)."""
         table = self._tensor
         if ids is None:
-            return table.clone() if self._read_only else table.contiguous()
+            return buffers.allocate(table.clone) if self._read_only else table.contiguous()
         ids = as_id_vector("ids", ids)
         if table.is_cpu and ids.is_cpu:
-            return cpu.take_rows(table, ids, ROW_ID)
+            return buffers.keep_for(self, cpu.take_rows(table, ids, ROW_ID))
         rows: torch.Tensor
         if ids.is_cuda and (table.device == ids.device or (table.is_cpu and table.is_pinned())):
             rows = backend(ids).take_rows(table, ids, ROW_ID)
@@ -63,7 +64,7 @@ class TorchBasedFeature(Feature):
         else:  # a device that we have no kernels for
             cpu.check_ids(ids.cpu(), len(table), ROW_ID)
             rows = table[ids.to(table.device)]
-        return rows.to(ids.device)
+        return buffers.keep_for(self, rows).to(ids.device)
 
     def size(self) -> torch.Size:
         """The shape of one row."""

@@ -68,6 +68,7 @@ class ShardedFeature(Feature):
         self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=timeout))
         self._process, self._busy = os.getpid(), threading.Lock()
         self._broken = False
+        buffers.release_with(self)
 
     @classmethod
     def split(cls, table: Any, metadata: dict[str, Any] | None = None, *, timeout: float = 300.0) -> ShardedFeature:

@@ -20,6 +20,7 @@ from gbpipes._types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature, is_built_in
 from gbpipes.features.memory import ROW_ID
 from gbpipes.kernels import cpu
+from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.sparse import dense_rows
 
@@ -58,7 +59,8 @@ class SparseFeature(Feature):
     def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
         """The dense rows at ``ids``, on their device, or the whole dense table."""
         ids = torch.arange(self.count(), device="cpu") if ids is None else as_id_vector("ids", ids)
-        return dense_rows(self._indptr, self._indices, self._values, self._width, ids.cpu(), ROW_ID).to(ids.device)
+        rows = dense_rows(self._indptr, self._indices, self._values, self._width, ids.cpu(), ROW_ID)
+        return buffers.keep_for(self, rows).to(ids.device)
 
     def size(self) -> torch.Size:
         """The shape of one dense row."""

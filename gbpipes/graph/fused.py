@@ -12,6 +12,7 @@ from gbpipes._errors import BadTypeError, UnknownNameError, check_device, descri
 from gbpipes._types import ORIGINAL_EDGE_ID, map_tensors
 from gbpipes.graph.methods import SamplingMethods
 from gbpipes.graph.parts import Parts, check_contents, check_layout, checked_attribute
+from gbpipes.kernels.cpu.buffers import release_with
 
 _T = TypeVar("_T")
 
@@ -66,6 +67,8 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
         parts, schema = check_layout(parts)
         if read_contents:
             check_contents(parts)
+        if not hasattr(self, "_parts"):
+            release_with(self)
         self._parts, self._schema = parts, schema
         self._derived: dict[Any, Any] = {}  # what samplers have worked out from the parts
 

@@ -27,6 +27,7 @@ from gbpipes.batch.subgraph import SampledSubgraph
 from gbpipes.features.base import Feature
 from gbpipes.features.memory import TorchBasedFeature
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
+from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.rules import Draw
 from gbpipes.sampling.layers import Layout, sample_layers
 from gbpipes.sampling.seeds import Seeds
@@ -96,6 +97,7 @@ def layerwise_inference(
                 outputs.put(node_type, span, _apply(layer, graph, inputs, node_type, span, device))
                 bar.add(len(span))
         inputs = {name: TorchBasedFeature(table) for name, table in outputs.tables.items()}
+    buffers.release_idle()
     return restore(outputs.tables)
 
 
@@ -183,7 +185,7 @@ class _Outputs:
         size = math.prod(shape) * dtype.itemsize
         if self._folder is None or not size:
             check_fits_memory(size, f"The output of {self._name}", "Pass a folder as spill_to.")
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return buffers.allocate(lambda: torch.empty(shape, dtype=dtype, device="cpu"))
         with tempfile.TemporaryFile(dir=self._folder) as file:
             if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process at some later write
                 os.posix_fallocate(file.fileno(), 0, size)

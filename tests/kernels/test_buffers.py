@@ -1,16 +1,23 @@
 """Recycled memory is never memory that a caller can still reach."""
 
+import gc
+import sys
+
 import pytest
 import torch
 
+import gbpipes as gb
 from gbpipes.kernels.cpu import buffers
 from tests.pipes.loading import run_python
+from tests.support import random_graph
+from tests.test_mapping import capped
 
 SHAPE = (50_000, 4)
 
 
 @pytest.fixture(autouse=True)
 def no_idle_blocks():
+    gc.collect()  # or an earlier test's graph could take the blocks along at any time
     buffers.release_idle()
 
 
@@ -52,6 +59,68 @@ def test_idle_blocks_are_bounded():
     held = [buffers.empty(SHAPE, torch.float32) for _ in range(150)]
     del held
     assert 0 < len(buffers._idle) <= 96
+
+
+def idle_bytes():
+    return sum(map(len, buffers._idle.values()))
+
+
+@pytest.mark.parametrize("mebibytes", [[2100], [1000, 1000], [1770] + [1] * 90])
+def test_idle_bytes_stay_within_the_limit(mebibytes, monkeypatch):
+    monkeypatch.setattr(buffers, "check_fits_memory", lambda *_: None)  # the pages are never touched
+    held = [buffers.empty((size << 20,), torch.uint8) for size in mebibytes]
+    while held:
+        del held[0]
+        assert idle_bytes() <= 2 << 30
+
+
+IDS = torch.arange(40_000) % 4
+USERS = {
+    "memory": (lambda: gb.TorchBasedFeature(torch.eye(4)), lambda user: user.read(IDS)),
+    "sparse": (lambda: gb.SparseFeature(torch.eye(4)), lambda user: user.read(IDS)),
+    "cached": (lambda: gb.cpu_cached_feature(gb.TorchBasedFeature(torch.eye(4)), 16), lambda user: user.read(IDS)),
+    "graph": (lambda: random_graph(4, 80_000), lambda user: user.sample_neighbors(torch.arange(4), torch.tensor([-1]))),
+    "sampler": (lambda: gb.ItemSampler(gb.ItemSet(IDS, "seeds"), len(IDS), shuffle=True), list),
+}
+
+
+@pytest.mark.parametrize("kind", USERS)
+def test_blocks_go_with_what_used_them_even_if_a_result_outlives_it(kind):
+    make, use = USERS[kind]
+    user = make()
+    result = use(user)
+    use(user)
+    assert idle_bytes()
+    del user
+    gc.collect()
+    del result
+    assert not idle_bytes()
+
+
+def test_a_feature_takes_only_its_own_blocks_along():
+    kept = gb.TorchBasedFeature(torch.eye(4))
+    address = kept.read(IDS).data_ptr()
+    gb.TorchBasedFeature(torch.eye(40)).read(IDS)
+    assert list(buffers._idle) == [address]
+
+
+def test_calls_that_run_once_leave_no_blocks():
+    graph, x = random_graph(100, 80_000), torch.zeros(100, 1000)
+    for call in (
+        lambda: gb.split_nodes(80_000),
+        lambda: gb.split_edges(graph),
+        lambda: gb.layerwise_inference(graph, x, [lambda _, x: x]),
+    ):
+        call()
+        assert not idle_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps private memory")
+def test_idle_blocks_and_headroom_give_way_under_a_cap():
+    with capped(450 << 20):
+        for mebibytes in (60, 100, 160, 256, 420, 300):
+            buffers.empty((mebibytes << 20,), torch.uint8)
+        gb.CPUFeatureCache((300, 1 << 20), torch.uint8)
 
 
 def test_a_block_returns_quietly_after_the_exit_has_cleared_the_module():

@@ -3,6 +3,9 @@
 The system zeroes fresh pages one fault at a time, which for a batch's features costs more than filling them.
 So large outputs are cut from blocks that return here, but only once nothing refers to them any more: every
 tensor, view and NumPy array made from a block keeps its lease alive.
+
+Idle blocks go back to the system when they pass a limit, when an allocation would fail, and when what used them is
+collected: a feature takes its own blocks along (`keep_for`), and a graph or a sampler all of them (`release_with`).
 """
 
 from __future__ import annotations
@@ -11,14 +14,16 @@ import contextlib
 import contextvars
 import math
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from gbpipes._errors import check_fits_memory
 from gbpipes.kernels.cpu.jit import Array
+
+_T = TypeVar("_T")
 
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "uint8", "float32", "float64")}
 
@@ -28,10 +33,11 @@ _MOST_IDLE_BYTES = 2 << 30
 _MOST_IDLE_BLOCKS = 96
 
 # Leases end on any thread, also in the middle of another call here, so there is no lock: dict.pop decides
-# who gets a block. Both dicts are keyed by the block's address.
+# who gets a block. These dicts are keyed by the block's address.
 _idle: dict[int, memoryview] = {}
 _leased: dict[int, weakref.ref[Array]] = {}
 _bytes_in_use: dict[int, int] = {}
+_wanted: dict[int, weakref.ref[Any] | None] = {}  # the blocks worth keeping, and for whom if that is known
 _room = contextvars.ContextVar("room", default=(0, 0))
 
 idle_tables: list[Any] = []
@@ -80,9 +86,35 @@ def extend(tensor: torch.Tensor, rows: int) -> torch.Tensor | None:
 
 
 def release_idle() -> None:
-    """Give the blocks that nobody uses back to the system."""
+    """Give the blocks that nobody uses back to the system, and the others once their use ends."""
+    _wanted.clear()
     _idle.clear()
     idle_tables.clear()
+
+
+def release_with(user: object) -> None:
+    """Call `release_idle` when ``user`` is collected."""
+    weakref.finalize(user, release_idle)
+
+
+def keep_for(user: object, tensor: torch.Tensor) -> torch.Tensor:
+    """Return ``tensor``, whose block, if it has one, is kept no longer than ``user`` unless another takes it."""
+    if tensor.nbytes >= _SMALLEST and (address := tensor.data_ptr()) in _wanted:
+
+        def drop(_: object, wanted: Any = _wanted, idle: Any = _idle) -> None:
+            wanted.pop(address, None)
+            idle.pop(address, None)
+
+        _wanted[address] = weakref.ref(user, drop)
+    return tensor
+
+
+def allocate(make: Callable[[], _T]) -> _T:
+    """``make()``, tried once more without the idle blocks if memory runs out."""
+    with contextlib.suppress(MemoryError, RuntimeError):  # torch's allocator raises the second
+        return make()
+    release_idle()
+    return make()
 
 
 def _as_tensor(memory: Array, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -101,7 +133,7 @@ def _lease(size: int, room: int = 0) -> Array:
         keep(address, block)
 
     _leased[address] = weakref.ref(lease, give_back)
-    _bytes_in_use[address] = size
+    _bytes_in_use[address], _wanted[address] = size, None
     return lease[:size]
 
 
@@ -110,7 +142,10 @@ def _take_block(size: int) -> tuple[int, memoryview]:
         if size <= len(block) <= size * 1.5 and _idle.pop(address, None) is not None:
             return address, block
     check_fits_memory(size, "One array of this batch", "Lower the batch size, fanouts or fixed sizes.")
-    memory = np.empty(int(size * _HEADROOM) + 64, np.uint8)
+    try:
+        memory = allocate(lambda: np.empty(int(size * _HEADROOM) + 64, np.uint8))
+    except MemoryError:
+        memory = np.empty(size + 64, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :]
     return aligned.ctypes.data, aligned.data
 
@@ -119,17 +154,20 @@ def _keep(
     address: int,
     block: memoryview,
     idle: dict[int, memoryview] = _idle,
+    wanted: dict[int, Any] = _wanted,
     most_blocks: int = _MOST_IDLE_BLOCKS,
     most_bytes: int = _MOST_IDLE_BYTES,
 ) -> None:
     """Like `give_back`, this reads no global."""
-    idle[address] = block
-    if len(idle) <= most_blocks and len(block) < 1 << 21:  # too small to matter for the total
+    if address not in wanted or len(block) > most_bytes:
+        wanted.pop(address, None)
         return
+    idle[address] = block
     blocks = idle.copy()
     count, total = len(blocks), sum(map(len, blocks.values()))
     for oldest, old in blocks.items():
-        if oldest == address or (count <= most_blocks and total <= most_bytes):
+        if count <= most_blocks and total <= most_bytes:
             break
-        idle.pop(oldest, None)
+        if idle.pop(oldest, None) is not None:
+            wanted.pop(oldest, None)
         count, total = count - 1, total - len(old)
