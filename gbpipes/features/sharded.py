@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import itertools
 import math
 import os
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -40,6 +42,61 @@ class _Route(NamedTuple):
     """Those rows' places in the share, rank by rank."""
 
 
+class _Group:
+    """A gloo process group of all ranks, which is destroyed by `close` or when this object is collected."""
+
+    def __init__(self, timeout: float) -> None:
+        if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0.001 <= timeout <= 1e9:
+            raise BadValueError(f"timeout must be a number of seconds from 0.001 to 1e9, but is {describe(timeout)}.")
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(
+                "ShardedFeature needs a process group. Call torch.distributed.init_process_group() first."
+            )
+        self.rank, self.world_size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
+        with self._waiting():
+            self.handle = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=timeout))
+        self._destroy = weakref.finalize(self, _destroy, self.handle, os.getpid())
+        self._destroy.atexit = False
+
+    def close(self) -> None:
+        self.handle = None
+        self._destroy()
+
+    def together(self, prepare: Callable[[], tuple[_T, Any]]) -> tuple[_T, list[Any]]:
+        """This rank's first result of ``prepare``, and every rank's second. If it fails on one, it fails on all."""
+        try:
+            own, told = prepare()
+        except Exception:
+            self._gather(None)
+            raise
+        heard = self._gather(told)
+        if None in heard:
+            raise _refused_by(heard.index(None))
+        return own, heard
+
+    def _gather(self, value: Any) -> list[Any]:
+        heard: list[Any] = [None] * self.world_size
+        with self._waiting():
+            dist.all_gather_object(heard, value, self.handle)
+        return heard
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"Rank {self.rank} could not build a ShardedFeature: another rank has died, or has not made this call "
+                f"within {self.timeout:g} s. If a rank may come later than that, raise the timeout."
+            ) from error
+
+
+def _destroy(handle: Any, creator: int) -> None:
+    with contextlib.suppress(ValueError, AssertionError):  # it has gone with the default group
+        if os.getpid() == creator:
+            dist.destroy_process_group(handle)
+
+
 class ShardedFeature(Feature):
     """A table of which each rank holds one stretch of rows, so that it can be larger than any one machine.
 
@@ -50,22 +107,20 @@ class ShardedFeature(Feature):
     Args:
         share: This rank's rows. Rank 0 has the first rows of the table, rank 1 the next, and so on.
         metadata: What `metadata` returns.
-        timeout: Seconds to wait for the other ranks, after which a call raises ``RuntimeError``.
+        timeout: Seconds to wait for the other ranks, after which building or a call raises ``RuntimeError``.
     """
 
     _collective = True
 
     def __init__(self, share: Any, metadata: dict[str, Any] | None = None, *, timeout: float = 300.0) -> None:
-        if isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not 0.001 <= timeout <= 1e9:
-            raise BadValueError(f"timeout must be a number of seconds from 0.001 to 1e9, but is {describe(timeout)}.")
-        self._rank, _ = _place()
-        self._share, shares = _together(lambda: _checked_share(share, metadata))
+        self._group = _Group(timeout)
+        self._rank = self._group.rank
+        self._share, shares = self._group.together(lambda: _checked_share(share, metadata))
         counts, kinds = zip(*shares)
         if len(set(kinds)) > 1:
             raise BadValueError(f"All shares need rows of one shape and dtype, but the ranks have {list(kinds)}.")
         self._bounds = np.array([0, *itertools.accumulate(counts)])
-        self._dtype, self._timeout = self._share._tensor.dtype, timeout
-        self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=timeout))
+        self._dtype = self._share._tensor.dtype
         self._process, self._busy = os.getpid(), threading.Lock()
         self._broken = False
         buffers.release_with(self)
@@ -76,8 +131,9 @@ class ShardedFeature(Feature):
 
         ``table`` is a tensor, an array or the path of a ``.npy`` file, of which only the share is read.
         """
-        rank, world_size = _place()
-        whole, counts = _together(lambda: _checked_table(table))
+        group = _Group(timeout)
+        rank, world_size = group.rank, group.world_size
+        whole, counts = group.together(lambda: _checked_table(table))
         if len(set(counts)) > 1:
             raise BadValueError(
                 f"split needs the same whole table on every rank, but theirs have {counts} rows. "
@@ -128,6 +184,10 @@ class ShardedFeature(Feature):
         """The metadata given at construction."""
         return self._share.metadata()
 
+    def close(self) -> None:
+        """Free this rank's connections and threads, as collecting the feature does. No rank can use it afterwards."""
+        self._group.close()
+
     def _checked(self, ids: Any) -> torch.Tensor:
         places = as_id_vector("ids", ids).cpu()
         cpu.check_ids(places, self.count(), ROW_ID)
@@ -168,6 +228,8 @@ class ShardedFeature(Feature):
         """Send ``sent[r]`` rows to each rank r, and return the ``expected[r]`` from each."""
         if os.getpid() != self._process:
             raise RuntimeError(_ONE_PROCESS)
+        if self._group.handle is None:
+            raise RuntimeError("This ShardedFeature has been closed. Build another.")
         if self._broken:
             raise RuntimeError("This ShardedFeature has lost touch with the other ranks. Restart the job.")
         arrived = buffers.empty((sum(expected), *rows.shape[1:]), rows.dtype)
@@ -177,12 +239,12 @@ class ShardedFeature(Feature):
         try:
             self._broken = True  # until it is known that every rank has got this far
             sizes = [count * width for count in expected], [count * width for count in sent]
-            dist.all_to_all_single(_as_bytes(arrived), _as_bytes(rows), *sizes, group=self._group)
+            dist.all_to_all_single(_as_bytes(arrived), _as_bytes(rows), *sizes, group=self._group.handle)
             self._broken = False
         except RuntimeError as error:
             raise RuntimeError(
                 f"Rank {self._rank} could not exchange rows: another rank has died, or has not made this call within "
-                f"{self._timeout:g} s. All must take equally many steps (even_steps=True). If a rank may be away "
+                f"{self._group.timeout:g} s. All must take equally many steps (even_steps=True). If a rank may be away "
                 "for longer, raise ShardedFeature's timeout."
             ) from error
         finally:
@@ -197,26 +259,6 @@ class ShardedFeature(Feature):
 
 
 _ONE_PROCESS = "A ShardedFeature works only in the process that made it. Use gbpipes' DataLoader, which has threads."
-
-
-def _place() -> tuple[int, int]:
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError("ShardedFeature needs a process group. Call torch.distributed.init_process_group() first.")
-    return dist.get_rank(), dist.get_world_size()
-
-
-def _together(prepare: Callable[[], tuple[_T, Any]]) -> tuple[_T, list[Any]]:
-    """This rank's first result of ``prepare``, and every rank's second. If it fails on one rank, it fails on all."""
-    heard: list[Any] = [None] * dist.get_world_size()
-    try:
-        own, told = prepare()
-    except Exception:
-        dist.all_gather_object(heard, None)
-        raise
-    dist.all_gather_object(heard, told)
-    if None in heard:
-        raise _refused_by(heard.index(None))
-    return own, heard
 
 
 def _checked_share(share: Any, metadata: dict[str, Any] | None) -> tuple[TorchBasedFeature, tuple[int, str]]:

@@ -3,6 +3,7 @@
 As a script under ``torchrun``, it trains on Cora.
 """
 
+import gc
 import json
 import os
 import sys
@@ -106,6 +107,37 @@ def check_bad_tables(rank, world_size, folder):
     assert split(good).count() == 6
 
 
+def check_release():
+    def held():
+        gc.collect()
+        dist.barrier()
+        return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task") if sys.platform == "linux"]
+
+    table = torch.arange(100_000.0)
+    gb.ShardedFeature.split(table).read()
+    before, closed = held(), [gb.ShardedFeature(table) for _ in range(3)]
+    for feature in closed:
+        assert_same(gb.ShardedFeature.split(table).read(), table)
+        feature.close()
+        feature.close()
+    assert all(now <= then for now, then in zip(held(), before))
+    with pytest.raises(RuntimeError, match="closed"):
+        closed[0].read()
+
+
+def check_late_rank(rank, world_size, folder):
+    """The last rank never builds the feature."""
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
+    outliving = gb.ShardedFeature(torch.zeros(4))
+    for build in (gb.ShardedFeature, gb.ShardedFeature.split) if rank < world_size - 1 else ():
+        with pytest.raises(RuntimeError, match="could not build .* within 0.2 s"):
+            build(torch.zeros(4), timeout=0.2)
+    dist.barrier()
+    dist.destroy_process_group()
+    outliving.close()
+
+
 def check_dealing(rank, world_size):
     torch.manual_seed(rank)
     pipe = gb.DistributedItemSampler(gb.ItemSet(23, "seeds"), 4, shuffle=True)
@@ -199,6 +231,7 @@ def check_everything(rank, world_size, folder):
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
     check_reads(rank, world_size, folder)
     check_bad_tables(rank, world_size, folder)
+    check_release()
     check_dealing(rank, world_size)
     check_typed_pipe(rank)
     check_gradients(rank, world_size)

@@ -17,12 +17,14 @@ from tests.pipes.loading import ROOT
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a fork server")
-@pytest.mark.parametrize("world_size", [2, 3])
-def test_reads_dealing_gradients_and_failures_across_ranks(world_size, tmp_path):
+@pytest.mark.parametrize(
+    ("job", "world_size"), [(ranks.check_everything, 2), (ranks.check_everything, 3), (ranks.check_late_rank, 2)]
+)
+def test_reads_dealing_gradients_and_failures_across_ranks(job, world_size, tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([ranks.__name__, "torch._dynamo"])
     arguments = [(rank, world_size, tmp_path) for rank in range(world_size)]
-    processes = [context.Process(target=ranks.check_everything, args=own, daemon=True) for own in arguments]
+    processes = [context.Process(target=job, args=own, daemon=True) for own in arguments]
     for process in processes:
         process.start()
     try:
