@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import gbpipes as gb
+from gbpipes.graph.shared_memory import _system_name
 from tests.support import assert_same, small_graph, small_typed_graph
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX shared memory")
@@ -93,3 +94,10 @@ def test_running_out_of_room_is_an_error_that_leaves_nothing(name, monkeypatch):
 def test_bad_names_are_refused(bad):
     with pytest.raises(ValueError, match="shared memory name"):
         small_graph().copy_to_shared_memory(bad)
+
+
+def test_long_names_fit_the_limit_of_macos_and_stay_apart(name):
+    names = [name.ljust(27, "x"), name.ljust(28, "x"), name + "é" * 5, name.ljust(200, "x"), name.ljust(199, "x") + "y"]
+    kept = [gb.from_edges(([], []), count).copy_to_shared_memory(each) for count, each in enumerate(names)]
+    assert [gb.load_from_shared_memory(each).num_nodes for each in names] == [graph.num_nodes for graph in kept]
+    assert all(len(_system_name(each).encode()) <= 31 for each in names) and _system_name(names[0]) == f"/gb.{names[0]}"
