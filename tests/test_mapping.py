@@ -170,6 +170,26 @@ def test_a_dataset_is_sent_as_its_files(tmp_path, limit):
         assert all(tmp_path in file_of(tensor).parents for tensor in tensors)
 
 
+@pytest.mark.parametrize("spelling", ["node{}", "{}000"])
+def test_the_names_of_nodes_are_sent_as_their_files_and_stored_whole(tmp_path, spelling):
+    (tmp_path / "e.csv").write_text("".join(f"{spelling.format(i)},{spelling.format(i + 1)}\n" for i in range(1, 3000)))
+    edges = gb.read_edges(tmp_path / "e.csv", relabel=True)
+    gb.ArrayDataset(edges.graph, node_names=edges.node_names).save(tmp_path / "saved")
+    dataset = gb.load_dataset(tmp_path / "saved")
+    assert len(ForkingPickler.dumps(dataset)) < 5000 and sent(dataset).node_names == edges.node_names
+    stored = pickle.loads(pickle.dumps(dataset)).node_names
+    assert type(stored) is type(edges.node_names) and stored == edges.node_names
+
+
+def test_a_sparse_feature_keeps_its_entries_mapped(tmp_path):
+    entries = {tmp_path / "i.npy": np.arange(20_000, dtype=np.int32) % 4, tmp_path / "v.npy": np.arange(20_000.0)}
+    for path, values in entries.items():
+        np.save(path, values)
+    feature = sent(gb.SparseFeature((np.arange(0, 20_001, 4), *(np.load(path, mmap_mode="r") for path in entries))))
+    assert [file_of(feature._indices), file_of(feature._values)] == list(entries)
+    assert feature.read().view(-1).tolist() == list(range(20_000))
+
+
 def check_in_child(_, graph, folder, total):
     assert folder in file_of(graph.indices).parents and graph.indices.sum() == total
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -227,13 +228,26 @@ def load_dataset(folder: PathLike, *, mmap: bool = True, verify: bool = False) -
 
 
 def _names(stored: Stored, prefix: str, is_text: bool) -> NodeNames:
-    from gbpipes.datasets.readers.cells import strings_of
-    from gbpipes.datasets.readers.tables import arrow_of
+    parts = [f"{prefix}/offsets", f"{prefix}/utf8"] if is_text else [prefix]
+    return _StoredNames([stored.arrays[part] for part in parts], stored.files[parts[0]])
 
-    if not is_text:
-        return NodeNames(arrow_of(stored.arrays[prefix].numpy(), stored.files[prefix]))
-    offsets, utf8 = (stored.arrays[f"{prefix}/{part}"].numpy() for part in ("offsets", "utf8"))
-    return NodeNames(strings_of(offsets, utf8))
+
+class _StoredNames(NodeNames):
+    """Names that keep their folder's tensors, so that mapped ones are sent to another process as maps."""
+
+    def __init__(self, arrays: list[torch.Tensor], origin: PathLike) -> None:
+        from gbpipes.datasets.readers.cells import strings_of
+        from gbpipes.datasets.readers.tables import arrow_of
+
+        parts = [array.numpy() for array in arrays]
+        super().__init__(strings_of(*parts) if len(parts) == 2 else arrow_of(parts[0], origin))
+        self.arguments = arrays, origin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NodeNames, (self._names,)
+
+
+ForkingPickler.register(_StoredNames, lambda names: (_StoredNames, names.arguments))
 
 
 def _feature(stored: Stored, prefix: str, entry: dict[str, Any], mmap: bool) -> Feature:

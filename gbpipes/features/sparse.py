@@ -16,6 +16,7 @@ from gbpipes._errors import (
     describe,
     gb_warning,
 )
+from gbpipes._mapping import keep_mapped, mapped_copy
 from gbpipes._types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature, is_built_in
 from gbpipes.features.memory import ROW_ID
@@ -116,12 +117,12 @@ def sparse_from_entries(rows: Any, columns: Any, values: Any, shape: tuple[int, 
 def _csr_entries(parts: tuple[Any, ...], width: int | None) -> tuple[Any, Any, Any, tuple[int, int]]:
     if len(parts) != 3:
         raise BadValueError(f"A sparse matrix must be (indptr, indices, values), but has {len(parts)} parts.")
-    indptr, columns = as_id_vector("indptr", parts[0]).cpu(), as_id_vector("indices", parts[1])
+    indptr, columns = as_id_vector("indptr", parts[0]).cpu(), as_id_vector("indices", keep_mapped(parts[1]))
     if not len(indptr) or indptr[0] != 0 or indptr[-1] != len(columns) or (indptr.diff() < 0).any():
         raise BadValueError(f"indptr must rise from 0 to the number of indices, which is {len(columns)}.")
     if width is None:
         width = int(columns.max()) + 1 if len(columns) else 0
-    values = torch.ones(len(columns), dtype=torch.float32) if parts[2] is None else parts[2]
+    values = torch.ones(len(columns), dtype=torch.float32) if parts[2] is None else keep_mapped(parts[2])
     rows = torch.repeat_interleave(indptr.diff().long())
     return rows, columns, values, (len(indptr) - 1, check_int("num_columns", width, 0))
 
@@ -153,9 +154,15 @@ def _compressed(rows: Any, columns: Any, values: Any, shape: tuple[int, int]) ->
     cpu.check_ids(columns, width, "Column")
     places = rows.long() * width + columns
     if bool((places[1:] > places[:-1]).all()):
-        values = values.clone(memory_format=torch.contiguous_format)
+        columns, values = _own_copy(columns, torch.int32), _own_copy(values, values.dtype)
     else:
         places, slots = places.unique(return_inverse=True)
-        values = values.new_zeros(len(places)).index_add_(0, slots, values)
+        columns, values = (places % width).int(), values.new_zeros(len(places)).index_add_(0, slots, values)
     indptr = torch.searchsorted(places, torch.arange(count + 1, device="cpu") * width)
-    return indptr, (places % max(width, 1)).int(), values, width
+    return indptr, columns, values, width
+
+
+def _own_copy(vector: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous copy, which is a map if ``vector`` is one and needs no converting."""
+    mapped = mapped_copy(vector) if vector.dtype == dtype and vector.is_contiguous() else None
+    return vector.to(dtype, copy=True, memory_format=torch.contiguous_format) if mapped is None else mapped
