@@ -124,7 +124,7 @@ def _as_tensor(memory: Array, shape: tuple[int, ...], dtype: torch.dtype) -> tor
 
 
 def _lease(size: int, room: int = 0) -> Array:
-    address, block = _take_block(max(size, room))
+    address, block = _idle_block(max(size, room)) or _new_block(max(size, room))
     lease = np.frombuffer(block, np.uint8)  # its base is no array, so NumPy makes it the base of all views
 
     def give_back(_: object, leased: Any = _leased, in_use: Any = _bytes_in_use, keep: Any = _keep) -> None:
@@ -137,10 +137,14 @@ def _lease(size: int, room: int = 0) -> Array:
     return lease[:size]
 
 
-def _take_block(size: int) -> tuple[int, memoryview]:
+def _idle_block(size: int) -> tuple[int, memoryview] | None:
     for address, block in reversed(_idle.copy().items()):  # the last one back is the likeliest to be cached
         if size <= len(block) <= size * 1.5 and _idle.pop(address, None) is not None:
             return address, block
+    return None
+
+
+def _new_block(size: int) -> tuple[int, memoryview]:
     check_fits_memory(size, "One array of this batch", "Lower the batch size, fanouts or fixed sizes.")
     try:
         memory = allocate(lambda: np.empty(int(size * _HEADROOM) + 64, np.uint8))
