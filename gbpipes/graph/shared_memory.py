@@ -7,6 +7,7 @@ prefix is written last, so a segment that has one is whole.
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import importlib
 import json
@@ -66,14 +67,16 @@ def load_from_shared_memory(shared_memory_name: str) -> FusedCSCSamplingGraph:
 
     Writes to its tensors are seen by all. It stays valid after its creator has gone.
     """
-    try:
-        memory = _attach(_system_name(shared_memory_name))
-    except FileNotFoundError:
-        raise UnknownNameError(
-            f"No graph is shared under the name {shared_memory_name!r}. A name lasts only while its creator keeps "
-            "the graph that copy_to_shared_memory returned."
-        ) from None
-    return _graph_in(memory, shared_memory_name)
+    for name in (_system_name(shared_memory_name), _unhashed(shared_memory_name)):  # a writer on Linux may use either
+        try:
+            return _graph_in(_attach(name), shared_memory_name)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG):
+                raise
+    raise UnknownNameError(
+        f"No graph is shared under the name {shared_memory_name!r}. A name lasts only while its creator keeps "
+        "the graph that copy_to_shared_memory returned."
+    )
 
 
 def _system() -> Any:
@@ -86,10 +89,14 @@ def _system() -> Any:
 def _system_name(name: Any) -> str:
     if not isinstance(name, str) or not 0 < len(name.encode()) <= 200 or "/" in name.lstrip("/") or "\0" in name:
         raise BadValueError(f"A shared memory name must be a short string without '/', but is {describe(name)}.")
-    whole = "/gb." + name.lstrip("/")
+    whole = _unhashed(name)
     if len(whole.encode()) <= _LONGEST_NAME:
         return whole
     return ("/gb-" + hashlib.sha256(whole.encode()).hexdigest())[:_LONGEST_NAME]
+
+
+def _unhashed(name: str) -> str:
+    return "/gb." + name.lstrip("/")
 
 
 def _create(name: str, size: int) -> mmap.mmap:
