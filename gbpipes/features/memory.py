@@ -16,6 +16,7 @@ from gbpipes.features.base import Feature, FeatureKey, FeatureStore, is_built_in
 from gbpipes.kernels import backend, cpu
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.cache import exchange_rows
+from gbpipes.kernels.cpu.jit import Array
 
 _Feature = TypeVar("_Feature", bound="TorchBasedFeature")
 _Store = TypeVar("_Store", bound="BasicFeatureStore")
@@ -85,16 +86,17 @@ class TorchBasedFeature(Feature):
         table, value, ids = self._tensor, as_tensor("value", value), as_id_vector("ids", ids)
         if self._read_only:
             raise BadValueError("This feature's array is read-only. Make the feature from a writable copy.")
-        if value.shape != (len(ids), *table.shape[1:]):
+        if value.shape != (ids.shape[0], *table.shape[1:]):
             raise BadValueError(
                 f"To update {len(ids)} rows of shape {tuple(table.shape[1:])}, value must have shape "
                 f"{(len(ids), *table.shape[1:])}, but has {tuple(value.shape)}."
             )
         if value.dtype != table.dtype:
             raise BadTypeError(f"value has dtype {value.dtype}, but the feature has {table.dtype}. Convert with .to().")
-        places = ids.to("cpu", torch.int64, copy=True)  # the IDs too may be a view of the table
-        cpu.check_ids(places, len(table), ROW_ID)
-        _write_rows(table, places, value.to(table.device, copy=_may_overlap(table, value)))
+        ids = ids.cpu()
+        cpu.check_ids(ids, table.shape[0], ROW_ID)
+        places = ids.numpy().astype(np.int64)  # a copy, since the IDs too may be a view of the table
+        _write_rows(table, places, value.clone() if _may_overlap(table, value) else value)
 
     def metadata(self) -> dict[str, Any]:
         """The metadata given at construction."""
@@ -136,20 +138,22 @@ class TorchBasedFeature(Feature):
 def _may_overlap(table: torch.Tensor, value: torch.Tensor) -> bool:
     """Views made through NumPy have storages of their own, and two maps of one file have different addresses."""
     ours, theirs = table.untyped_storage(), value.untyped_storage()
-    return -theirs.nbytes() < theirs.data_ptr() - ours.data_ptr() < ours.nbytes() or is_mapped(table)
+    if -theirs.nbytes() < theirs.data_ptr() - ours.data_ptr() < ours.nbytes():
+        return True
+    return not theirs.resizable() and is_mapped(table)  # resizable memory is torch's own, and no map
 
 
-def _write_rows(table: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
+def _write_rows(table: torch.Tensor, ids: Array, rows: torch.Tensor) -> None:
     """``table[ids] = rows``, where the last of a repeated ID wins. Torch leaves that to a race between its threads."""
     if _is_plain_bytes(table) and _is_plain_bytes(rows) and not table.is_inference():
-        exchange_rows(table, ids.numpy(), rows, into_table=True)
+        exchange_rows(table, ids, rows, into_table=True)
         torch.autograd.graph.increment_version(table)
         return
-    _, from_end = np.unique(ids.numpy()[::-1], return_index=True)
+    _, from_end = np.unique(ids[::-1], return_index=True)
     if len(from_end) < len(ids):
-        last = torch.from_numpy(len(ids) - 1 - from_end)
-        ids, rows = ids[last], rows[last.to(rows.device)]
-    table[ids.to(table.device)] = rows
+        last = len(ids) - 1 - from_end
+        ids, rows = ids[last], rows[torch.from_numpy(last).to(rows.device)]
+    table[torch.from_numpy(ids).to(table.device)] = rows.to(table.device)
 
 
 def _is_plain_bytes(tensor: torch.Tensor) -> bool:
