@@ -7,13 +7,14 @@ those pages would kill the interpreter; `ReadOnlyTensor` turns it into an except
 
 Torch sends a tensor to another process by moving it into shared memory. A view of a map that was made by
 `map_tensor` or given to `keep_mapped` is sent as its place in the file instead, whatever object holds it, unless it
-differs from the file. Only multiprocessing's pickler does that, so stored pickles hold the data.
+differs from the file. Only what multiprocessing sends is pickled that way, so stored pickles hold the data.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import copyreg
 import math
 import mmap
 import os
@@ -21,6 +22,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -208,10 +210,17 @@ def mapped_copy(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _remember(pages: mmap.mmap, found: _Map) -> None:
-    if not _maps:  # a program that maps nothing keeps torch's reducer
-        ForkingPickler.register(torch.Tensor, _reduce_for_process)
-        ForkingPickler.register(ReadOnlyTensor, _reduce_for_process)
+    if not _maps:  # a program that maps nothing keeps torch's reducers
+        for kind in (torch.Tensor, ReadOnlyTensor):
+            ForkingPickler.register(kind, _reduce_for_process)
+            copyreg.pickle(kind, _reduce)
     _maps[pages] = found
+
+
+def _reduce(tensor: torch.Tensor) -> Any:
+    """Torch's own reduction, except while a process is being spawned: torch's loader sends a pipe by plain pickle."""
+    place = None if get_spawning_popen() is None else _place_of(tensor)
+    return tensor.__reduce_ex__(2) if place is None else (_receive, (place,))  # type: ignore[no-untyped-call]
 
 
 def _reduce_for_process(tensor: torch.Tensor) -> Any:

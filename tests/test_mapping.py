@@ -202,6 +202,24 @@ def test_a_spawned_process_maps_the_graph(tmp_path, monkeypatch):
     assert not graph.indices.is_shared()
 
 
+class FilesOf:
+    def __init__(self, graph, feature):
+        self.graph, self.feature = graph, feature
+
+    def __call__(self, batch):
+        return [str(file_of(self.graph.indices)), str(file_of(self.feature._tensor)), batch.node_features["x"]]
+
+
+def test_a_spawned_worker_of_torchs_loader_maps_what_its_pipe_reads(npy, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    random_graph(50, 400).save(npy.parent)
+    graph, feature = gb.load_graph(npy.parent), gb.TorchBasedFeature(np.load(npy, mmap_mode="r"))
+    pipe = gb.ItemSampler(gb.ItemSet(8, "seeds"), 8, seed=0).sample_neighbor(graph, [-1])
+    pipe = pipe.fetch_feature(gb.BasicFeatureStore({("node", None, "x"): feature}), ["x"]).map(FilesOf(graph, feature))
+    (found,) = torch.utils.data.DataLoader(pipe, None, num_workers=1, multiprocessing_context="spawn")
+    assert found[:2] == [str(file_of(graph.indices)), str(npy)] and torch.equal(found[2], next(iter(pipe))[2])
+
+
 @pytest.mark.parametrize("system_tells", [True, False])
 @pytest.mark.parametrize("mode", ["r", "c"])
 @pytest.mark.parametrize("row", [0, 5432, -1])
