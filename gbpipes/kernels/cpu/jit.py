@@ -16,6 +16,8 @@ import numpy as np
 import numpy.typing as npt
 from numba.core.compiler_lock import global_compiler_lock
 
+from gbpipes.kernels.cpu.code_cache import KernelCache
+
 Array: TypeAlias = npt.NDArray[Any]
 
 u64: Any = np.uint64
@@ -44,8 +46,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     # Numba names cache files after the function and watches only the function's own source file.
     function.__qualname__ += "_" + _fingerprint(function.__module__)
     compiled = numba.njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError, AttributeError):  # nowhere to write; NUMBA_DISABLE_JIT
-        compiled.enable_caching()
+    with contextlib.suppress(RuntimeError, OSError):  # nowhere to write
+        compiled._cache = KernelCache(function)  # as enable_caching does with Numba's own class
     return compiled
 
 
