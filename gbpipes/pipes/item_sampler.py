@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import sys
@@ -12,11 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe
-from gbpipes._types import TypeName
+from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe, gb_warning
+from gbpipes._types import CANONICAL_ETYPE_DELIMITER, TypeName, of_type
 from gbpipes.batch.graph_set import GraphSet, without_subset
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.kernels.cpu.buffers import release_idle
+from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.random import permutation
 from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
 from gbpipes.pipes.base import Pipe, Stage
@@ -45,8 +47,8 @@ class ItemSampler(Source):
             torch's global generator.
         use_indexing: If ``False``, iterate the set instead of indexing it. A set that cannot be indexed is
             always iterated, and a `GraphSet` always indexed.
-        buffer_size: Shuffle only within runs of this many items, rounded up to whole batches. -1 means the
-            whole set, or 10 batches of one without a length.
+        buffer_size: Shuffle only within runs of this many items, rounded up to whole batches, and hold the order of
+            one run at a time. -1 means the whole set, or 10 batches of one without a length.
 
     >>> [batch.seeds.tolist() for batch in ItemSampler(ItemSet(5, names="seeds"), 2)]
     [[0, 1], [2, 3], [4]]
@@ -90,8 +92,11 @@ class ItemSampler(Source):
             raise BadValueError("buffer_size must be positive, or -1 for the whole set, but is 0.")
         self._window = None if buffer_size == -1 else -(-buffer_size // self._batch_size) * self._batch_size
         super().__init__(seed_or_fresh(seed))
-        sets = item_set._itemsets.values() if isinstance(item_set, HeteroItemSet) else [item_set]
-        columns = [column for items in sets if isinstance(items, ItemSet) for column in items._columns]
+        columns: list[Any] = []
+        for key, items in (item_set._itemsets if isinstance(item_set, HeteroItemSet) else {None: item_set}).items():
+            if isinstance(items, ItemSet):
+                _warn_of_transposed_links(items, key)
+                columns += items._columns
         self._stream = Stream(item_set, any(isinstance(column, Iterator) for column in columns))
         weakref.finalize(self, release_idle)
 
@@ -117,16 +122,17 @@ class ItemSampler(Source):
 
     def _index_through(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
         length = len(self)
-        order = self._order(epoch, len(self._item_set))
-        places = None if order is None else order.numpy()
+        places = self._order(epoch)
         plain = None if self._is_users else PlainColumns.of(self._item_set)
         for position in range(start + (worker - start) % workers, length, workers):
             ticket = Ticket(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
             span = self._span(position)
-            if plain is None or span.start == span.stop:
-                yield self._finish(self._take(_within(order, span)), ticket)
+            if span.start == span.stop:
+                yield self._finish(self._take(span), ticket)
+            elif plain is None:
+                yield self._finish(self._take(torch.from_numpy(places(span))), ticket)
             else:
-                batch, ticket.items = plain.read(np.arange(span.start, span.stop) if places is None else places[span])
+                batch, ticket.items = plain.read(places(span))
                 ticket.batch_size = self._batch_size
                 yield ticket, batch
 
@@ -137,13 +143,27 @@ class ItemSampler(Source):
     def _batch_from(self, first: int, end: int) -> slice:
         return slice(min(first, end), min(first + self._batch_size, end))
 
-    def _order(self, epoch: int, count: int) -> torch.Tensor | None:
-        if not self._shuffle or not count:
-            return None
-        window = self._window
-        if window is None:
-            return self._shuffled(epoch, 0, count)
-        return torch.cat([self._shuffled(epoch, at, min(window, count - at)) + at for at in range(0, count, window)])
+    def _order(self, epoch: int) -> Callable[[slice], Array]:
+        """A function that gives the items at a batch's places in the epoch's order. It holds one shuffled window."""
+        if not self._shuffle:
+            return lambda span: np.arange(span.start, span.stop, dtype=np.int64)
+        count = len(self._item_set)
+        window = self._window or count
+        if window >= count:
+            return self._shuffled(epoch, 0, count).numpy().__getitem__
+
+        @functools.lru_cache(maxsize=1)
+        def shuffled(first: int) -> Array:
+            items = self._shuffled(epoch, first, min(window, count - first)).numpy()
+            return np.add(items, first, out=items)
+
+        def places(span: slice) -> Array:
+            first = span.start - span.start % window
+            items = shuffled(first)[span.start - first : span.stop - first]
+            rest = span.stop - first - window  # a rank's batch can straddle two windows
+            return items if rest <= 0 else np.concatenate([items, shuffled(first + window)[:rest]])
+
+        return places
 
     def _shuffled(self, epoch: int, first: int, count: int) -> torch.Tensor:
         return permutation(derive_key(self.seed, epoch, "shuffle", first), count)
@@ -194,8 +214,8 @@ class ItemSampler(Source):
             per_epoch = max(count // size, 1)
             for i in range(CALIBRATION_BATCHES):
                 if i % per_epoch == 0:
-                    order = self._order(-1 - i, count)
-                yield _within(order, self._batch_from(i % per_epoch * size, count))
+                    places = self._order(-1 - i)
+                yield torch.from_numpy(places(self._batch_from(i % per_epoch * size, count)))
         else:
             for first, end in spans:
                 number = max(CALIBRATION_BATCHES // len(spans), 8)
@@ -256,8 +276,25 @@ class _Minibatcher(Stage):
         return self._function(batch, names=self._names) if self._by_keyword else self._function(batch, self._names)
 
 
-def _within(order: torch.Tensor | None, span: slice) -> Index:
-    return span if order is None else order[span]
+def _warn_of_transposed_links(items: ItemSet, key: TypeName) -> None:
+    """Links in PyG's layout, (2, E), would pass as two hyperlinks."""
+    for name, column in zip(items.names or (), items._columns):
+        if (
+            name not in ("seeds", "node_pairs")
+            or not (torch.is_tensor(column) or type(column) is list)
+            or len(column) != 2
+        ):
+            continue
+        shape = getattr(column[0], "shape", (len(column[0]),) if isinstance(column[0], (list, tuple)) else ())
+        if len(shape) != 1 or shape[0] <= 2:
+            continue
+        types = key.split(CANONICAL_ETYPE_DELIMITER) if isinstance(key, str) else []
+        if len(types) == shape[0] and (len(types) > 3 or types[1] in types[::2]):  # the type is no edge type
+            continue
+        gb_warning(
+            f"The column {name!r}{of_type(key)} has shape (2, {shape[0]}), so it holds 2 items of {shape[0]} nodes "
+            f"each. If it is an edge_index of {shape[0]} links, pass its transpose, edge_index.T."
+        )
 
 
 def _collated(columns: Any) -> Any:

@@ -227,3 +227,45 @@ def test_names_must_match_the_columns(names):
 def test_an_unnamed_column_is_left_out():
     with pytest.warns(UserWarning, match="Column 1"):
         assert plain(list(gb.ItemSampler(gb.ItemSet((2, 2), ("seeds", None)), 2))) == [{"seeds": [0, 1]}]
+
+
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("rank", [None, 2])
+def test_buffer_size_bounds_the_memory_of_a_shuffle(typed, rank):
+    ids = gb.ItemSet(3 * 2**40, "seeds")
+    ids, options = gb.HeteroItemSet({"a": ids}) if typed else ids, {"shuffle": True, "seed": 0, "buffer_size": 64}
+    if rank is None:
+        pipe = gb.ItemSampler(ids, 8, **options)
+    else:
+        pipe = gb.DistributedItemSampler(ids, 8, **options, rank=rank, world_size=3)
+    window = torch.cat([batch.seeds["a"] if typed else batch.seeds for batch in itertools.islice(pipe, 8)])
+    assert sorted((window - (rank or 0) * 2**40).tolist()) == list(range(64))
+
+
+@pytest.mark.parametrize("count", [45, 48, 51, 54])
+@pytest.mark.parametrize("column", [int, range])
+def test_ranks_share_the_windows_of_one_process(count, column):
+    ids, options = gb.ItemSet(column(count), "seeds"), {"shuffle": True, "seed": 0, "buffer_size": 8}
+    ranks = [gb.DistributedItemSampler(ids, 4, **options, rank=rank, world_size=3) for rank in range(3)]
+    iterated = gb.ItemSampler(ids, 4, **options, use_indexing=False)
+    assert [item for pipe in ranks for batch in seeds_of(pipe) for item in batch] == [
+        *itertools.chain(*seeds_of(iterated))
+    ]
+
+
+@pytest.mark.parametrize("name", ["seeds", "node_pairs"])
+@pytest.mark.parametrize("key", [None, "a:r:b"])
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.numpy, torch.Tensor.tolist, list])
+def test_links_in_pygs_layout_get_a_warning(name, key, form):
+    links = gb.ItemSet((torch.zeros(2), form(torch.zeros((2, 5), dtype=torch.int64))), ("labels", name))
+    with pytest.warns(gb.GBWarning, match=r"shape \(2, 5\).*edge_index\.T"):
+        gb.ItemSampler(links if key is None else gb.HeteroItemSet({key: links}), 4)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("key", "shape"), [(None, (2,)), (None, (2, 2)), (None, (3, 5)), ("a:b:b", (2, 3)), ("a:b:c:d", (2, 4))]
+)
+def test_nodes_links_and_hyperlinks_get_no_warning(key, shape):
+    seeds = gb.ItemSet((torch.zeros(shape, dtype=torch.int64), torch.zeros(shape[0], 9)), ("seeds", "labels"))
+    gb.ItemSampler(seeds if key is None else gb.HeteroItemSet({key: seeds}), 4)
