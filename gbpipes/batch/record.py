@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch.utils import _pytree as pytree
 
 from gbpipes._errors import check_device, check_flag
 from gbpipes._types import map_leaves
+from gbpipes.batch.trees import attribute_keys, register_node, with_storable_keys
 
 R = TypeVar("R", bound="Record")
 
@@ -29,7 +29,7 @@ class Record:
             names, static = structure
             return cls._of(**dict(zip(names, values)), **dict(static))
 
-        pytree.register_pytree_node(cls, _flatten, rebuild)
+        register_node(cls, _flatten, rebuild, lambda structure: attribute_keys(structure[0]))
 
     @classmethod
     def _of(cls: type[R], **attributes: Any) -> R:
@@ -117,4 +117,4 @@ def _flatten(record: Record) -> tuple[list[Any], Any]:
     values = {name: value for name, value in record.__dict__.items() if value is not None}
     names = tuple(name for name in sorted(values) if name not in record._static)
     static = tuple((name, values[name]) for name in record._static if name in values)
-    return [values[name] for name in names], (names, static)
+    return [with_storable_keys(values[name]) for name in names], (names, static)
