@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadGraphError, BadValueError
-from gbpipes._types import TypeName, ends_of, of_type, type_name
+from gbpipes._types import TypeName, as_tensor, ends_of, of_type, type_name
 from gbpipes.kernels.cpu.collate import graph_of_rows
 from gbpipes.kernels.cpu.jit import Array
 
@@ -176,4 +176,4 @@ def local_edges(edge_type: TypeName, ends: Array, offsets: dict[Axis, Array], is
 
 def as_column(tensor: torch.Tensor) -> torch.Tensor:
     """``tensor`` as plain consecutive bytes on the CPU."""
-    return tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    return as_tensor("An attribute of the graphs", tensor).cpu().resolve_conj().resolve_neg().contiguous()

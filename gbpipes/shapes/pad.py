@@ -300,7 +300,7 @@ def _some_ids(batch: MiniBatch) -> torch.Tensor:
 
 
 def _first(ids: torch.Tensor) -> int:
-    return int(ids.numpy()[0] if ids.is_cpu else ids[0])
+    return int(ids.numpy()[0] if type(ids) is torch.Tensor and ids.is_cpu else ids[0])
 
 
 def _check_memory(fields: list[Field], slots: Axes) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
+from gbpipes._types import unwrapped
 from gbpipes.batch.graph_columns import attribute_key
 from gbpipes.kernels.cpu import buffers
 
@@ -27,7 +28,7 @@ def pad_rows(tensor: torch.Tensor, rows: int, fill: Any, in_place: bool = False)
 
     With ``in_place`` the result may share the memory of ``tensor``, which nobody else may hold.
     """
-    real = tensor.shape[0]
+    real, tensor = tensor.shape[0], tensor if type(tensor) is torch.Tensor else unwrapped("A tensor to pad", tensor)
     if not tensor.is_cpu or tensor.requires_grad:
         padding = torch.tensor(fill, dtype=tensor.dtype, device=tensor.device)
         return torch.cat([tensor, padding.expand(rows - real, *tensor.shape[1:])])
