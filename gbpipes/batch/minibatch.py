@@ -149,17 +149,21 @@ class MiniBatch(Record):
 
         return to_blocks(self, reuse)
 
-    def to_pyg_data(self) -> Any:
+    def to_pyg_data(self, *, merge_parallel_edges: bool | None = None) -> Any:
         """The union of the layers as a PyG ``Data``, or ``HeteroData`` if typed.
 
-        ``edge_index`` has each pair of ``input_nodes`` once, sorted by source and then destination; `to_flat` keeps
-        parallel edges apart. A type's only feature becomes ``x`` or ``edge_attr``, and several keep their names.
-        There are also ``n_id``, ``e_id``, ``y`` and ``batch_size``; for links ``edge_label_index`` and ``edge_label``;
-        and after padding ``nodes_mask``, ``edges_mask`` and ``seeds_mask``.
+        ``edge_index`` has the edges of `to_flat`, sorted by source and then destination. Features keep their names, and
+        a type's only feature is also ``x`` or ``edge_attr``. There are also ``n_id`` and ``e_id`` (int64), ``y`` and
+        ``batch_size``; for links ``edge_label_index`` and ``edge_label``; and after padding ``nodes_mask``,
+        ``edges_mask`` and ``seeds_mask``.
+
+        Args:
+            merge_parallel_edges: Keep only the first edge between two nodes, as GraphBolt does. The default does so
+                too, and warns if that drops an edge.
         """
         from gbpipes.interop.pyg import to_pyg_data
 
-        return to_pyg_data(self)
+        return to_pyg_data(self, merge_parallel_edges)
 
     def to_flat(self) -> Any:
         """The union of the layers as one `FlatBatch`, for models of the form ``model(x, edge_index)``."""

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import functools
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe, import_extra
-from gbpipes._types import TypeName, by_type, etype_str_to_tuple, of_type, restore, type_name
+from gbpipes._errors import (
+    BadTypeError,
+    BadValueError,
+    UnknownNameError,
+    check_flag,
+    describe,
+    gb_warning,
+    import_extra,
+)
+from gbpipes._types import TypeName, by_type, etype_str_to_tuple, is_compiling, map_tensors, of_type, restore, type_name
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.features.memory import BasicFeatureStore
 from gbpipes.features.sparse import SparseFeature
 from gbpipes.graph.edges import from_edges
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.shapes.flat import to_flat
+from gbpipes.shapes.union import Union, sorted_by_source, without_parallel_edges
 
 Tables = dict[tuple[str, TypeName, str], Any]
 
@@ -27,7 +38,7 @@ def from_pyg(
 
     Every tensor or array but ``edge_index`` and scalars becomes a feature under its own name, labels and masks
     included. Its domain is ``"node"`` or ``"edge"`` if it has a row for each, and otherwise ``"graph"``. An edge's
-    ID is its column in ``edge_index``.
+    ID is its column in ``edge_index``. Lists, arrays of strings and other objects are left out with a warning.
 
     Args:
         data: The graph.
@@ -41,19 +52,23 @@ def from_pyg(
             "one graph, or use GraphSet.from_pyg for many."
         )
     typed = isinstance(data, pyg.HeteroData)
-    edges, counts, tables = {}, {}, {}
+    edges, counts, tables, left_out = {}, {}, {}, []
     for store in data.stores:
         key = type_name(store._key)
         if "edge_index" in store:
-            edges[key] = torch.as_tensor(store.edge_index).as_subclass(torch.Tensor)
+            edges[key] = store.edge_index
         elif "adj_t" in store or "adj" in store:
             raise BadValueError(
                 f"The edges{of_type(key)} are a sparse matrix, but from_pyg needs edge_index. "
                 "Leave out ToSparseTensor, or give it remove_edge_index=False."
             )
         for name, value in store.items():
-            if name not in ("edge_index", "adj_t", "adj") and isinstance(value, (torch.Tensor, np.ndarray)):
+            if name in ("edge_index", "adj_t", "adj") or _is_scalar(value):
+                continue
+            if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
                 tables[_domain(data, store, name), key, name] = value
+            else:
+                left_out.append(f"{name!r}{of_type(key)} ({describe(value)})")
     for store in data.node_stores:
         counts[store._key] = store.num_nodes
         if counts[store._key] is None:
@@ -64,13 +79,18 @@ def from_pyg(
         node_attributes=_chosen("node", node_attributes, tables),
         edge_attributes=_chosen("edge", edge_attributes, tables),
     )
-    return graph, BasicFeatureStore({key: _feature(table) for key, table in tables.items() if _is_table(table)})
+    if left_out:
+        gb_warning(
+            f"from_pyg left out {', '.join(left_out)}, because a feature must be a tensor or an array of numbers. "
+            "Convert what the model needs, and delete the rest from the data or index it by batch.input_nodes."
+        )
+    return graph, BasicFeatureStore({key: _feature(table) for key, table in tables.items()})
 
 
 def _domain(data: Any, store: Any, name: str) -> str:
     value = store[name]
     sparse = isinstance(value, torch.Tensor) and value.layout != torch.strided
-    if value.ndim == 0 or (not sparse and data.__cat_dim__(name, value, store) not in (0, -value.ndim)):
+    if not sparse and data.__cat_dim__(name, value, store) not in (0, -value.ndim):
         return "graph"
     by_node = any(store is other for other in data.node_stores) and value.shape[0] == store.num_nodes
     by_edge = "edge_index" in store and value.shape[0] == store.num_edges
@@ -94,22 +114,24 @@ def _chosen(domain: str, names: Iterable[str] | None, tables: Tables) -> dict[st
     return chosen or None
 
 
-def _is_table(value: Any) -> bool:
-    return value.ndim > 0 and (isinstance(value, torch.Tensor) or value.dtype.kind in "biufc")
+def _is_scalar(value: Any) -> bool:
+    return value is None or isinstance(value, (numbers.Number, str)) or getattr(value, "ndim", None) == 0
 
 
 def _feature(table: Any) -> Any:
     return SparseFeature(table) if isinstance(table, torch.Tensor) and table.layout != torch.strided else table
 
 
-def to_pyg_data(batch: MiniBatch) -> Any:
+def to_pyg_data(batch: MiniBatch, merge_parallel_edges: bool | None = None) -> Any:
     """`MiniBatch.to_pyg_data`."""
+    merge = None if merge_parallel_edges is None else check_flag("merge_parallel_edges", merge_parallel_edges)
     pyg = import_extra("torch_geometric.data", "pyg")
     layers = batch.sampled_subgraphs
     typed = any(
         isinstance(part, dict) for part in (batch.input_nodes, layers[0].sampled_csc if layers else batch.seeds)
     )
     data = pyg.HeteroData() if typed else pyg.Data()
+    renamed = []
 
     def put(name: str, values: Any) -> None:
         for key, value in by_type(values).items():
@@ -126,23 +148,26 @@ def to_pyg_data(batch: MiniBatch) -> Any:
         kinds = [kind for kind, _ in keys.values()]
         for key, (kind, name) in keys.items():
             put(lone_name if kinds.count(kind) == 1 else name, {kind: features[key]})
+            if kinds.count(kind) == 1:
+                renamed.append((kind, name, features[key]))
 
-    put("n_id", batch.input_nodes)
+    put("n_id", map_tensors(torch.Tensor.long, batch.input_nodes))
     put("num_nodes", {key: ids.shape[0] for key, ids in by_type(batch.input_nodes).items()})
     put("nodes_mask", batch.input_nodes_mask)
     put_features(batch.node_features, "x")
     links = batch.compacted_seeds
     if layers:
         nodes = layers[0].original_row_node_ids if batch.input_nodes is None else batch.input_nodes
-        flat = to_flat(batch._with(input_nodes=nodes), by_pair=True)
+        flat = to_flat(batch._with(input_nodes=nodes), functools.partial(_in_pyg_order, merge))
         put("edge_index", flat.edge_index)
-        put("e_id", flat.edge_ids)
+        put("e_id", map_tensors(torch.Tensor.long, flat.edge_ids))
         put("edges_mask", flat.edges_mask)
         put_features(flat.edge_features, "edge_attr")
         links = None if links is None else flat.compacted_seeds
     labels, mask = batch.labels, batch.seeds_mask
     if batch.node_pairs_with_labels is not None:
         labels, mask = batch.node_pairs_with_labels[1], batch.node_pairs_with_labels_mask
+        labels = map_tensors(torch.Tensor.float, labels) if batch.labels is None else labels
     if links is not None:
         counts = {key: len(values) for key, values in by_type(labels).items()}  # old labels skip the negatives
         put("edge_label_index", {key: ends[: counts.get(key)].T.long() for key, ends in by_type(links).items()})
@@ -152,7 +177,27 @@ def to_pyg_data(batch: MiniBatch) -> Any:
     put("seeds_mask", mask)
     sizes = {key: len(seeds) for key, seeds in by_type(batch.seeds).items()}
     put("batch_size", sizes if typed or not sizes else sum(sizes.values()))
+    for kind, name, feature in renamed:
+        if name not in (data[_store_key(kind)] if typed else data):
+            put(name, {kind: feature})
     return data
+
+
+def _in_pyg_order(merge: bool | None, union: Union) -> Union:
+    union = sorted_by_source(union)
+    if merge is False:
+        return union
+    merged = without_parallel_edges(union)
+    if merge is None and _can_be_read(union.mask) and not torch.equal(merged.mask, union.mask):
+        gb_warning(
+            "to_pyg_data() merged parallel edges, as GraphBolt does, and kept the ID and features of only the first. "
+            "Pass merge_parallel_edges=False or use to_flat() to keep them all, or pass True to merge them quietly."
+        )
+    return merged
+
+
+def _can_be_read(tensor: torch.Tensor) -> bool:
+    return not (is_compiling() or tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _store_key(key: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from gbpipes._types import Tensors, TypeName, by_type, column_types, ends_of, et
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.record import Record
 from gbpipes.shapes.rows import count_real, pad_value
-from gbpipes.shapes.union import LayerEdges, Union, union_of
+from gbpipes.shapes.union import Union, edges_of, union_of
 
 
 class FlatBatch(Record):
@@ -20,6 +21,9 @@ class FlatBatch(Record):
     An edge that several layers sampled appears once, and parallel edges stay apart. Edges are ordered by
     destination. The flat form of a padded batch has a fixed shape too: as many nodes as layer 0 has rows, and as
     many edges as all layers together. Real entries come first, and padding edges join only padding nodes.
+
+    Where nodes are not merged (temporal samplers and ``deduplicate=False``), such an edge starts at the copy of its
+    source that the innermost of those layers made, and the other copies send no message.
 
     On a typed graph each attribute is a dict by type, and as in PyG an edge type is a tuple.
 
@@ -69,8 +73,8 @@ def _by_triple(values: dict[TypeName, Any]) -> Any:
     return values[None] if None in values else {etype_str_to_tuple(str(key)): item for key, item in values.items()}
 
 
-def to_flat(batch: MiniBatch, by_pair: bool = False) -> FlatBatch:
-    """`MiniBatch.to_flat`. With ``by_pair`` parallel edges merge too, and the order is by source, then destination."""
+def to_flat(batch: MiniBatch, arrange: Callable[[Union], Union] | None = None) -> FlatBatch:
+    """`MiniBatch.to_flat`. ``arrange`` may reorder or drop the edges of each type."""
     layers = batch.sampled_subgraphs or ()
     if batch.input_nodes is None or any(layer.original_row_node_ids is None for layer in layers):
         raise BadValueError("Only a sampled, compacted batch has a flat form. Put sample_neighbor in the pipe.")
@@ -79,8 +83,10 @@ def to_flat(batch: MiniBatch, by_pair: bool = False) -> FlatBatch:
     for key in {key: None for layer in layers for key in by_type(layer.sampled_csc)}:
         source, destination = ends_of(key)
         having = [i for i, layer in enumerate(layers) if key in by_type(layer.sampled_csc)]
-        parts = [_edges_of(layers[i], key) for i in having]
-        union = union_of(parts, nodes[source].shape[0] if source in nodes else 0, by_pair)
+        parts = [edges_of(layers[i], key) for i in having]
+        rows = by_type(layers[having[0]].original_row_node_ids)  # unlike input_nodes, these are on the edges' device
+        union = union_of(parts, rows.get(source, parts[0].indices[:0]))
+        union = union if arrange is None else arrange(union)
         if node_masks:
             padding = [_padding_rows(node_masks[end], union.mask.shape[0]) for end in (source, destination)]
             edge_index[key] = torch.where(union.mask, union.edge_index, torch.stack(padding))
@@ -108,12 +114,6 @@ def to_flat(batch: MiniBatch, by_pair: bool = False) -> FlatBatch:
         nodes_mask=batch.input_nodes_mask,
         edges_mask=_by_triple(edge_masks) if edge_masks else None,
     )
-
-
-def _edges_of(layer: Any, key: TypeName) -> LayerEdges:
-    csc, ids = by_type(layer.sampled_csc)[key], by_type(layer.original_edge_ids).get(key)
-    mask = by_type(layer.edges_mask).get(key)
-    return LayerEdges(csc.indptr, csc.indices, ids, mask, by_type(layer.columns_mask).get(ends_of(key)[1]))
 
 
 def _padding_rows(mask: torch.Tensor, count: int) -> torch.Tensor:

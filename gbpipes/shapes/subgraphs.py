@@ -13,7 +13,8 @@ from gbpipes.batch.graph_batch import GraphBatch, spelled
 from gbpipes.batch.graph_columns import EDGE, GRAPH, NODE, Field
 from gbpipes.batch.graph_levels import check_name
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
-from gbpipes.batch.subgraph import edge_index_of
+from gbpipes.shapes.rows import count_real
+from gbpipes.shapes.union import edges_of, union_of
 
 
 def to_graph_batch(batch: MiniBatch) -> GraphBatch:
@@ -80,13 +81,15 @@ def _edges(batch: MiniBatch, name: TypeName, rows: Tensors) -> tuple[torch.Tenso
     """The distinct edges of one type by destination, and so graph by graph, with their IDs and features."""
     layers = batch.sampled_subgraphs
     source, destination = ends_of(name)
-    ends = torch.cat([edge_index_of(by_type(layer.sampled_csc)[name]) for layer in layers], 1)
+    union = union_of([edges_of(layer, name) for layer in layers], by_type(layers[0].original_row_node_ids)[source])
+    count = count_real(union.mask)
+    ends, positions = union.edge_index[:, :count], union.positions[:count]
     ends = torch.stack([rows[source][ends[0]], rows[destination][ends[1]]])
     attributes = {}
     if all(layer.original_edge_ids is not None for layer in layers):
         attributes["edge_ids"] = torch.cat([by_type(layer.original_edge_ids)[name] for layer in layers]).long()
     pairs = ends[1] * len(rows[source]) + ends[0]
-    ids = attributes.get("edge_ids", pairs)  # parallel edges differ only in these
+    ids = attributes["edge_ids"][positions] if attributes else pairs  # parallel edges differ only in these
     order = torch.argsort(ids, stable=True)
     order = order[torch.argsort(pairs[order], stable=True)]
     is_new = torch.ones_like(order, dtype=torch.bool)
@@ -96,7 +99,7 @@ def _edges(batch: MiniBatch, name: TypeName, rows: Tensors) -> tuple[torch.Tenso
         owner, feature = key if isinstance(key, tuple) else (None, key)
         if owner == name:
             attributes[feature] = torch.cat([features[key] for features in batch.edge_features])
-    return ends[:, order], {key: tensor[order] for key, tensor in attributes.items()}
+    return ends[:, order], {key: tensor[positions[order]] for key, tensor in attributes.items()}
 
 
 def _seed_marks(batch: MiniBatch, owners: Tensors, rows: Tensors) -> Iterator[tuple[Field, torch.Tensor]]:

@@ -90,7 +90,10 @@ def test_missing_parts_are_none():
     data = gb.MiniBatch().to_pyg_data()
     assert (data.x, data.edge_index, data.y) == (None, None, None)
     layer = gb.SampledSubgraphImpl(gb.CSCFormatBase(tensor([0, 3]), tensor([1, 0, 1])), tensor([8]), tensor([8, 9]))
-    assert gb.MiniBatch(sampled_subgraphs=[layer]).to_pyg_data().edge_index.tolist() == [[0, 1], [0, 0]]
+    assert gb.MiniBatch(sampled_subgraphs=[layer]).to_pyg_data(merge_parallel_edges=True).edge_index.tolist() == [
+        [0, 1],
+        [0, 0],
+    ]
 
 
 def test_several_features_keep_their_names():
@@ -117,13 +120,15 @@ def test_links(typed, name, padded):
     found = torch.stack([end.n_id[rows[real]] for end, rows in zip(ends, links.edge_label_index)], 1)
     assert found.tolist() == (batch.seeds["u:b:i"] if typed else batch.seeds)[real].tolist()
     assert links.edge_label[real].tolist() == [1, 1, 0, 0, 0, 0]
+    assert (links.edge_label.dtype, links.edge_label_index.dtype) == (torch.float32, torch.int64)
 
 
-def test_padded_data_has_one_shape():
+@pytest.mark.parametrize("merge", [False, True])
+def test_padded_data_has_one_shape(merge):
     pipe = gb.ItemSampler(gb.ItemSet(10, names="seeds"), 4, seed=0).sample_neighbor(random_graph(), [3, 3])
     shapes = set()
     for batch in pipe.pad_to_fixed_size():
-        data, real = batch.to_pyg_data(), batch.unpad().to_pyg_data()
+        data, real = (each.to_pyg_data(merge_parallel_edges=merge) for each in (batch, batch.unpad()))
         assert torch.equal(data.edge_index[:, data.edges_mask], real.edge_index)
         assert not data.nodes_mask[data.edge_index[:, ~data.edges_mask]].any()
         shapes.add((data.num_nodes, data.num_edges, data.batch_size))
@@ -152,3 +157,47 @@ def test_a_typed_model_gives_the_outputs_of_the_whole_graph(padded):
     data = batch.to_pyg_data()
     assert isinstance(data, HeteroData) and data["u"].y[:2].tolist() == [1, 0]
     torch.testing.assert_close(model(data)[: data["u"].batch_size][:2], model(whole)[[7, 3]])
+
+
+@pytest.mark.filterwarnings("error::gbpipes.GBWarning")
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("name", ["seeds", "seed_nodes"])
+@pytest.mark.parametrize("typed", [False, True])
+def test_parallel_edges_names_and_dtypes(typed, name, padded):
+    node, edge = ("a", "a:r:a") if typed else (None, None)
+    ends = [2, 1, 1, 1], [0, 0, 0, 0]
+    graph, items = gb.from_edges({edge: ends} if typed else ends), gb.ItemSet(1, name)
+    store = gb.BasicFeatureStore({("edge", edge, "edge_weight"): torch.arange(4.0), ("node", node, "h"): torch.ones(3)})
+    keys = ({node: ["h"]}, {edge: ["edge_weight"]}) if typed else (["h"], ["edge_weight"])
+    pipe = gb.ItemSampler(gb.HeteroItemSet({node: items}) if typed else items, 1).sample_neighbor(graph, [-1, -1])
+    (batch,) = (pipe.pad_to_fixed_size() if padded else pipe).fetch_feature(store, *keys)
+    with pytest.warns(gb.GBWarning, match="merge_parallel_edges=False"):
+        default = batch.to_pyg_data()
+    merged, kept = (batch.to_pyg_data(merge_parallel_edges=merge) for merge in (True, False))
+    for data, expected in (default, [0, 1]), (merged, [0, 1]), (kept, [0, 1, 2, 3]):
+        nodes, edges = (data["a"], data["a", "r", "a"]) if typed else (data, data)
+        real = edges.edges_mask if padded else slice(None)
+        assert edges.e_id[real].tolist() == edges.edge_weight[real].tolist() == expected
+        assert nodes.n_id[edges.edge_index[0, real]].tolist() == ends[0][: len(expected)]
+        assert edges.edge_attr is edges.edge_weight and nodes.x is nodes.h
+        assert nodes.n_id.dtype == edges.e_id.dtype == edges.edge_index.dtype == torch.int64
+
+
+@pytest.mark.filterwarnings("error::gbpipes.GBWarning")
+def test_an_edge_that_two_layers_sampled_is_no_parallel_edge():
+    (batch,) = sampled(small_graph(), seeds=tensor([2, 0]), labels=tensor([7, 8]))
+    batch.node_features = {"y": torch.ones(5)}
+    data = batch.to_pyg_data()
+    assert data.num_edges == 6 and data.y is batch.labels and data.x is batch.node_features["y"]
+
+
+@pytest.mark.filterwarnings("error::gbpipes.GBWarning")
+def test_what_cannot_be_a_feature_is_named():
+    gb.from_pyg(Data(edge_index=pyg.EdgeIndex(EDGES), num_nodes=3, name="three", classes=tensor(2)))
+    data = Data(edge_index=EDGES, num_nodes=3, text=["a", "b", "c"], kind=np.array(["a", "b", "c"]), frame=object())
+    with pytest.warns(gb.GBWarning, match="left out 'text' .*'kind' .*'frame'"):
+        gb.from_pyg(data)
+    data = hetero_data()
+    data["u", "b", "i"].notes = [""] * 40
+    with pytest.warns(gb.GBWarning, match="'notes' of type 'u:b:i'"):
+        gb.from_pyg(data)

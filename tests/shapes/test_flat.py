@@ -26,19 +26,23 @@ def listed(layer, key):
 
 def check_union(batch, flat):
     for key, edges in typed(flat.edge_index).items():
-        expected = collections.Counter()
-        for layer in batch.sampled_subgraphs:
-            expected |= collections.Counter(listed(layer, name_of(key)))
+        nodes, expected = typed(batch.input_nodes)[ends(key)[0]].tolist(), {}
+        for layer in batch.sampled_subgraphs:  # the k-th copy of an edge starts at its row in the innermost layer
+            copies = collections.Counter()
+            for row, column, edge in listed(layer, name_of(key)):
+                copies[nodes[row], column, edge] += 1
+                expected[nodes[row], column, edge, copies[nodes[row], column, edge]] = row, column, edge
         ids = [None] * edges.shape[1] if flat.edge_ids is None else typed(flat.edge_ids)[key].tolist()
-        assert collections.Counter(zip(*edges.tolist(), ids)) == expected
+        assert collections.Counter(zip(*edges.tolist(), ids)) == collections.Counter(expected.values())
         assert edges.dtype == torch.int64 and edges[1].diff().ge(0).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"replace": True}, {"deduplicate": False}, {"fanouts": (-1, -1, -1)}])
+@pytest.mark.parametrize("options", [{}, {"replace": True}, {"disjoint": True}, {"fanouts": (-1, -1, -1)}])
+@pytest.mark.parametrize("deduplicate", [True, False])
 @pytest.mark.parametrize("typing", ["untyped", "typed"])
 @pytest.mark.parametrize("with_ids", [True, False])
-def test_an_edge_appears_as_often_as_in_the_layer_that_has_it_most(typing, options, with_ids, monkeypatch):
-    _, build = pipeline(typing, **options)
+def test_an_edge_appears_as_often_as_in_the_layer_that_has_it_most(typing, options, deduplicate, with_ids, monkeypatch):
+    _, build = pipeline(typing, deduplicate=deduplicate, **options)
     for batch in build():
         for layer in () if with_ids else batch.sampled_subgraphs:
             layer.original_edge_ids = None
@@ -78,13 +82,39 @@ def test_the_padded_form_is_the_unpadded_one_and_then_padding_alone(typing, task
     assert all(shape == shapes[0] for shape in shapes)
 
 
+@pytest.mark.parametrize("form", ["layers", "padded", "disjoint", "graph batch"])
+def test_messages_over_unmerged_nodes_count_each_path_once(form):
+    edges = torch.randint(12, (2, 50))
+    graph = gb.from_edges(edges, 12, edge_attributes={"t": torch.arange(50)})
+    pipe = gb.ItemSampler(gb.ItemSet((torch.arange(4), torch.full((4,), 40)), ("seeds", "timestamp")), 4)
+    if form == "graph batch":
+        pipe = gb.ItemSampler(gb.ItemSet(4, "seeds"), 4)
+        (batch,) = pipe.sample_neighbor(gb.from_edges(edges[:, :40], 12), [-1] * 3, deduplicate=False, disjoint=True)
+        flat = batch.to_graph_batch()
+        rows, adjacency = flat.seed_rows, torch.zeros(flat.num_nodes, flat.num_nodes)
+        adjacency.index_put_(tuple(flat.edge_index.flip(0)), torch.ones(()), accumulate=True)
+    else:
+        pipe = pipe.temporal_sample_neighbor(graph, [-1] * 3, edge_timestamp_attr_name="t", disjoint=form == "disjoint")
+        (batch,) = pipe.pad_to_fixed_size() if form == "padded" else pipe
+        flat = batch.to_flat()
+        rows, adjacency = flat.compacted_seeds[:4], gb.dense_adjacency(flat)
+    whole = torch.zeros(12, 12).index_put_(tuple(edges[:, :40].flip(0)), torch.ones(()), accumulate=True)
+    found, expected = flat.node_ids.float() + 1, torch.arange(12.0) + 1
+    for _ in range(3):
+        found, expected = adjacency @ found, whole @ expected
+        assert torch.equal(found[rows], expected[:4])
+
+
 def test_merging_by_pair_sorts_by_source():
+    def by_pair(edges):
+        return union.without_parallel_edges(union.sorted_by_source(edges))
+
     _, build = pipeline()
     for padded in build().pad_to_fixed_size():
         batch = padded.unpad()
         expected = sorted({edge[:2] for layer in batch.sampled_subgraphs for edge in listed(layer, None)})
-        flat = to_flat(padded, by_pair=True)
-        for edges in to_flat(batch, by_pair=True).edge_index, flat.edge_index[:, flat.edges_mask]:
+        flat = to_flat(padded, by_pair)
+        for edges in to_flat(batch, by_pair).edge_index, flat.edge_index[:, flat.edges_mask]:
             assert list(zip(*edges.tolist())) == expected
 
 
@@ -114,6 +144,9 @@ def test_bad_input():
         gb.dense_adjacency(batch)
     with pytest.raises(ValueError, match="vector over"):
         gb.dense_adjacency(batch.to_flat(), torch.ones(1))
+    short = batch.sampled_subgraphs[0]._with(original_edge_ids=torch.arange(2))
+    with pytest.raises(ValueError, match="an ID for each edge"):
+        batch._with(sampled_subgraphs=[short]).to_flat()
     batch.sampled_subgraphs[0].sampled_csc.indices[0] = 10**6
     with pytest.raises(ValueError, match="out of range"):
         batch.to_flat()
