@@ -94,7 +94,7 @@ def loader(ids, fanouts):
 # ## Training
 #
 # The ranks may have different numbers of real seeds in a step. `across_ranks=True` divides the loss by their
-# total, which makes the gradients those of one process on all the batches.
+# total, which makes the gradients those of one process on all the batches, in a model without batch norm.
 
 
 # %%

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from gbpipes._errors import BadTypeError, BadValueError, check_choice, describe
 from gbpipes._types import by_type, of_type
-from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, widened
+from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, warn_even_if_compiling, widened
 
 _Terms = Callable[[Any, dict[str, Any], torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor | None]]
 """Gives the loss of each entry, and what each counts for in the mean if that is not 1."""
@@ -37,12 +37,12 @@ def masked_loss(
         output, target: Of one shape, unless ``target`` holds classes, with a row for each entry of ``mask``. If they
             are dicts by type, the loss is over the real rows of all the types of ``target`` together.
         mask: ``True`` for real rows, in the form of ``target``. ``None`` means that all are real, so the same
-            code serves unpadded batches.
+            code serves unpadded batches. That of a stack of packs has two dimensions, and the rows' own follow.
         reduction: ``"mean"``, or ``"sum"`` to divide by a count of your own, as over accumulated steps.
         across_ranks: ``True`` or a process group: divide by the real rows of all ranks, so that the gradients
             of ``DistributedDataParallel`` are those of one process on all their batches, and the mean of the
-            ranks' results is its loss. Every rank must then make the call. Without a process group there is
-            one rank.
+            ranks' results is its loss, unless the model has batch norm. Every rank must then make the call. Without
+            a process group there is one rank.
         options: Passed to ``loss``.
 
     >>> output, target = torch.tensor([1.0, 4.0, 0.0]), torch.tensor([2.0, 1.0, float("nan")])
@@ -124,6 +124,30 @@ def _class_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, targe
     return losses, widened(options["weight"])[target * counts] * counts
 
 
+def _is_stack(mask: torch.Tensor, output: torch.Tensor, options: dict[str, Any]) -> bool:
+    """Whether the rows lie along several dimensions, which must become one since torch's classes are in the second.
+
+    A weight that has those dimensions too belongs to a loss by entry, for which their order does not matter.
+    """
+    own = output.ndim - mask.ndim
+    return mask.ndim > 1 and own > 0 and all(getattr(option, "ndim", 0) <= own for option in options.values())
+
+
+def _check_class_axis(output: torch.Tensor, target: torch.Tensor) -> None:
+    """Without a mask, nothing but the shapes tells a stack's (K, G, classes) from torch's (N, classes, d)."""
+    if output.ndim > 2 and not target.is_floating_point() and target.shape == output.shape[:-1]:
+        remedy = "For a stack of packs, pass its mask, such as graphs_mask."
+        if target.shape != output.shape[:1] + output.shape[2:]:
+            raise BadValueError(
+                f"Without a mask the classes are in dimension 1 of the output, as in torch, but its shape is "
+                f"{tuple(output.shape)} and the target's {tuple(target.shape)}. {remedy}"
+            )
+        warn_even_if_compiling(
+            "The output's classes could be in dimension 1 or in the last, and are taken to be in dimension 1, as in "
+            f"torch. {remedy} If they are in dimension 1, pass a mask with an entry for each row."
+        )
+
+
 def _reduce(
     terms: _Terms,
     loss: Any,
@@ -149,6 +173,11 @@ def _reduce(
             )
         real = masks.get(key)
         given = real_or_zero(outputs[key], real, "output"), real_or_zero(wanted, real, "target")
+        if terms is _class_terms and real is None:
+            _check_class_axis(*given)
+        elif terms is not _paired_terms and real is not None and _is_stack(real, given[0], options):
+            given = given[0].flatten(0, real.ndim - 1), given[1].flatten(0, real.ndim - 1)
+            real = real.flatten()
         losses, weights = terms(loss, options, *given)
         totals.append(widened(real_or_zero(losses, real, "the loss")).sum())
         counts.append((spread(real, losses, "the loss") if weights is None else real_or_zero(weights, real, "")).sum())

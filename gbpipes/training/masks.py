@@ -11,7 +11,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
+
+
+def warn_even_if_compiling(message: str) -> None:
+    """`gb_warning` for code that ``torch.compile`` may trace: it warns while tracing, and does not break the graph."""
+    gb_warning(message)
+
+
+# What torch.compiler.assume_constant_result sets. Calling that would import the compiler.
+warn_even_if_compiling._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def spread(mask: Any, values: torch.Tensor, name: str) -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from gbpipes._errors import (
 )
 from gbpipes._types import is_compiling
 from gbpipes.kernels.cpu import check_ids
-from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, widened
+from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, warn_even_if_compiling, widened
 
 
 def masked_mean(
@@ -85,11 +87,27 @@ def masked_pool(
     return narrowed(total if reduce == "sum" else divided(total, counts), x)[1:]
 
 
+def _warns_without_mask(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Tell ``norm(x)``, as ``Sequential`` and PyG's models call it, from a deliberate ``norm(x, None)``."""
+
+    @functools.wraps(forward)
+    def checked(norm: MaskedBatchNorm, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if len(args) + len(kwargs) == 1 and (norm.training or norm.running_mean is None):
+            warn_even_if_compiling(
+                "MaskedBatchNorm got no mask, so its statistics count any padding rows. Call it as norm(x, mask), or "
+                "as norm(x, None) if all rows are real. Sequential and PyG's built-in models pass no mask."
+            )
+        return forward(norm, *args, **kwargs)
+
+    return checked
+
+
 class MaskedBatchNorm(torch.nn.BatchNorm1d):
     """``torch.nn.BatchNorm1d`` over the real rows of an (N, C) tensor, with the same arguments and state.
 
     Call it as ``norm(x, mask)``. Padding rows come out as 0. A batch with fewer than two real rows, which torch
-    refuses, leaves the running statistics as they are.
+    refuses, leaves the running statistics as they are. ``norm(x)`` warns if it takes statistics, since they would count
+    any padding. Each rank has statistics of its own.
 
     >>> MaskedBatchNorm(1)(torch.tensor([[1.0], [3.0], [50.0]]), torch.tensor([True, True, False])).round().tolist()
     [[-1.0], [1.0], [0.0]]
@@ -109,6 +127,7 @@ class MaskedBatchNorm(torch.nn.BatchNorm1d):
         flags = check_flag("affine", affine), check_flag("track_running_stats", track_running_stats)
         super().__init__(num_features, eps, momentum, *flags, **options)
 
+    @_warns_without_mask
     def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         """Normalise ``x``, whose real rows are marked by the (N,) ``mask``. ``None`` means that all are real."""
         rows = widened(real_or_zero(x, mask, "x"))

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import warnings
 
 import pytest
 import torch
@@ -194,3 +195,33 @@ def test_the_keywords_of_a_partial_loss_count_in_the_mean():
     torch.testing.assert_close(gb.masked_loss(loss, rand(3), CLASSES, MASK), loss(rand(3)[MASK], CLASSES[MASK]))
     with pytest.raises(ValueError, match="a reduction of its own"):
         gb.masked_loss(functools.partial(F.mse_loss, reduction="sum"), rand(3), rand(3), MASK)
+
+
+@pytest.mark.parametrize("slots", [3, 7])
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_loss_of_a_stack_is_that_of_its_real_rows(name, slots):
+    masked, plain, target, options = LOSSES[name]
+    output, target, mask = (torch.stack([t[:slots], t[-slots:]]) for t in (rand(3), target, MASK))
+    expected = with_gradient(lambda x: plain(x[mask], target[mask], **options), output)
+    actual = with_gradient(lambda x: masked(x, spoiled(target, mask), mask, **options), spoiled(output, mask))
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_stack_needs_its_mask_to_tell_where_the_classes_are():
+    target = torch.zeros(7, 3, dtype=torch.int64)
+    with pytest.raises(ValueError, match="stack of packs, pass its mask"):
+        gb.masked_cross_entropy(rand(3, 4), target)
+    with pytest.warns(gb.GBWarning, match="stack of packs, pass its mask"):
+        torch.testing.assert_close(gb.masked_cross_entropy(rand(3, 3), target), F.cross_entropy(rand(3, 3), target))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_batch_norm_warns_if_it_takes_statistics_with_no_mask(compiled):
+    norm = gb.MaskedBatchNorm(3).double()
+    model = torch.nn.Sequential(norm)
+    with pytest.warns(gb.GBWarning, match="MaskedBatchNorm got no mask"):
+        out = (torch.compile(model, backend="eager", fullgraph=True) if compiled else model)(rand(3))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", gb.GBWarning)
+        torch.testing.assert_close([norm(rand(3), None), norm(x=rand(3), mask=None)], [out, out])
+        model.eval()(rand(3))
