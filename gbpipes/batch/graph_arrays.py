@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, check_flag, describe
+from gbpipes._mapping import keep_mapped
 from gbpipes._types import TypeName, as_id_vector, as_ids, as_tensor, by_type, of_type, type_name
 from gbpipes.batch.graph_columns import (
     EDGE,
@@ -26,7 +27,7 @@ from gbpipes.batch.graph_columns import (
     local_edges,
     offsets_of,
 )
-from gbpipes.batch.graph_levels import check_name, settle_level
+from gbpipes.batch.graph_levels import check_name, check_not_rounded, settle_level
 from gbpipes.kernels.cpu.jit import Array
 
 
@@ -47,7 +48,7 @@ def columns_from_arrays(
         pair = given[name]
         if isinstance(pair, (tuple, list)) and len(pair) == 2 and np.shape(pair[0]) == np.shape(pair[1]):
             pair = torch.stack([as_ids("edge_index", end) for end in pair])
-        ends = as_ids(f"edge_index{of_type(name)}", pair).cpu().numpy()
+        ends = as_ids(f"edge_index{of_type(name)}", keep_mapped(pair)).cpu().numpy()
         if ends.shape != (2, rows[EDGE, name]):
             raise BadValueError(
                 f"edge_index{of_type(name)} must have shape (2, {rows[EDGE, name]}), to match num_edges, but has "
@@ -67,15 +68,13 @@ def columns_from_arrays(
                 if key in seen:
                     raise BadValueError(f"There are two attributes {name!r}{of_type(owner)}. Rename one of them.")
                 seen.add(key)
-                if level in (None, GRAPH) and _holds_objects(array):
+                tensor = _as_rows(name, array, level)
+                if tensor is None:
                     objects[key] = array.tolist() if isinstance(array, np.ndarray) else list(array)
                     _field(key, GRAPH, len(array), rows)
                 else:
-                    tensor = as_tensor(f"The attribute {name!r}", array)
-                    if tensor.ndim == 0 or tensor.layout != torch.strided:
-                        raise BadTypeError(f"{name!r} must be a dense array of rows, but is {describe(tensor)}.")
                     values[_field(key, level, len(tensor), rows)] = as_column(tensor)
-    return Columns(offsets, edges, values, objects, np.arange(rows[GRAPHS]))
+    return Columns(offsets, edges, values, objects, np.arange(rows[GRAPHS], dtype=np.int64))
 
 
 def _typed(value: Any) -> dict[TypeName, Any]:
@@ -98,14 +97,34 @@ def _offsets(num_nodes: dict[TypeName, Any], num_edges: dict[TypeName, Any]) -> 
     lengths = {len(bounds) - 1 for bounds in offsets.values()}
     if len(lengths) > 1:
         raise BadValueError(f"All counts must be for the same graphs, but their lengths are {sorted(lengths)}.")
-    return {**offsets, GRAPHS: np.arange(lengths.pop() + 1)}
+    return {**offsets, GRAPHS: np.arange(lengths.pop() + 1, dtype=np.int64)}
 
 
-def _holds_objects(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind in "USO"
-    numeric = (int, float, list, tuple, np.number, np.bool_, np.ndarray, torch.Tensor)
-    return isinstance(value, (list, tuple)) and len(value) > 0 and not isinstance(value[0], numeric)
+def _as_rows(name: str, value: Any, level: str | None) -> torch.Tensor | None:
+    """An attribute as a tensor, or ``None`` if it is an object for each graph, such as a string or a list of them."""
+    may_be_objects, is_list = level in (None, GRAPH), isinstance(value, (list, tuple))
+    if may_be_objects and isinstance(value, np.ndarray) and value.dtype.kind in "USO":
+        return None
+    try:
+        tensor = as_tensor(f"The attribute {name!r}", keep_mapped(value))
+    except BadTypeError:
+        if is_list and may_be_objects and not _is_numeric(value):
+            return None
+        raise
+    if tensor.ndim == 0:
+        raise BadTypeError(f"{name!r} must be a dense array of rows, but is {describe(tensor)}.")
+    if is_list and tensor.is_floating_point():
+        integers = [item for item in value if isinstance(item, int)]
+        check_not_rounded(repr(name), torch.tensor(integers, dtype=torch.int64, device="cpu"), tensor.dtype)
+    return tensor
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_numeric, value))
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.dtype.kind in "biufc"
+    return isinstance(value, (int, float, torch.Tensor))
 
 
 def _field(key: Key, declared: str | None, length: int, rows: dict[Axis, int]) -> Field:

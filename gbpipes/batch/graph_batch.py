@@ -195,7 +195,7 @@ def columns_of(batch: GraphBatch) -> Columns:
     orders: dict[Axis, Array | None] = {}
     for name, ends in by_type(batch.edge_index).items():
         offsets[EDGE, name], edges[name], orders[EDGE, name] = _by_graph(name, id_array("edge_index", ends), offsets)
-    offsets[GRAPHS] = np.arange(len(graph_ids) + 1)
+    offsets[GRAPHS] = np.arange(len(graph_ids) + 1, dtype=np.int64)
     columns = Columns(offsets, edges, {}, batch._objects, graph_ids)
     for field, tensor in batch._tensors():
         axis = field.axis

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, check_choice, describe
+from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, check_choice, describe, gb_warning
 from gbpipes._types import TypeName, of_type
 from gbpipes.batch.graph_columns import (
     EDGE,
@@ -35,6 +36,7 @@ RESERVED_NAMES = frozenset(
     "edge_index batch ptr graph_ids nodes_mask edges_mask graphs_mask num_nodes num_edges num_graphs "  # noqa: SIM905
     "declare to to_pyg unbatch unpad unstack pin_memory is_pinned _layout _objects".split()
 )
+SPLIT_MASKS = ("train_mask", "val_mask", "test_mask")
 
 
 class UnbatchableError(BadValueError):
@@ -52,32 +54,42 @@ class RawGraph(NamedTuple):
     """The attributes whose values are nodes."""
 
 
+class RowType(NamedTuple):
+    """The shape and dtype of an attribute's rows in one graph."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_real: bool
+    """``False`` if the graph has no rows of it: ``torch.tensor([])`` has an arbitrary shape and dtype."""
+
+
 class Survey(NamedTuple):
     """What holds over a whole set of graphs."""
 
     counts: dict[Axis, Array]
     fields: list[Field]
     objects: list[Key]
-
-    @property
-    def levels(self) -> dict[Any, str]:
-        return {(field.owner, field.name): field.level for field in self.fields}
+    row_types: dict[Key, list[RowType]]
+    """The different ones that each attribute has. They differ only in dtype."""
 
 
 def settle_level(key: Key, fitting: Sequence[str], remedy: str) -> str:
     """The one level among those that an attribute's length fits. Customary names break a tie."""
+    level = _evident_level(key, fitting)
+    if level is None:
+        raise BadValueError(
+            f"The attribute {key[1]!r} is ambiguous: it has as many rows as there are "
+            f"{' and as there are '.join(level + 's' for level in fitting)}. {remedy}"
+        )
+    return level
+
+
+def _evident_level(key: Key, fitting: Sequence[str]) -> str | None:
     owner, name = key
-    if len(fitting) == 1:
-        return fitting[0]
-    if owner is not None:  # it was put on that type's nodes or edges
+    if len(fitting) == 1 or owner is not None:  # it was put on that type's nodes or edges
         return fitting[0]
     usual = NODE if name in ("x", "pos", "z") else name.partition("_")[0]
-    if usual in fitting and name != usual:
-        return usual
-    raise BadValueError(
-        f"The attribute {name!r} is ambiguous: it has as many rows as there are "
-        f"{' and as there are '.join(level + 's' for level in fitting)}. {remedy}"
-    )
+    return usual if usual in fitting and name != usual else None
 
 
 def check_levels(levels: Mapping[Any, str] | None) -> dict[Any, str]:
@@ -123,11 +135,24 @@ def check_name(name: Any) -> str:
     return name
 
 
-def survey(graphs: Iterable[RawGraph], levels: Mapping[Any, str], *, any_level: bool = False) -> Survey:
-    """Look at every graph once, keeping none. ``any_level`` settles a tie arbitrarily."""
-    sizes: dict[Axis, dict[int, int]] = collections.defaultdict(dict)
-    lengths: dict[Key, dict[int, int]] = collections.defaultdict(dict)
-    indexes: set[Key] = set()
+def survey(
+    graphs: Iterable[RawGraph], levels: Mapping[Any, str], *, any_level: bool = False, earlier: Survey | None = None
+) -> Survey:
+    """Look at every graph once, keeping none.
+
+    Args:
+        graphs: At least one.
+        levels: Those that the user declared.
+        any_level: Settle a tie arbitrarily.
+        earlier: A survey of other graphs of the same dataset. Its types, levels and dtypes hold here too, and these
+            graphs get those of its attributes for which they need no rows.
+    """
+    earlier = earlier or Survey({}, [], [], {})
+    settled = {(field.owner, field.name): field for field in earlier.fields}
+    sizes: dict[Axis, dict[int, int]] = collections.defaultdict(dict, {a: {} for a in earlier.counts if a != GRAPHS})
+    lengths: dict[Key, dict[int, int]] = collections.defaultdict(dict, {key: {} for key in settled})
+    row_types: dict[Key, dict[Any, None]] = collections.defaultdict(dict)
+    indexes = {key for key, field in settled.items() if field.is_index}
     count = 0
     for count, graph in enumerate(graphs, 1):
         for name, nodes in graph.nodes.items():
@@ -135,7 +160,12 @@ def survey(graphs: Iterable[RawGraph], levels: Mapping[Any, str], *, any_level: 
         for name, edges in graph.edges.items():
             sizes[EDGE, name][count - 1] = edges.shape[1]
         for key, value in graph.values.items():
-            lengths[key][count - 1] = value.shape[0] if isinstance(value, torch.Tensor) else -1
+            if isinstance(value, torch.Tensor):
+                shape = tuple(value.shape)
+                lengths[key][count - 1] = shape[0]
+                row_types[key][shape[1:], value.dtype, shape[0] > 0] = None
+            else:
+                lengths[key][count - 1] = -1
         indexes |= graph.indexes
     if not count:
         raise BadValueError("There are no graphs, so nothing tells their types and attributes. Give at least one.")
@@ -148,24 +178,52 @@ def survey(graphs: Iterable[RawGraph], levels: Mapping[Any, str], *, any_level: 
     ends = [end for level, name in sizes if level == EDGE for end in end_axes(name)]
     axes = sorted(dict.fromkeys([*sizes, *ends]), key=lambda axis: axis[0] == EDGE)
     counts = {**{axis: dense(sizes[axis]) for axis in axes}, GRAPHS: np.ones(count, np.int64)}
-    found = Survey(counts, [], [])
+    found = Survey(counts, [], [], {})
     for key, present in lengths.items():
         check_name(key[1])
         rows = dense(present)
         if (rows == -1).all():
             found.objects.append(key)
             continue
-        declared = levels.get(key, levels.get(key[1]))
+        declared = settled[key].level if key in settled else levels.get(key, levels.get(key[1]))
         fitting = [level for level in LEVELS[:2] if np.array_equal(counts.get((level, key[0]), ()), rows)]
-        is_constant = rows[0] > 0 and (rows == rows[0]).all()
-        if is_constant and (rows[0] == 1 or declared == GRAPH or not fitting):
+        if rows[0] > 0 and (rows == rows[0]).all():
             fitting.append(GRAPH)
+        if not present and declared not in fitting:  # only earlier graphs have it, as they may have labels
+            continue
         if not fitting or declared not in (None, *fitting):
             raise _misfit(key, declared, rows, present, counts)
-        remedy = f"Declare it, as in levels={{{key[1]!r}: {fitting[-1]!r}}}."
-        level = declared or settle_level(key, fitting[:1] if any_level else fitting, remedy)
+        level = declared or (fitting[0] if any_level else _level_by_rows(key, fitting, int(rows[0])))
         found.fields.append(Field(key[1], key[0], level, level == GRAPH and int(rows[0]) > 1, key in indexes))
+        seen = [*earlier.row_types.get(key, ()), *map(RowType._make, row_types[key])]
+        found.row_types[key] = _telling_row_types(key, seen)
     return found
+
+
+def _level_by_rows(key: Key, fitting: list[str], first_rows: int) -> str:
+    """The level of an attribute that nobody declared."""
+    remedy = f"Declare it, as in levels={{{key[1]!r}: {fitting[-1]!r}}}."
+    if fitting[1:] == [GRAPH] and first_rows > 1 and _evident_level(key, fitting) is None:
+        if key[1] not in SPLIT_MASKS:
+            gb_warning(
+                f"The attribute {key[1]!r} is taken to have a row for each {fitting[0]}, but every graph has "
+                f"{first_rows} {fitting[0]}s, so it may as well belong to the whole graph. Declare it, with "
+                f"levels={{{key[1]!r}: {fitting[0]!r}}} or levels={{{key[1]!r}: 'graph'}}."
+            )
+        return fitting[0]
+    return settle_level(key, fitting, remedy)
+
+
+def _telling_row_types(key: Key, seen: list[RowType]) -> list[RowType]:
+    """Those of the graphs that have rows, or if none has, the one with the most dimensions."""
+    real = [row_type for row_type in dict.fromkeys(seen) if row_type.is_real]
+    shapes = {row_type.shape for row_type in real}
+    if len(shapes) > 1:
+        raise UnbatchableError(
+            f"The rows of {key[1]!r}{of_type(key[0])} must have one shape in all graphs, but have "
+            f"{sorted(shapes)[:4]}. Reshape that attribute, or exclude it."
+        )
+    return real or [max(seen, key=lambda row_type: len(row_type.shape))]
 
 
 def gather(graphs: Sequence[RawGraph], found: Survey) -> Columns:
@@ -173,31 +231,48 @@ def gather(graphs: Sequence[RawGraph], found: Survey) -> Columns:
     offsets = {axis: offsets_of(counts) for axis, counts in found.counts.items()}
     edges = {}
     for name in [name for level, name in offsets if level == EDGE]:
-        ends = torch.cat([graph.edges[name] for graph in graphs if name in graph.edges], 1)
-        edges[name] = local_edges(name, ends.cpu().numpy(), offsets)
+        parts = [graph.edges[name] for graph in graphs if name in graph.edges]
+        ends = torch.cat(parts, 1).cpu().numpy() if parts else np.empty((2, 0), np.int64)
+        edges[name] = local_edges(name, ends, offsets)
     values = {}
     for field in found.fields:
         key = field.owner, field.name
         parts = [graph.values[key] for graph in graphs if key in graph.values]
-        parts = [part for part in parts if part.shape[0]] or parts[:1]  # an empty one may have any width or dtype
-        shapes = {part.shape[1:] for part in parts}
-        if len(shapes) > 1:
-            raise UnbatchableError(
-                f"The rows of {field.name!r}{of_type(field.owner)} must have one shape in all graphs, but have "
-                f"{sorted(map(tuple, shapes))[:4]}. Reshape that attribute, or exclude it."
-            )
-        values[field] = as_column(torch.stack(parts) if field.is_block else torch.cat(parts))
+        values[field] = _column(field, [part for part in parts if part.shape[0]], found.row_types[key])
         if field.is_index:
             _check_index(field, values[field], offsets)
     objects = {key: [graph.values[key] for graph in graphs] for key in found.objects}
-    return Columns(offsets, edges, values, objects, np.arange(len(graphs)))
+    return Columns(offsets, edges, values, objects, np.arange(len(graphs), dtype=np.int64))
+
+
+def _column(field: Field, parts: list[torch.Tensor], row_types: list[RowType]) -> torch.Tensor:
+    """The parts end to end, in the dtype to which torch promotes all of ``row_types``."""
+    dtype = functools.reduce(torch.promote_types, [row_type.dtype for row_type in row_types])
+    if not parts:
+        return torch.empty((0, *row_types[0].shape), dtype=dtype, device="cpu")
+    if len(row_types) > 1:
+        integers = [part for part in parts if not (part.is_floating_point() or part.is_complex())]
+        if integers:
+            check_not_rounded(f"{field.name!r}{of_type(field.owner)}", torch.cat(integers), dtype)
+        parts = [part.to(dtype) for part in parts]
+    return as_column(torch.stack(parts) if field.is_block else torch.cat(parts))
+
+
+def check_not_rounded(what: str, integers: torch.Tensor, dtype: torch.dtype) -> None:
+    """Raise unless the integers of an attribute keep their values in the ``dtype`` that its other values need."""
+    rounded = integers[integers.to(dtype).to(integers.dtype) != integers] if dtype.is_floating_point else integers[:0]
+    if len(rounded):
+        raise UnbatchableError(
+            f"The attribute {what} mixes integers with {dtype} values, so {rounded[0].item()} would be rounded. Give "
+            "it one dtype in all graphs, such as torch.float64, or exclude it."
+        )
 
 
 def _check_index(field: Field, column: torch.Tensor, offsets: dict[Axis, Array]) -> None:
     graphs = graph_of_rows(offsets[field.axis])
     limits = torch.from_numpy(np.diff(offsets[NODES])[graphs]).view(-1, *[1] * (column.ndim - 1))
     outside = ((column < 0) | (column >= limits)).nonzero()
-    if len(outside) or column.dtype not in (torch.int32, torch.int64):
+    if len(outside) or (len(column) and column.dtype not in (torch.int32, torch.int64)):
         culprit = f"graph {graphs[outside[0, 0]]} has no such node" if len(outside) else f"its dtype is {column.dtype}"
         raise UnbatchableError(
             f"PyG renumbers {field.name!r} as if it held nodes, but {culprit}. Give that attribute a name without "

@@ -21,20 +21,27 @@ def columns_from_dgl(graphs: Iterable[Any], labels: Any) -> Columns:
     for name, column in named.items():
         if len(check_iterable("labels", column)) != len(items):
             raise BadValueError(f"There are {len(items)} graphs, but {len(column)} labels in {name!r}.")
-    levels: dict[Key, str] = {}
-    raw = []
+    labelled = []
     for number, item in enumerate(items):
         graph, own = item if isinstance(item, (tuple, list)) and len(item) == 2 else (item, {})
         if not isinstance(graph, dgl.DGLGraph):
             raise BadTypeError(f"Item {number} must be a DGL graph or (graph, label), but is {describe(item)}.")
         own = own if isinstance(own, Mapping) else {"y": own}
-        raw.append(_raw(graph, {**own, **{name: column[number] for name, column in named.items()}}, levels))
+        labelled.append((graph, {**own, **{name: column[number] for name, column in named.items()}}))
+    # A name that two levels share stays with the lower, even if the first graphs lack it there.
+    levels: dict[Key, str] = {(None, name): EDGE for graph, _ in labelled if _is_untyped(graph) for name in graph.edata}
+    levels.update({(None, name): NODE for graph, _ in labelled if _is_untyped(graph) for name in graph.ndata})
+    raw = [_raw(graph, own, levels) for graph, own in labelled]
     return gather(raw, survey(raw, levels))
+
+
+def _is_untyped(graph: Any) -> bool:
+    return graph.canonical_etypes == [("_N", "_E", "_N")]
 
 
 def _raw(graph: Any, labels: Mapping[str, Any], levels: dict[Key, str]) -> RawGraph:
     """One graph. The level of each of its attributes goes into ``levels``."""
-    is_typed = graph.canonical_etypes != [("_N", "_E", "_N")]
+    is_typed = not _is_untyped(graph)
     raw = RawGraph({}, {}, {})
 
     def add(owner: Any, level: str, attributes: Mapping[str, torch.Tensor]) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from gbpipes._errors import BadTypeError, BadValueError, describe, import_extra
-from gbpipes._types import TypeName, as_ids, by_type, ends_of, etype_str_to_tuple, of_type, type_name
+from gbpipes._types import TypeName, as_ids, as_tensor, by_type, ends_of, etype_str_to_tuple, of_type, type_name
 from gbpipes.batch.graph_batch import GraphBatch, id_array
 from gbpipes.batch.graph_columns import EDGE, GRAPH, GRAPHS, NODE, Axis, Columns, Key
 from gbpipes.batch.graph_levels import (
@@ -26,6 +27,7 @@ from gbpipes.kernels.cpu.collate import split_edges
 
 _STRUCTURE = ("edge_index", "num_nodes")
 _PLAIN, _INDEX, _NEW_AXIS = range(3)
+_JOINED_BY_NAME = re.compile("index|batch|adj|^face$")  # the attributes for which PyG's own classes have rules
 
 
 @functools.cache
@@ -71,55 +73,102 @@ def structure_of(data: Any) -> tuple[dict[TypeName, int], dict[TypeName, torch.T
 
 
 def raw_graphs(graphs: Iterable[Any], exclude: Collection[str]) -> Iterator[RawGraph]:
-    """The graphs without the attributes in ``exclude``. They keep their edges whatever it says."""
-    kinds: dict[Key, int] = {}
+    """The graphs without the attributes in ``exclude``. They keep their edges whatever it says.
+
+    Every graph is asked how PyG would join it, since an answer can be a coincidence: an offset by the number of
+    edges is 0 for a lone atom, and is the number of nodes for a ring.
+    """
+    kinds: dict[Key, set[int]] = {}  # the ways of joining that suit all graphs so far
+    ordinary: set[Key] = set()  # tensors that are concatenated whatever they hold
     first: Any = None
     for data in graphs:
         nodes, edges = structure_of(data)
-        if first is None and None in edges and _step(data, "edge_index", edges[None]).ne(nodes[None]).any():
-            raise UnbatchableError(f"{type(data).__name__} renumbers edge_index in its own way. Use HeteroData.")
-        first = first or type(data)
+        if first is None:
+            first, has_own_rules = type(data), _has_own_rules(type(data))
         if type(data) is not first:
             raise BadTypeError(f"All graphs must be of one class, but there are {first.__name__} and {describe(data)}.")
         values, indexes = {}, []
         for store in data.stores:
             owner = type_name(store._key)
+            if has_own_rules and owner in edges:
+                _check_edge_rules(data, store, owner, edges[owner], nodes)
             for name, value in store.items():
                 if name in exclude or name in _STRUCTURE:
                     continue
                 key = owner, name
                 if isinstance(value, (int, float)):
                     value = torch.tensor(value, device="cpu")
-                if kinds.get(key, _INDEX) == _INDEX:
-                    kinds[key] = _kind(data, store, key, value, nodes)
-                if isinstance(value, torch.Tensor) and (value.ndim == 0 or kinds[key] == _NEW_AXIS):
-                    value = value[None]
-                if kinds[key] == _INDEX:
-                    indexes.append(key)
-                values[key] = value
+                if not _is_rows_or_object(value):
+                    raise _not_rows(key, value)
+                if not isinstance(value, torch.Tensor):
+                    values[key] = value
+                    continue
+                rows = value if type(value) is torch.Tensor else as_tensor(f"The attribute {name!r}", value)
+                if key not in ordinary:
+                    own = _kinds(data, store, name, value, nodes.get(None))
+                    kinds[key] = kinds.get(key, own) & own
+                    if not kinds[key]:
+                        raise _not_rows(key, value)
+                    if own == {_INDEX}:
+                        indexes.append(key)
+                    if not has_own_rules and not _JOINED_BY_NAME.search(name):
+                        ordinary.add(key)
+                    rows = rows[None] if _NEW_AXIS in own else rows
+                values[key] = rows if rows.ndim else rows[None]
         yield RawGraph(nodes, edges, values, frozenset(indexes))
 
 
-def _step(data: Any, name: str, value: Any, store: Any = None) -> torch.Tensor:
-    """What PyG would add to the next graph's values."""
-    return torch.as_tensor(data.__inc__(name, value, data.stores[0] if store is None else store))
+def _has_own_rules(graph_class: Any) -> bool:
+    """Whether a class overrides ``__inc__`` or ``__cat_dim__``."""
+    base = pyg_data().HeteroData if issubclass(graph_class, pyg_data().HeteroData) else pyg_data().Data
+    return graph_class.__inc__ is not base.__inc__ or graph_class.__cat_dim__ is not base.__cat_dim__
 
 
-def _kind(data: Any, store: Any, key: Key, value: Any, nodes: dict[TypeName, int]) -> int:
-    """How PyG joins this attribute, if that is a way which leaves a row for each node, edge or graph."""
+def _is_step(step: Any, expected: Any) -> bool:
+    """Whether what ``__inc__`` returned, a number or a tensor, is as expected throughout."""
+    if isinstance(step, int) and isinstance(expected, int):
+        return step == expected
+    return bool((torch.as_tensor(step).cpu() == torch.as_tensor(expected, device="cpu")).all())
+
+
+def _check_edge_rules(data: Any, store: Any, name: TypeName, ends: torch.Tensor, nodes: dict[TypeName, int]) -> None:
+    """Raise unless PyG would put this graph's edges after the last one's, and offset each end by its nodes."""
+    counts = [nodes.get(end) for end in ends_of(name)]
+    if None in counts:
+        return
+    step = counts[0] if counts[0] == counts[1] else [[count] for count in counts]
+    is_offset = _is_step(data.__inc__("edge_index", ends, store), step)
+    if not is_offset or data.__cat_dim__("edge_index", ends, store) not in (-1, 1):
+        raise UnbatchableError(
+            f"{type(data).__name__} renumbers or joins edge_index{of_type(name)} in its own way. Use a plain "
+            "HeteroData, with a node type for each end, or gbpipes.pyg.DataLoader, which does not pad."
+        )
+
+
+def _kinds(data: Any, store: Any, name: str, value: torch.Tensor, num_nodes: int | None) -> set[int]:
+    """The ways of joining rows that agree with what PyG does to this tensor. ``num_nodes`` is ``None`` if typed."""
+    axis, step = data.__cat_dim__(name, value, store), data.__inc__(name, value, store)
+    step = 0 if step is None else step  # as for a graph whose nodes PyG cannot count
+    if axis is None:
+        return {_NEW_AXIS} if _is_step(step, 0) else set()
+    if axis % max(value.ndim, 1):
+        return set()
+    steps = {_PLAIN: 0} if num_nodes is None else {_PLAIN: 0, _INDEX: num_nodes}
+    return {kind for kind, expected in steps.items() if _is_step(step, expected)}
+
+
+def _is_rows_or_object(value: Any) -> bool:
+    """False where PyG joins what a value holds, as for a dict, a list of tensors, a sparse matrix or a frame."""
+    if isinstance(value, torch.Tensor):
+        return value.layout is torch.strided and not value.is_nested
+    if isinstance(value, (list, tuple)):
+        return not (value and isinstance(value[0], torch.Tensor))
+    return not (isinstance(value, Mapping) or hasattr(value, "sparse_sizes") or hasattr(value, "feat_dict"))
+
+
+def _not_rows(key: Key, value: Any) -> UnbatchableError:
     owner, name = key
-    if not isinstance(value, torch.Tensor):
-        first = value[0] if isinstance(value, (list, tuple)) and value else None
-        if not (isinstance(value, Mapping) or isinstance(first, torch.Tensor) or hasattr(value, "sparse_sizes")):
-            return _PLAIN
-    elif value.layout == torch.strided and not value.is_nested:
-        axis, step = data.__cat_dim__(name, value, store), _step(data, name, value, store)
-        if axis is None or axis % max(value.ndim, 1) == 0:
-            if not step.any():
-                return _NEW_AXIS if axis is None else _PLAIN
-            if axis is not None and None in nodes and step.eq(nodes[None]).all():
-                return _INDEX
-    raise UnbatchableError(
+    return UnbatchableError(
         f"The attribute {name!r}{of_type(owner)} is {describe(value)}, which PyG does not join as a row for each "
         f"node, edge or graph. Leave it out with exclude_keys=[{name!r}], or store it as such rows."
     )
@@ -149,7 +198,7 @@ def to_pyg_batch(batch: GraphBatch, model: Any = None, omit: Collection[str] = (
             if ptr is not None:
                 (slices if key is None else slices.setdefault(key, {}))[name] = ptr
                 (shifts if key is None else shifts.setdefault(key, {}))[name] = shift
-                if name in follow and isinstance(value, torch.Tensor):
+                if name in follow:
                     put(owner, f"{name}_batch", torch.repeat_interleave(ptr.diff()))
                     put(owner, f"{name}_ptr", ptr.clone())
 
@@ -181,9 +230,10 @@ def to_pyg_batch(batch: GraphBatch, model: Any = None, omit: Collection[str] = (
 
 def _states_its_nodes(batch: GraphBatch, model: Any, owner: TypeName) -> bool:
     """Whether the graphs have ``num_nodes``: if the model does, or else if PyG could not count them."""
-    if model is None:
-        return not any(field[:3] in (("x", owner, NODE), ("pos", owner, NODE)) for field in batch._layout)
-    return any(store._key == owner and "num_nodes" in store for store in model.node_stores)
+    for store in () if model is None else model.node_stores:
+        if store._key == owner and len(store):
+            return "num_nodes" in store
+    return not any(field[:3] in (("x", owner, NODE), ("pos", owner, NODE)) for field in batch._layout)
 
 
 @functools.cache

@@ -15,7 +15,16 @@ from gbpipes._errors import BadTypeError, BadValueError, SizeOverflowError, chec
 from gbpipes._types import etype_str_to_tuple
 from gbpipes.batch.graph_batch import GraphBatch
 from gbpipes.batch.graph_columns import EDGE, GRAPHS, NODE, Axis, Columns, end_axes
-from gbpipes.batch.graph_levels import UnbatchableError, check_indexable, check_known, check_levels, gather, survey
+from gbpipes.batch.graph_levels import (
+    RawGraph,
+    Survey,
+    UnbatchableError,
+    check_indexable,
+    check_known,
+    check_levels,
+    gather,
+    survey,
+)
 from gbpipes.interop.pyg_graphs import check_keys, pyg_data, raw_graphs, to_pyg_batch
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.pyg.flatten import check_graph
@@ -61,15 +70,14 @@ class Collater:
                 return pyg_data().Batch.from_data_list(graphs, [*self.follow_batch], [*self.exclude_keys])
         return self._to_pyg(graphs.graphs.collate(), graphs.model)
 
-    def _in_columns(self, graphs: Any, levels: dict[Any, str] | None = None) -> Chosen:
-        """``levels`` learns those that are settled. Without it any will do, as they differ only in padding."""
+    def _in_columns(self, graphs: Any) -> Chosen:
         if not isinstance(graphs, list):
             raise BadTypeError(f"{type(self).__name__} takes a list of graphs, but got {describe(graphs)}.")
         raw = list(raw_graphs(graphs, self.exclude_keys))
-        found = survey(raw, levels or {}, any_level=levels is None)
-        if levels is not None:
-            levels.update(found.levels)
-        return Chosen(select_all(gather(raw, found)), graphs[0])
+        return Chosen(select_all(gather(raw, self._survey(raw))), graphs[0])
+
+    def _survey(self, graphs: Iterable[RawGraph]) -> Survey:
+        return survey(graphs, {}, any_level=True)  # levels differ only in padding
 
     def _to_pyg(self, batch: GraphBatch, model: Any, omit: Sequence[str] = ()) -> Any:
         return to_pyg_batch(batch, model, {"graph_ids", *self.exclude_keys, *omit}, self.follow_batch)
@@ -88,11 +96,13 @@ class FixedSizeCollater(Collater):
         trim_nodes, trim_edges: Remove what does not fit, at random from torch's global generator, instead of
             raising. Each graph keeps at least one.
         follow_batch, exclude_keys: As for `Collater`.
-        levels: As in `GraphSet.from_pyg`. What the first list settles holds for later ones.
+        levels: As in `GraphSet.from_pyg`. The types, attributes and levels of earlier lists hold for later ones.
 
     Attributes:
         stats: A `PaddingStats`, for the calls made in this process.
     """
+
+    _earlier: Survey | None = None
 
     def __init__(
         self,
@@ -118,6 +128,15 @@ class FixedSizeCollater(Collater):
         self.stats._add(**tally)
         return batch
 
+    def _survey(self, graphs: Iterable[RawGraph]) -> Survey:
+        """Settle these graphs' attributes in keeping with all earlier ones."""
+        earlier = self._earlier or Survey({}, [], [], {})
+        found = survey(graphs, self._levels, earlier=earlier)
+        fields = {(field.owner, field.name): field for field in (*earlier.fields, *found.fields)}
+        axes = dict.fromkeys(found.counts, np.zeros(0, np.int64))
+        self._earlier = Survey(axes, [*fields.values()], [], earlier.row_types | found.row_types)
+        return found
+
     def _settle(self, axes: Sequence[Axis], sizes: Array) -> Padding:
         """Apply the options to graphs of these sizes."""
         types = {level: [name for kind, name in axes if kind == level] for level in (NODE, EDGE)}
@@ -127,7 +146,7 @@ class FixedSizeCollater(Collater):
         return self._padding
 
     def _padded(self, graphs: Any) -> tuple[Any, Tally]:
-        chosen, model = graphs if isinstance(graphs, Chosen) else self._in_columns(graphs, self._levels)
+        chosen, model = graphs if isinstance(graphs, Chosen) else self._in_columns(graphs)
         padding, tally = self._padding or self._settle_on_first(chosen.columns), Tally()
         padding.check_axes(chosen.columns)
         if not self._fits(chosen):

@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Seque
 
 from gbpipes._errors import BadValueError, check_flag, check_int
 from gbpipes.batch.graph_columns import Axis, Field
-from gbpipes.batch.graph_levels import UnbatchableError, check_indexable, check_known, gather, survey
+from gbpipes.batch.graph_levels import UnbatchableError, check_indexable, check_known, gather
 from gbpipes.batch.graph_set import GraphSet, without_subset
 from gbpipes.interop.pyg_graphs import pyg_data, raw_graphs
 from gbpipes.kernels.cpu.jit import Array
@@ -34,21 +34,18 @@ class _Graphs(torch.utils.data.Dataset[Any]):
         self._model: Any = None
         self._fields: Sequence[Field] = ()
 
-    def _read(self, exclude: Sequence[str], levels: dict[Any, str] | None) -> tuple[Sequence[Axis], Array]:
-        """Look at every graph, keep them if they are constant, and return their sizes. ``levels`` learns theirs."""
+    def _read(self, collater: Collater) -> tuple[Sequence[Axis], Array]:
+        """Show the collater every graph, keep them if they are constant, and return their sizes."""
         if self._set is not None:
-            if levels:
-                raise BadValueError("A GraphSet's levels were settled when it was built. Declare them there.")
             self._fields = self._set._columns.layout
             return self._set._axes, self._set._sizes()
-        raw: Any = raw_graphs(map(self._dataset.__getitem__, range(len(self))), exclude)
+        raw: Any = raw_graphs(map(self._dataset.__getitem__, range(len(self))), collater.exclude_keys)
         raw = list(raw) if self._is_constant else raw
-        found = survey(raw, levels or {}, any_level=levels is None)
+        found = collater._survey(raw)
         self._fields = found.fields
-        if levels is not None:
-            check_known("levels", levels, found.fields)
-            levels.update(found.levels)
-        if self._is_constant:
+        # Where graphs differ in a dtype, PyG promotes it in each batch alone. Only fixed sizes need one for all.
+        has_one_dtype = isinstance(collater, FixedSizeCollater) or all(len(t) == 1 for t in found.row_types.values())
+        if self._is_constant and has_one_dtype:
             self._set, self._model = GraphSet(gather(raw, found)), self._dataset[0]
         return [*found.counts], np.stack([*found.counts.values()], 1)
 
@@ -115,7 +112,7 @@ class DataLoader(torch.utils.data.DataLoader):
     """Torch's loader with a `Collater`: the batches of PyG's ``DataLoader``, many times faster.
 
     A list of graphs, or an ``InMemoryDataset`` without a transform, is copied into columns now, so later changes
-    to it are not seen. Any other dataset is read for each batch.
+    to it are not seen. Any other dataset is read for each batch, as is one whose graphs differ in a dtype.
 
     Args:
         dataset: Of PyG graphs, or a `GraphSet`.
@@ -149,7 +146,7 @@ class DataLoader(torch.utils.data.DataLoader):
         graphs = dataset if isinstance(dataset, IterableDataset) else _Graphs(dataset)
         if isinstance(graphs, _Graphs) and graphs._is_constant and len(graphs):
             with contextlib.suppress(UnbatchableError):  # the collater then leaves each batch to PyG
-                graphs._read(collater.exclude_keys, None)
+                graphs._read(collater)
         order = None
         if self.device_iterations > 1:
             drop_last = check_flag("drop_last", kwargs.pop("drop_last", True))
@@ -182,7 +179,7 @@ class _FixedStepCollater:
 
     def __call__(self, step: list[Any]) -> _Counted:
         collater, total = self._collater, Tally()
-        chosen = [part if isinstance(part, Chosen) else collater._in_columns(part, collater._levels) for part in step]
+        chosen = [part if isinstance(part, Chosen) else collater._in_columns(part) for part in step]
         nothing = chosen[0]._replace(graphs=chosen[0].graphs[:0])
         batches = []
         for part in chosen + [nothing] * (self._count - len(chosen)):
@@ -206,7 +203,7 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
         shuffle: Use a new order, and so new packs, in each epoch.
         fixed_size_options: By default, ``FixedSizeOptions.from_dataset(dataset, batch_size)``.
         fixed_size_strategy: How batches are filled. With ``StreamPack`` the limits hold for every type, and a
-            shuffled loader has no ``len``.
+            loader whose order changes between epochs has no ``len``.
         over_size_strategy: ``Skip`` leaves out a graph that fits no pack. With ``PadToMax`` it yields an all-padding
             batch in place of one that is too large.
         add_pad_masks: Add ``nodes_mask``, ``edges_mask`` and ``graphs_mask``.
@@ -257,7 +254,10 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
         trims = ("node" in policy.trims, "edge" in policy.trims)
         collater = FixedSizeCollater(options, add_pad_masks, *trims, follow_batch, exclude_keys, levels=levels)
         graphs = _Graphs(check_indexable("dataset", dataset))
-        axes, sizes = graphs._read(collater.exclude_keys, collater._levels)
+        if levels and graphs._set is not None:
+            raise BadValueError("A GraphSet's levels were settled when it was built. Declare them there.")
+        axes, sizes = graphs._read(collater)
+        check_known("levels", collater._levels, graphs._fields)
         check_known("pad_values", options.pad_values, graphs._fields)
         if fixed_size_options is None:
             # A row for each slot, or the reserve would refuse a batch of graphs that have no edges.

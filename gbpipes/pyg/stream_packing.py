@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
-from torch.utils.data import RandomSampler, Sampler, SequentialSampler
+from torch.utils.data import RandomSampler, Sampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from gbpipes._errors import BadTypeError, BadValueError, SizeOverflowError, check_flag, check_int, describe
 from gbpipes._types import as_id_vector
@@ -36,13 +37,15 @@ class StreamPackingSampler(Sampler[list[int]]):
         data_source: A PyG dataset or a `GraphSet`.
         max_num_graphs: The most graphs in a batch.
         max_num_nodes, max_num_edges: By default, the largest graph's times ``max_num_graphs``.
-        base_sampler: The order of the graphs; sequential by default. ``len`` counts the batches of one pass, once.
-            Over a ``RandomSampler`` or an iterator there is none.
+        base_sampler: The order of the graphs; sequential by default. ``len`` counts the batches of one pass. There
+            is none over an iterator, or if the order changes between passes, as a shuffling sampler's does.
         allow_skip_data: Leave out a graph that does not fit an empty batch, instead of raising.
 
     Attributes:
         stats: A `PaddingStats`, of which ``skipped_graphs`` is kept.
     """
+
+    _counted_order: Any = None
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class StreamPackingSampler(Sampler[list[int]]):
         self.max_num_edges = _limit("max_num_edges", max_num_edges, edges, graphs)
         # Keeping a row for each free slot is the same as charging each graph one row less, in a smaller room.
         self._costs = np.stack([nodes - 1, edges - 1, np.ones_like(nodes)], 1)
-        self._room = np.array([self.max_num_nodes - graphs, self.max_num_edges - graphs, graphs])
+        self._room = np.array([self.max_num_nodes - graphs, self.max_num_edges - graphs, graphs], np.int64)
         self._lets_through = False
         self._length: int | None = None
 
@@ -78,19 +81,22 @@ class StreamPackingSampler(Sampler[list[int]]):
         return measure(self.data_source)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self._batches(self.stats)
+        yield from self._batches(self.base_sampler, self.stats)
 
     def __len__(self) -> int:
-        if isinstance(self.base_sampler, RandomSampler):
-            raise NoLengthError("The number of batches depends on the order of the graphs, which is random.")
-        if isinstance(self.base_sampler, Iterator):  # ``list`` asks for a length, and would then find nothing left
+        order = self.base_sampler
+        if isinstance(order, Iterator):  # ``list`` asks for a length, and would then find nothing left
             raise NoLengthError("Counting the batches would use up base_sampler, which is an iterator. Give a list.")
+        if isinstance(order, (list, np.ndarray)):  # which its owner may shuffle in place
+            last = self._counted_order
+            if not (order == last if isinstance(order, list) else np.array_equal(order, last)):
+                self._length, self._counted_order = None, copy.copy(order)
         if self._length is None:
-            self._length = sum(1 for _ in self._batches(PaddingStats()))
+            self._length = sum(1 for _ in self._batches(_constant_order(order), PaddingStats()))
         return self._length
 
-    def _batches(self, stats: PaddingStats) -> Iterator[list[int]]:
-        order = iter(self.base_sampler)
+    def _batches(self, indices: Iterable[int], stats: PaddingStats) -> Iterator[list[int]]:
+        order = iter(indices)
         batch: list[int] = []
         room = self._room.copy()
         while run := list(itertools.islice(order, _READ_AHEAD)):
@@ -141,7 +147,7 @@ class TypedStreamPackingSampler(StreamPackingSampler):
         nodes, edges = (sum(limit for axis, limit in limits.items() if axis[0] == level) for level in (NODE, EDGE))
         super().__init__(sizes, graphs - 1, nodes - 1, edges - 1 if edges else None, order, skips)
         self._costs = np.concatenate([self._costs, sizes[:, :-1]], 1)
-        self._room = np.concatenate([self._room, np.array(types) - 1])
+        self._room = np.concatenate([self._room, np.array(types, np.int64) - 1])
         self._lets_through = lets_through
 
     def _measure(self) -> tuple[Sequence[Axis], Array]:
@@ -149,6 +155,20 @@ class TypedStreamPackingSampler(StreamPackingSampler):
 
     def _limits_in_words(self) -> str:
         return ", ".join(counted(limit - 1, axis) for axis, limit in [*self._limits.items()][:-1])
+
+
+def _constant_order(sampler: Iterable[int]) -> Iterable[int]:
+    """The indices of a sampler, if it gives the same in every epoch. One of an unknown class is read twice."""
+    if type(sampler) is SequentialSampler or isinstance(sampler, (Sequence, np.ndarray)):
+        return sampler
+    is_random = isinstance(sampler, (RandomSampler, SubsetRandomSampler, WeightedRandomSampler))
+    follows_epoch = hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", True)
+    if is_random or follows_epoch or (indices := [*iter(sampler)]) != [*iter(sampler)]:
+        raise NoLengthError(
+            f"The number of batches depends on the order of the graphs, which {describe(sampler)} changes in each "
+            "epoch. A gbpipes.PackedSampler shuffles and has a length."
+        )
+    return indices
 
 
 def _limit(name: str, given: int | None, counts: Array, graphs: int) -> int:

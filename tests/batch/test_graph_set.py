@@ -166,3 +166,14 @@ def test_edges_that_a_stage_appends_go_back_to_their_graphs():
     batch.edge_index[1, 0] = 2
     with pytest.raises(ValueError, match="joins two graphs"):
         batch.unbatch()
+
+
+@pytest.mark.parametrize("objects", [[["C", "O"], ["N"]], [[], ["N"]], [1, "two"], [np.array(["C"]), None]])
+def test_a_list_holds_objects_if_any_entry_is_no_number(objects):
+    for given in ({"about": objects}, {"graph_attributes": {"about": objects}}):
+        assert all(a is b for a, b in zip(gb.GraphSet.from_arrays([2, 1], **given).batch().about, objects, strict=True))
+
+
+def test_integers_in_a_list_with_floats_are_not_rounded():
+    with pytest.raises(ValueError, match="'stamp' mixes integers with torch.float32.*1700000001"):
+        gb.GraphSet.from_arrays([2, 1], stamp=[1_700_000_001, float("nan")])

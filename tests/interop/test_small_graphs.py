@@ -78,3 +78,24 @@ def test_dgls_edge_features_make_way_for_node_features_of_their_name():
     graph = pytest.importorskip("dgl").graph(([0, 1], [1, 0]))
     graph.ndata["feat"], graph.edata["feat"] = torch.zeros(2), torch.ones(2)
     assert gb.GraphSet.from_dgl([graph, graph]).levels == {"feat": "node", "edge_feat": "edge"}
+
+
+def test_dgls_first_graph_does_not_decide_which_feature_keeps_a_name():
+    dgl = pytest.importorskip("dgl")
+    empty, graph = dgl.graph(([], [])), dgl.graph(([0], [1]))
+    empty.edata["feat"], graph.ndata["feat"], graph.edata["feat"] = torch.ones(0), torch.zeros(2), torch.ones(1)
+    assert gb.GraphSet.from_dgl([empty, graph]).levels == {"feat": "node", "edge_feat": "edge"}
+
+
+def test_rows_that_could_be_nodes_or_one_block_warn_unless_declared():
+    graphs = [Data(pos=torch.ones(3, 3), cell=torch.eye(3), graph_cell=torch.eye(3))] * 2
+    with pytest.warns(gb.GBWarning, match="'cell' is taken to have a row for each node") as caught:
+        assert gb.GraphSet.from_pyg(graphs).levels == {"pos": "node", "cell": "node", "graph_cell": "graph"}
+    assert len(caught) == 1
+    assert gb.GraphSet.from_pyg(graphs, levels={"cell": "graph"}).batch().cell.shape == (2, 3, 3)
+
+
+def test_wrapper_tensors_are_read_through_their_values():
+    ends, parents = geometric.EdgeIndex([[0], [1]]), geometric.Index([1, 1])
+    batch = gb.GraphSet.from_pyg([Data(x=torch.ones(2, 1), edge_index=ends, node_index=parents)] * 2).batch()
+    assert (batch.edge_index.tolist(), batch.node_index.tolist()) == ([[0, 2], [1, 3]], [1, 1, 3, 3])

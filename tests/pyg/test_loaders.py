@@ -322,3 +322,32 @@ def test_a_misspelt_attribute_is_refused():
         pyg.FixedSizeCollater(options)(graphs)
     with pytest.raises(KeyError, match="levels names 'why'"):
         pyg.FixedSizeCollater(FixedSizeOptions(99, 199, 3), levels={"why": "graph"})(graphs)
+
+
+class Shuffling:
+    def __init__(self, count):
+        self.count, self.generator = count, torch.Generator().manual_seed(0)
+
+    def __iter__(self):
+        return iter(torch.randperm(self.count, generator=self.generator).tolist())
+
+
+def test_stream_packing_has_a_true_length_or_none():
+    dataset, samplers = [molecule(atoms) for atoms in [2, 3, 5, 7, 8, 9] * 4], torch.utils.data
+    for sampler in (
+        samplers.DistributedSampler(dataset, 2, 0),
+        samplers.SubsetRandomSampler(range(24)),
+        samplers.WeightedRandomSampler([1] * 24, 24),
+        Shuffling(24),
+    ):
+        with pytest.raises(TypeError, match="changes in each epoch"):
+            len(fixed(dataset, (16, 40, 4), PACK, sampler=sampler))
+    loader = fixed(dataset, (16, 40, 4), PACK, sampler=samplers.DistributedSampler(dataset, 2, 0, shuffle=False))
+    assert len(loader) == sum(1 for _ in loader)
+    order, lengths = [*range(24)], set()
+    loader = fixed(dataset, (16, 40, 4), PACK, sampler=order)
+    for shuffled in itertools.islice(map(list, itertools.repeat(Shuffling(24))), 8):
+        order[:] = shuffled
+        assert len(loader) == sum(1 for _ in loader)
+        lengths.add(len(loader))
+    assert len(lengths) > 1
