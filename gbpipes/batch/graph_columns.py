@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from gbpipes._errors import BadGraphError, BadValueError
+from gbpipes._mapping import view_of_array
 from gbpipes._types import TypeName, as_tensor, ends_of, of_type, type_name
 from gbpipes.kernels.cpu.collate import graph_of_rows
 from gbpipes.kernels.cpu.jit import Array
@@ -71,6 +72,14 @@ class Columns:
 
     def __len__(self) -> int:
         return len(self.graph_ids)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Edges travel as tensors, since those of a mapped file reach another process as its path."""
+        return {**vars(self), "edges": {name: view_of_array(ends) for name, ends in self.edges.items()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.edges = {name: ends.numpy() if torch.is_tensor(ends) else ends for name, ends in state["edges"].items()}
 
     def sizes(self) -> Array:
         """(graphs, axes) row counts."""
@@ -134,7 +143,8 @@ def offsets_of(counts: Iterable[int] | Array) -> Array:
 @functools.cache
 def numbered_ends(axes: tuple[Axis, ...]) -> Array:
     """For each axis of edges, the positions of its `end_axes`, and for any other -1."""
-    return np.array([[*map(axes.index, end_axes(name))] if level == EDGE else [-1, -1] for level, name in axes])
+    ends = [[*map(axes.index, end_axes(name))] if level == EDGE else [-1, -1] for level, name in axes]
+    return np.array(ends, np.int64)
 
 
 def end_axes(edge_type: TypeName) -> tuple[Axis, Axis]:

@@ -112,7 +112,7 @@ class GraphSet:
         """Write the set to a folder of arrays. A failure leaves what was there before."""
         from gbpipes.datasets.graph_set_folder import save_columns
 
-        save_columns(self._columns if self._chosen is None else self._select(np.arange(len(self))).copied(), folder)
+        save_columns(self._columns, self._chosen, folder)
 
     def __len__(self) -> int:
         return len(self._columns if self._chosen is None else self._chosen)
@@ -148,7 +148,7 @@ class GraphSet:
         return subset
 
     def __iter__(self) -> Iterator[GraphBatch]:
-        return (self._take(graph) for graph in np.arange(len(self))[:, None])
+        return (self._take(graph) for graph in np.arange(len(self), dtype=np.int64)[:, None])
 
     def __repr__(self) -> str:
         totals = [counted(int(total), axis) for axis, total in zip(self._axes, self._sizes().sum(0))]
@@ -192,7 +192,7 @@ class GraphSet:
     def _positions(self, index: Any) -> Array:
         count = len(self)
         if isinstance(index, slice):
-            return np.arange(*index.indices(count))
+            return np.arange(*index.indices(count), dtype=np.int64)
         if isinstance(index, np.ndarray) and index.dtype == np.int64 and index.ndim == 1:
             return _wrapped(index, count)
         tensor = as_tensor("The indices of graphs", index).cpu()

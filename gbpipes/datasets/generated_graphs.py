@@ -41,13 +41,13 @@ class GeneratedGraphData(Mapping[str, GraphSet]):
         random = np.random.default_rng(check_int("seed", seed, 0))
         sources = random.integers(nodes, size=(count, links))
         steps = random.integers(1, max(nodes, 2), size=(count, links))
-        sources[:, : nodes - 1], steps[:, : nodes - 1] = np.arange(nodes - 1), 1
+        sources[:, : nodes - 1], steps[:, : nodes - 1] = np.arange(nodes - 1, dtype=np.int64), 1
         ends = np.stack([sources, (sources + steps) % nodes])
         atoms = random.integers(self.vocabularies["node_feat"], size=(count * nodes, 9), dtype=np.int32)
         bonds = random.integers(self.vocabularies["edge_feat"], size=(count * links, 3), dtype=np.int32)
         self.graphs = GraphSet.from_arrays(
-            np.full(count, nodes),
-            np.full(count, 2 * links),
+            np.full(count, nodes, np.int64),
+            np.full(count, 2 * links, np.int64),
             np.stack([ends, ends[::-1]], -1).reshape(2, 2 * links * count),
             node_attributes={"node_feat": atoms},
             edge_attributes={"edge_feat": bonds.repeat(2, 0)},

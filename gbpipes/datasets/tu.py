@@ -47,7 +47,7 @@ def read_tu(folder: PathLike, name: str | None = None) -> GraphSet:
 
     count = int(owners.max(initial=-1)) + 1
     node_order, edge_order = np.argsort(owners, kind="stable"), np.argsort(edge_owners, kind="stable")
-    orders = {"node": node_order, "edge": edge_order, "graph": np.arange(count)}
+    orders = {"node": node_order, "edge": edge_order, "graph": np.arange(count, dtype=np.int64)}
     found: dict[str, dict[str, Any]] = {}
     for level, floats in (("node", "x"), ("edge", "edge_attr"), ("graph", "graph_attr")):
         found[level] = {}

@@ -1,3 +1,7 @@
+import json
+import pickle
+import tracemalloc
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +9,7 @@ import pytest
 import torch
 
 import gbpipes as gb
+from gbpipes.datasets import graph_set_folder
 from tests.shapes.small_graphs import TYPED, UNTYPED, as_set, check_holds, random_graphs
 from tests.support import assert_same, plain
 
@@ -60,3 +65,51 @@ def test_altered_arrays_raise_and_do_not_crash(tmp_path, array, message):
     stored.flush()
     with pytest.raises(ValueError, match=message):
         gb.GraphSet.load(tmp_path).batch()
+
+
+@pytest.mark.parametrize(
+    ("objects", "version"),
+    [
+        ([{"a": [1, None]}, {"dict": "b"}], 1),
+        ([{1: "a", "1": "b"}, {None: {2.5: [], True: {}}}], 2),
+        ([("C", "O"), {"tuple": {(1, 2): ("N",)}}], 2),
+    ],
+)
+def test_objects_come_back_as_they_were(tmp_path, objects, version):
+    gb.GraphSet.from_arrays([1, 1], graph_attributes={"about": objects, "more": [{"k": 1}, {}]}).save(tmp_path)
+    batch = gb.GraphSet.load(tmp_path).batch()
+    assert (batch.about, batch.more) == (objects, [{"k": 1}, {}])
+    assert json.loads((tmp_path / "gbpipes.json").read_text())["version"] == version
+
+
+@pytest.mark.parametrize("types", [UNTYPED, TYPED])
+def test_a_subset_is_saved_in_blocks(tmp_path, monkeypatch, types):
+    monkeypatch.setattr(graph_set_folder, "_BLOCK_BYTES", 64)
+    graphs, chosen = random_graphs(30, types=types), [*range(29, 0, -2), 3, 4, 5]
+    as_set(graphs)[chosen].save(tmp_path)
+    check_holds(gb.GraphSet.load(tmp_path, verify=True).batch(), [graphs[i] for i in chosen])
+
+
+def peak_bytes(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_mapped_set_stays_mapped_when_it_is_wrapped_saved_or_sent(tmp_path, monkeypatch):
+    monkeypatch.setattr(graph_set_folder, "_BLOCK_BYTES", 1 << 16)
+    np.save(tmp_path / "x.npy", np.arange(2_000_000, dtype=np.float32).reshape(-1, 200))
+    x = np.load(tmp_path / "x.npy", mmap_mode="r")
+    counts, edges = np.full(100, 100), (np.full(100, 2000), np.ones((2, 200_000), np.int32))
+    whole = gb.GraphSet.from_arrays(counts, *edges, x=x)
+    assert peak_bytes(lambda: gb.GraphSet.from_arrays(counts, x=x)) < x.nbytes / 8
+    whole[:].save(tmp_path / "all")
+    subset = gb.GraphSet.load(tmp_path / "all")[90:0:-1]
+    assert peak_bytes(lambda: subset.save(tmp_path / "part")) < x.nbytes / 8
+    message = ForkingPickler.dumps(subset)
+    assert len(message) < 20_000 and b"rebuild_storage" not in bytes(message)
+    for copy in (pickle.loads(message), pickle.loads(pickle.dumps(subset)), gb.GraphSet.load(tmp_path / "part")):
+        assert_same(copy.batch([0, 7]), subset.batch([0, 7]))
