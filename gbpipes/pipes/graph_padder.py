@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from gbpipes.shapes.graph_padding import Padding, padding_for
 from gbpipes.shapes.options import FixedSizeOptions, options_for
 from gbpipes.shapes.overflow import Policy, Tally, count_batch, make_fit
 from gbpipes.shapes.sizing import likely_case, worst_case
+from gbpipes.shapes.stats import ShapeCounter
 
 
 class GraphPadder:
@@ -32,6 +34,10 @@ class GraphPadder:
         self.options, self._policy = copy.deepcopy(options), policy
         self.options.pad_values.update(FixedSizeOptions(1, pad_values=pad_values).pad_values)
         self._padding: Padding | None = None
+
+    @functools.cached_property
+    def _shapes(self) -> ShapeCounter:
+        return ShapeCounter("Raise the FixedSizeOptions, pass sizes='worst_case', or use pack or a PackedSampler.")
 
     def prepare(self, upstream: Pipe) -> None:
         """Settle a missing edge limit."""
@@ -63,6 +69,9 @@ class GraphPadder:
             if self._policy.name == "grow":
                 tally["overflows"] += 1
                 padding = padding.grown_to_fit(graphs.totals)
+                if not ticket.calibrating:
+                    sizes = tuple(padding.limits.values())
+                    ticket.on_delivery.append(lambda: self._shapes.add_grown(sizes))
             else:
                 what = f"Batch {ticket.position} of epoch {ticket.epoch}"
                 fitted = make_fit(graphs, padding, self._policy, what, tally)
@@ -91,8 +100,8 @@ def options_for_sample(batches: Sequence[tuple[Sequence[Axis], Array, int]]) -> 
     count = max(full for *_, full in batches)
     graphs = np.concatenate([sizes for _, sizes, _ in batches])
     fullest = max(len(sizes) for _, sizes, _ in batches)
-    totals = np.array([sizes.sum(0) for _, sizes, _ in batches if len(sizes) == fullest])
-    most = np.array([safe_size(column) for column in totals.T.tolist()])
+    totals = np.array([sizes.sum(0) for _, sizes, _ in batches if len(sizes) == fullest], np.int64)
+    most = np.array([safe_size(column) for column in totals.T.tolist()], np.int64)
     if len(graphs):
         most = np.maximum(most, likely_case(graphs, count))
     return _with_padding(batches[0][0], most, count)

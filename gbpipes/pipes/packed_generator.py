@@ -129,6 +129,7 @@ class PackedBatchGenerator(IterableDataset[Batch]):
         self._padding = Padding(options, whole._axes, sizes)
         self._padding.check_memory(self.n_packs_per_batch)
         self._pack(sizes)
+        self._check_dtypes()
 
         noise = {
             "node_feat": check_flag("noisy_nodes", noisy_nodes) and ("noisy_nodes_noise_prob", noisy_nodes_noise_prob),
@@ -155,8 +156,8 @@ class PackedBatchGenerator(IterableDataset[Batch]):
             raise BadValueError("The order of the packs is known only with randomize=False.")
         given = _labels(self._graphs).numpy()
         masks = np.zeros((self.packs_per_epoch_with_padding, self.n_graphs_per_pack + 1), np.bool_)
-        counts = np.array([len(pack) for pack in self.packed_dataset])
-        masks[: len(counts), 1:] = np.arange(self.n_graphs_per_pack) < counts[:, None]
+        counts = np.array([len(pack) for pack in self.packed_dataset], np.int64)
+        masks[: len(counts), 1:] = np.arange(self.n_graphs_per_pack, dtype=np.int64) < counts[:, None]
         truth = np.full((*masks.shape, given.shape[1]), -1.0)
         truth[masks] = given
         return truth[..., 0] if given.shape[1] == 1 else truth, masks
@@ -193,6 +194,23 @@ class PackedBatchGenerator(IterableDataset[Batch]):
             checked[name] = {"input_name": name, "pad_value": 0, **entry, "shape": shape, "input_dtype": dtype}
         return checked
 
+    def _check_dtypes(self) -> None:
+        """Raise if a field's values would wrap round or be rounded in its ``input_dtype``."""
+        nodes, graphs = self.stats["nodes"]["max"], self.stats["graphs"]["max"]
+        largest = {"senders": nodes, "receivers": nodes, "node_graph_idx": graphs, "edge_graph_idx": graphs}
+        for name, entry in self.input_spec.items():
+            dtype = entry["input_dtype"]
+            if dtype is None or (name not in largest and (dtype.is_floating_point or dtype == torch.bool)):
+                continue
+            low, high = (0, largest[name]) if name in largest else _extremes(_column(self._graphs, name))
+            if name not in largest and not _holds(dtype, low, high):  # the culprit may be in another fold
+                low, high = _extremes(getattr(self._graphs.batch(), name))
+            if not _holds(dtype, low, high):
+                raise BadValueError(
+                    f"input_spec[{name!r}] has input_dtype {dtype}, which cannot hold its values, from {low} to "
+                    f"{high}. Choose a wider dtype."
+                )
+
     def _pack(self, sizes: Array) -> None:
         # A spec without a row for the dummy leaves one row less for real content.
         room = np.minimum(self._padding.room, [self.n_nodes_per_pack, self.n_edges_per_pack, self.n_graphs_per_pack])
@@ -222,7 +240,9 @@ class PackedBatchGenerator(IterableDataset[Batch]):
         }
 
     def _order(self, count: int, *key: int | str) -> Array:
-        return permutation(derive_key(self.seed, *key), count).numpy() if self.randomize else np.arange(count)
+        if not self.randomize:
+            return np.arange(count, dtype=np.int64)
+        return permutation(derive_key(self.seed, *key), count).numpy()
 
     def _batches(self, repeats: int | None) -> Iterator[Batch]:
         worker = get_worker_info()
@@ -295,8 +315,23 @@ def _column(graphs: GraphSet, name: str) -> torch.Tensor:
     return next(column for field, column in graphs._columns.values.items() if field.name == name)
 
 
+def _extremes(values: torch.Tensor) -> tuple[float, float]:
+    return (values.min().item(), values.max().item()) if values.numel() else (0, 0)
+
+
+def _holds(dtype: torch.dtype, low: float, high: float) -> bool:
+    """Whether a dtype has every integer in this range."""
+    if dtype == torch.bool:
+        return high <= 1
+    if dtype.is_floating_point or dtype.is_complex:
+        return high <= 2 / torch.finfo(dtype).eps
+    return not (low < torch.iinfo(dtype).min or high > torch.iinfo(dtype).max)
+
+
 def _labels(graphs: GraphSet) -> torch.Tensor:
-    return _column(graphs, "y")[graphs._stored(np.arange(len(graphs)))].reshape(len(graphs), -1).double()
+    return (
+        _column(graphs, "y")[graphs._stored(np.arange(len(graphs), dtype=np.int64))].reshape(len(graphs), -1).double()
+    )
 
 
 def _vocabulary(dataset: Any, graphs: GraphSet, name: str) -> list[int]:

@@ -11,7 +11,7 @@ from gbpipes._errors import check_flag, check_int
 from gbpipes.batch.graph_batch import GraphBatch, stack
 from gbpipes.batch.graph_set import GraphSet, check_graph_set
 from gbpipes.kernels.cpu.jit import Array
-from gbpipes.kernels.cpu.packing import best_fit
+from gbpipes.kernels.cpu.packing import Plan, Trader, best_fit, split_packs
 from gbpipes.kernels.cpu.random import permutation
 from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
 from gbpipes.pipes.execution import Flow, Pass
@@ -24,10 +24,8 @@ from gbpipes.shapes.overflow import Tally, count_batch, make_fit, policy_of, too
 from gbpipes.shapes.stats import PaddingStats
 
 
-class _Plan(NamedTuple):
-    graphs: Array
-    """Pack by pack."""
-    bounds: Array
+class _Epoch(NamedTuple):
+    plan: Plan
     order: Array
     """Of the packs."""
 
@@ -36,9 +34,9 @@ class PackedSampler(Source):
     """Fills padded packs of one shape with the graphs of a set, each exactly once an epoch.
 
     A pack takes graphs as they come, and is closed with those that fit its remaining room best, so few slots are
-    wasted. With ``shuffle`` every epoch is planned afresh, in time linear in the size of the set. The number of
-    packs can then differ slightly between epochs: ``len`` is that of the running loop, or else of the next.
-    Without it the packs are always the same, and nearly in order: ``graph_ids`` tell where a result belongs.
+    wasted. With ``shuffle`` every epoch is planned afresh, in time linear in the size of the set. Every epoch
+    has the first one's number of packs, so ``len`` never changes.
+    Without ``shuffle`` the packs are always the same, and nearly in order: ``graph_ids`` tell where a result belongs.
 
     Args:
         graph_set: The graphs.
@@ -58,6 +56,12 @@ class PackedSampler(Source):
 
     _options = ("packs_per_step", "world_size")
     _handles_shard = True
+    _first: tuple[int, Plan] | None = None
+    """A seed, and the plan of its first epoch."""
+    _trader: tuple[Plan, Trader] | None = None
+    _current: tuple[Any, _Epoch] | None = None
+    _unevened_epoch: int | None = None
+    """That of a loaded state without ``even_epochs``. Its cursor counts in a plain best fit, of whatever length."""
 
     def __init__(
         self,
@@ -87,7 +91,6 @@ class PackedSampler(Source):
         if not self._skipped:
             for graph in too_many.tolist():
                 self._counts[graph] = self._fitted(graph, Tally()).totals
-        self._latest: tuple[Any, _Plan] | None = None
         super().__init__(seed_or_fresh(seed))
 
     @property
@@ -96,54 +99,78 @@ class PackedSampler(Source):
         return self._padding.options
 
     def __len__(self) -> int:
-        running = self._epochs.running
-        return self._steps(self._plan_of(self._epochs.upcoming if running is None else running))
+        return self._steps(self._first_plan())
 
-    def _steps(self, plan: _Plan) -> int:
-        return -(-len(plan.order) // ((self.packs_per_step or 1) * self.world_size))
+    def _steps(self, plan: Plan) -> int:
+        return -(-plan.num_packs // ((self.packs_per_step or 1) * self.world_size))
 
-    def _plan_of(self, epoch: int) -> _Plan:
-        key, latest = (self.seed, epoch) if self._shuffle else (), self._latest
-        if latest is None or latest[0] != key:
-            order = self._order(len(self._counts), epoch, "graphs")
-            order = order[~self._is_too_large[order]] if self._skipped else order
-            graphs, bounds = best_fit(self._counts, self._padding.room, order)
+    def _packs_of(self, epoch: int) -> _Epoch:
+        key, current = (self.seed, epoch, self._unevened_epoch) if self._shuffle else (), self._current
+        if current is None or current[0] != key:
+            plan = self._plan_of(epoch)
             # The last packs of a plan hold what was hard to place, which should not always end the epoch.
-            latest = self._latest = key, _Plan(graphs, bounds, self._order(len(bounds) - 1, epoch, "packs"))
-        return latest[1]
+            current = self._current = key, _Epoch(plan, self._order(plan.num_packs, epoch, "packs"))
+        return current[1]
+
+    def _plan_of(self, epoch: int) -> Plan:
+        """A new plan with the first epoch's number of packs, or failing that the first's with graphs exchanged."""
+        if epoch == 0 or not self._shuffle:
+            return self._first_plan()
+        plan = self._best_fit(epoch)
+        if epoch in (-1, self._unevened_epoch):  # calibration has no length
+            return plan
+        first, trader = self._first_plan(), self._trader
+        if plan.num_packs <= first.num_packs:
+            return split_packs(plan, first.num_packs)
+        if trader is None or trader[0] is not first:
+            trader = self._trader = first, Trader(self._counts, self._padding.room, first)
+        return trader[1].plan(derive_key(self.seed, epoch, "trades"))
+
+    def _first_plan(self) -> Plan:
+        first = self._first
+        if first is None or first[0] != self.seed:
+            first = self._first = self.seed, self._best_fit(0)
+        return first[1]
+
+    def _best_fit(self, epoch: int) -> Plan:
+        order = self._order(len(self._counts), epoch, "graphs")
+        order = order[~self._is_too_large[order]] if self._skipped else order
+        return best_fit(self._counts, self._padding.room, order)
 
     def _order(self, count: int, epoch: int, kind: str) -> Array:
-        return permutation(derive_key(self.seed, epoch, kind), count).numpy() if self._shuffle else np.arange(count)
+        if not self._shuffle:
+            return np.arange(count, dtype=np.int64)
+        return permutation(derive_key(self.seed, epoch, kind), count).numpy()
 
     def _emit(self, run: Pass) -> Flow:
         if run.calibrating:
-            plan = self._plan_of(-1)
-            steps = range(min(CALIBRATION_BATCHES, self._steps(plan)))
-            return ((Ticket(self.seed, -1, i, calibrating=True), self._step(plan, i, Tally())) for i in steps)
+            packs = self._packs_of(-1)
+            steps = range(min(CALIBRATION_BATCHES, self._steps(packs.plan)))
+            return ((Ticket(self.seed, -1, i, calibrating=True), self._step(packs, i, Tally())) for i in steps)
         return self._epoch(self._take_epoch(), run.cursor or 0, *run.shard or (0, 1))
 
     def _epoch(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
-        plan = self._plan_of(epoch)
-        length = self._steps(plan)
+        packs = self._packs_of(epoch)
+        length = self._steps(packs.plan)
         if start == worker == self.rank == 0:
             self.stats._add(overflows=self._skipped, skipped_graphs=self._skipped)
         for position in range(start + (worker - start) % workers, length, workers):
             ticket = Ticket(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
             tally = Tally()
-            step = self._step(plan, position * self.world_size + self.rank, tally)
+            step = self._step(packs, position * self.world_size + self.rank, tally)
             ticket.on_delivery.append(functools.partial(self.stats._add, **tally))
             yield ticket, step
 
-    def _step(self, plan: _Plan, number: int, tally: Tally) -> GraphBatch:
+    def _step(self, packs: _Epoch, number: int, tally: Tally) -> GraphBatch:
         if self.packs_per_step is None:
-            return self._pack(plan, number, tally)
-        return stack([self._pack(plan, number * self.packs_per_step + k, tally) for k in range(self.packs_per_step)])
+            return self._pack(packs, number, tally)
+        return stack([self._pack(packs, number * self.packs_per_step + k, tally) for k in range(self.packs_per_step)])
 
-    def _pack(self, plan: _Plan, number: int, tally: Tally) -> GraphBatch:
+    def _pack(self, packs: _Epoch, number: int, tally: Tally) -> GraphBatch:
+        plan, order = packs
         graphs = plan.graphs[:0]
-        if number < len(plan.order):
-            pack = plan.order[number]
-            graphs = plan.graphs[plan.bounds[pack] : plan.bounds[pack + 1]]
+        if number < len(order):
+            graphs = plan.graphs[plan.bounds[order[number]] : plan.bounds[order[number] + 1]]
         chosen = self.graph_set._select(graphs)
         if self._policy.trims and self._is_too_large[graphs].any():
             chosen = join([self._fitted(graph, tally) for graph in graphs])
@@ -152,10 +179,18 @@ class PackedSampler(Source):
 
     def _fitted(self, graph: int, tally: Tally) -> Selection:
         """One graph, trimmed if it is too large."""
-        whole = self.graph_set._select(np.array([graph]))
+        whole = self.graph_set._select(np.array([graph], np.int64))
         if not self._is_too_large[graph]:
             return whole
         return make_fit(whole, self._padding, self._policy, f"Graph {graph}", tally) or whole[:0]
+
+    def _save(self) -> dict[str, Any]:
+        saved = super()._save()
+        return saved if saved["epoch"] == self._unevened_epoch else {**saved, "even_epochs": True}
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        super()._restore(saved)
+        self._unevened_epoch = None if saved.get("even_epochs") else saved["epoch"]
 
     def _describe(self) -> dict[str, Any]:
         return {

@@ -68,7 +68,7 @@ class Selection:
         parts: dict[str, dict[TypeName, Any]] = collections.defaultdict(dict)
         for field, column in columns.values.items():
             i = axes.index(field.axis)
-            fill = _NO_FILL if padding is None else padding.fill(field, column.dtype)
+            fill = _NO_FILL if padding is None else padding.fill(field, column)
             tensor = parts[field.name][field.owner] = copy_runs(column, starts[i], ptrs[i], rows[i], fill)
             if field.is_index:
                 _renumber(tensor, ptrs[i][: len(self) + 1], ptrs[axes.index(NODES)])
@@ -99,7 +99,7 @@ class Selection:
 
 def select_all(columns: Columns) -> Selection:
     """Every graph."""
-    return Selection(columns, np.arange(len(columns)), columns.graph_ids)
+    return Selection(columns, np.arange(len(columns), dtype=np.int64), columns.graph_ids)
 
 
 def join(parts: Sequence[Selection]) -> Selection:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError, UnknownNameError, check_fits_memory
-from gbpipes._types import of_type, type_name
+from gbpipes._errors import BadValueError, UnknownNameError, check_fits_memory, describe, gb_warning
+from gbpipes._types import as_tensor, of_type, type_name
 from gbpipes.batch.graph_columns import GRAPH, GRAPHS, Axis, Columns, Field, Key, counted, end_axes
-from gbpipes.batch.graph_levels import check_known
+from gbpipes.batch.graph_levels import SPLIT_MASKS, check_known
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.shapes.options import FixedSizeOptions, is_given, options_for
 from gbpipes.shapes.rows import IGNORED_LABEL, label_padding
@@ -88,27 +88,32 @@ class Padding:
         limits = ", ".join(counted(self.limits[axis], axis) for axis in rows)
         return f"{what} has {has}, but the fixed sizes are {limits}, and padding needs one of each."
 
-    def fill(self, field: Field, dtype: torch.dtype) -> Array:
-        """The bytes of the attribute's pad value."""
-        fill = self._fills.get((field, dtype))
+    def fill(self, field: Field, column: torch.Tensor) -> Array:
+        """The bytes of the attribute's pad value: one element, or one row of ``column``."""
+        key = field, column.dtype
+        fill = self._fills.get(key)
         if fill is None:
-            value = self._value(field, dtype)
-            try:
-                if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
-                    is_named = {field.name, (field.owner, field.name)} & self._options.pad_values.keys()
-                    if is_named and value % 1:  # a level's value serves all dtypes, and is rounded
-                        raise ValueError
-                    value = int(value)
-                    if not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
-                        raise OverflowError
-                element = torch.full((1,), value, dtype=dtype, device="cpu")
-            except (ValueError, OverflowError, RuntimeError):
-                raise BadValueError(
-                    f"{field.name!r} has dtype {dtype}, which cannot hold the pad value {value}. Give it a value of "
-                    f"its own, as in pad_values={{{field.name!r}: 0}}."
-                ) from None
-            fill = self._fills[field, dtype] = element.view(torch.uint8).numpy()
+            value = self._value(field, column.dtype)
+            if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0:
+                return _row(field, column, value).view(torch.uint8).numpy()  # not kept, since it has the row's size
+            fill = self._fills[key] = self._element(field, column.dtype, value).view(torch.uint8).numpy()
         return fill
+
+    def _element(self, field: Field, dtype: torch.dtype, value: Any) -> torch.Tensor:
+        try:
+            if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+                is_named = {field.name, (field.owner, field.name)} & self._options.pad_values.keys()
+                if is_named and value % 1:  # a level's value serves all dtypes, and is rounded
+                    raise ValueError
+                value = int(value)
+                if not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
+                    raise OverflowError
+            return torch.full((1,), value, dtype=dtype, device="cpu")
+        except (ValueError, TypeError, OverflowError, RuntimeError):
+            raise BadValueError(
+                f"{field.name!r} has dtype {dtype}, which cannot hold the pad value {value}. Give it a value of "
+                f"its own, as in pad_values={{{field.name!r}: 0}}."
+            ) from None
 
     def object_for(self, key: Key, real: list[Any]) -> Any:
         """What padding graphs hold of an attribute that is no tensor."""
@@ -121,12 +126,18 @@ class Padding:
             own = options.pad_graph_defaults.get(field.name)  # a number in a PyG graph is a tensor in a batch
         if own is not None:
             return own
-        if field.is_index or field.name in ("train_mask", "val_mask", "test_mask", "is_seed"):
+        if field.is_index or field.name in (*SPLIT_MASKS, "is_seed"):
             return 0
         if field.name.startswith("clean_") and dtype == torch.int64 and not self.is_even:  # targets of denoising
             return IGNORED_LABEL
         value = getattr(options, f"{field.level}_pad_value")
         if field.name in LABEL_NAMES and not (is_given(value) or self.is_even):
+            if label_padding(dtype) == 0:
+                gb_warning(
+                    f"The labels {field.name!r}{of_type(field.owner)} have dtype {dtype}, which has no spare value, so "
+                    f"they pad with 0 and a loss without the mask counts padding. Convert them with .long(), or "
+                    f"choose the value, as in pad_values={{{field.name!r}: 0}}, and use {field.level}s_mask."
+                )
             return label_padding(dtype)
         return value
 
@@ -149,8 +160,22 @@ def padding_for(options: FixedSizeOptions, columns: Columns, sizes: Array | None
     for name in options.pad_graph_defaults.keys() - names:
         raise UnknownNameError(f"pad_graph_defaults names {name!r}, but the graph attributes are {sorted(names)}.")
     for field, column in columns.values.items():
-        padding.fill(field, column.dtype)
+        padding.fill(field, column)
     return padding
+
+
+def _row(field: Field, column: torch.Tensor, value: Any) -> torch.Tensor:
+    """An array from ``pad_graph_defaults`` as the elements of one row of ``column``."""
+    name = f"pad_graph_defaults[{field.name!r}]"
+    given = as_tensor(name, np.asarray(value) if isinstance(value, (list, tuple)) else value).detach().cpu()
+    row = given.to(column.dtype)
+    is_exact = row.is_floating_point() or row.is_complex() or torch.equal(row.to(given.dtype), given)
+    if not is_exact or given.shape not in (column.shape[1:], (1, *column.shape[1:])):
+        raise BadValueError(
+            f"{name} is {describe(given)}, but each graph's {field.name!r} has shape {tuple(column.shape[1:])} and "
+            f"dtype {column.dtype}. Give such an array, or a number."
+        )
+    return row.flatten().clone(memory_format=torch.contiguous_format)
 
 
 def _limit(options: FixedSizeOptions, axis: Axis, axes: Sequence[Axis]) -> int:

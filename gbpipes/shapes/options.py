@@ -56,7 +56,8 @@ class FixedSizeOptions:
         num_graphs: G.
         node_pad_value, edge_pad_value, graph_pad_value: What fills the padding rows of each level: 0, except
             that labels (``y``) get -100 if signed integers and NaN if floats, unless a value is given.
-        pad_graph_defaults: By name, what padding graphs hold of attributes that are no tensors.
+        pad_graph_defaults: By name, what padding graphs hold of a graph attribute: an object, a number, or an array
+            of one graph's shape, such as ``torch.eye(3)`` for a cell.
         pad_values: Values for single attributes, by name or ``(type, name)``.
 
     >>> FixedSizeOptions({"atom": 64, "ring": 8}, 128, num_graphs=5).total_num_nodes

@@ -83,25 +83,27 @@ def likely_case(sizes: Array, batch_size: int) -> Array:
 def least_wasteful(axes: Sequence[Axis], sizes: Array, graphs_per_pack: float | None) -> FixedSizeOptions:
     """Plan a sample of the graphs under a grid of limits, and return those that fill best."""
     mean, largest = sizes.mean(0), sizes.max(0)
-    least = float((largest / np.maximum(mean, 1e-9)).max())  # the usual graphs that the largest is worth
+    levels = [np.array([axis[0] == level for axis in axes]) for level in (NODE, EDGE)]
     if graphs_per_pack is None:
+        # The usual graphs that the largest is worth. By a type or level that most graphs lack, it would be nearly all.
+        by_level = [sizes[:, level].sum(1) for level in levels]
+        least = max((float(rows.max() / rows.mean()) for rows in by_level if np.median(rows)), default=1.0)
         scales = least * np.linspace(0.9, 4, 32)
     else:
         scales = min(graphs_per_pack, len(sizes)) * np.linspace(0.9, 1.1, 9)
     sample = permutation(0, len(sizes)).numpy()[: max(_TRIAL_GRAPHS, int(_TRIAL_PACKS * scales[-1]))]
     totals = sizes[sample].sum(0)
-    levels = [np.array([axis[0] == level for axis in axes]) for level in (NODE, EDGE)]
     rooms = {
-        (*np.maximum(largest, np.ceil(mean * scale * np.where(levels[1], slack, 1)))[:-1].astype(int), len(sample))
+        (*np.maximum(largest, np.ceil(mean * scale * np.where(levels[1], slack, 1)))[:-1].astype(np.int64), len(sample))
         for scale in scales
         for slack in _EDGE_SLACKS
     }
 
     def trial(room: tuple[int, ...]) -> tuple[float, Array]:
-        graphs = np.diff(best_fit(sizes, np.array(room), sample)[1])
-        slots = (np.array(room) + 1) * len(graphs)
+        graphs = np.diff(best_fit(sizes, np.array(room, np.int64), sample).bounds)
+        slots = (np.array(room, np.int64) + 1) * len(graphs)
         fill = sum(totals[level].sum() / slots[level].sum() for level in levels if level.any())
-        return fill, np.array([*room[:-1], graphs.max()])
+        return fill, np.array([*room[:-1], graphs.max()], np.int64)
 
     _, room = max(map(trial, sorted(rooms)), key=lambda result: result[0])
     return options_for(dict(zip(axes, room + 1)))

@@ -13,7 +13,7 @@ from gbpipes.batch.graph_columns import EDGE, NODE, NODES, Axis, Columns, counte
 from gbpipes.kernels.cpu.collate import graph_of_rows
 from gbpipes.kernels.cpu.jit import Array
 
-_KEEP = -1  # the rank of a row that must stay
+_KEEP = -1  # the rank of the row that keeps a graph from being empty
 
 
 def trim(columns: Columns, most: Mapping[Axis, int], at_random: bool = False) -> Columns:
@@ -27,9 +27,8 @@ def trim(columns: Columns, most: Mapping[Axis, int], at_random: bool = False) ->
     for axis in [axis for axis in columns.offsets if axis in most]:
         if columns.rows[axis] > most[axis]:
             ranks = _random_ranks(columns.offsets[axis]) if at_random else _ranks(columns, axis)
-            if axis[0] == NODE:
-                ranks[_needed_nodes(columns, axis)] = _KEEP
-            needed = int((ranks == _KEEP).sum())
+            stays = _staying_nodes(columns, axis, ranks == _KEEP) if axis[0] == NODE else ranks == _KEEP
+            ranks[stays], needed = _KEEP - 1, int(stays.sum())
             if needed > most[axis]:
                 raise SizeOverflowError(
                     f"Trimming cannot reach {counted(most[axis], axis)}, because the {len(columns)} graphs must keep "
@@ -44,25 +43,28 @@ def trim(columns: Columns, most: Mapping[Axis, int], at_random: bool = False) ->
 def _ranks(columns: Columns, axis: Axis) -> Array:
     if axis[0] == EDGE:
         return columns.edges[axis[1]].max(0)
-    return np.arange(columns.rows[axis]) - columns.first_nodes(axis, axis) + _KEEP
+    return np.arange(columns.rows[axis], dtype=np.int64) - columns.first_nodes(axis, axis) + _KEEP
 
 
 def _random_ranks(offsets: Array) -> Array:
     ranks = torch.randperm(int(offsets[-1]), device="cpu").numpy()
     counts = np.diff(offsets)
-    chosen = offsets[:-1] + (torch.rand(len(counts), dtype=torch.float64, device="cpu").numpy() * counts).astype(int)
+    shares = torch.rand(len(counts), dtype=torch.float64, device="cpu").numpy()
+    chosen = offsets[:-1] + (shares * counts).astype(np.int64)
     ranks[chosen[counts > 0]] = _KEEP
     return ranks
 
 
-def _needed_nodes(columns: Columns, axis: Axis) -> Array:
+def _staying_nodes(columns: Columns, axis: Axis, one_each: Array) -> Array:
+    """A mask of the seeds and the nodes that an index names, and of ``one_each`` in the graphs that have neither."""
     needed = np.zeros(columns.rows[axis], np.bool_)
     for field, column in columns.values.items():
         if field.is_index:
             needed[(column + per_row(columns.first_nodes(field.axis), column)).numpy()] = True
         elif field.name == "is_seed" and field.axis == axis:
             needed[column.nonzero()[:, 0].numpy()] = True
-    return needed
+    graphs = graph_of_rows(columns.offsets[axis])
+    return needed | (one_each & ~np.isin(graphs, graphs[needed]))
 
 
 def _without_nodes(columns: Columns, axis: Axis, keep: Array) -> Columns:

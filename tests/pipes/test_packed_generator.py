@@ -191,3 +191,19 @@ def test_the_noise_stage_takes_typed_stacks_and_refuses_what_is_not_categorical(
     for vocabularies, message in (({"x": 3}, "Only categories"), ({"z": 3}, "names 'z'"), ({"y": [2, 2]}, "1 columns")):
         with pytest.raises((TypeError, ValueError), match=message):
             list(packs.corrupt_features(vocabularies))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("senders", np.uint8), ("receivers", torch.int8), ("senders", torch.bfloat16), ("node_feat", torch.uint8)],
+)
+def test_a_dtype_too_narrow_for_a_field_is_refused(name, dtype):
+    features = {"node_feat": np.arange(301)[:, None], "edge_feat": np.zeros((2, 1), np.int64)}
+    graphs = gb.GraphSet.from_arrays([1, 300], [1, 1], [[0, 299], [0, 299]], graph_attributes={"y": [0, 1]}, **features)
+    shapes = {"node_feat": (301, 1), "edge_feat": (2, 1), "node_graph_idx": (301,), "edge_graph_idx": (2,)}
+    fields = spec({**shapes, "senders": (2,), "receivers": (2,)})
+    fields[name]["input_dtype"] = dtype
+    with pytest.raises(ValueError, match=f"'{name}'.*cannot hold its values, from 0 to 300"):
+        gb.PackedBatchGenerator(1, 1, 300, 1, graphs, input_spec=fields)
+    inputs, _ = next(iter(gb.PackedBatchGenerator(1, 1, 300, 1, graphs[:1], input_spec=fields)))
+    assert inputs["senders"].tolist() == [[0, 1]]

@@ -5,6 +5,7 @@ import itertools
 import json
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -12,6 +13,9 @@ import torch
 
 import gbpipes as gb
 from gbpipes._types import by_type
+from gbpipes.kernels.cpu import packing
+from gbpipes.kernels.cpu.random import permutation
+from gbpipes.kernels.keys import derive_key
 from tests.pipes.loading import ROOT
 from tests.shapes.small_graphs import (
     TYPED,
@@ -371,14 +375,101 @@ def test_mistakes_are_refused(build, message):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_inside_a_loop_the_length_is_that_epochs(workers):
+def test_the_length_is_the_same_before_and_inside_every_loop(workers):
     graphs = gb.GraphSet.from_arrays(np.random.default_rng(0).integers(1, 12, 300))
     loader, lengths = gb.DataLoader(planned(graphs, Options(20, None, 6)).copy_to("cpu").buffer(3), workers), set()
     for _ in range(8):
         before, inside = len(loader), [len(loader) for _ in loader]
         assert inside == [before] * before
         lengths.add(before)
-    assert len(lengths) > 1
+    assert len(lengths) == 1
+
+
+@both
+@pytest.mark.parametrize("seed", range(4))
+def test_every_epoch_has_the_first_ones_length_and_new_packs(types, seed):
+    graphs = random_graphs(90, types=types)
+    sampler, epochs = planned(as_set(graphs), Options(20, 30, 6), seed), []
+    length = len(sampler)
+    for _ in range(6):
+        batches = iter(sampler)
+        assert len(sampler) == length
+        packs = list(batches)
+        assert len(packs) == length and all(map(real_ids, packs))
+        check_epoch(packs, graphs)
+        epochs.append(frozenset(frozenset(real_ids(pack)) for pack in packs))
+    assert len(set(epochs)) == 6
+
+
+def test_every_epoch_has_the_first_ones_steps_on_each_rank():
+    graphs, options = sized(np.random.default_rng(0).integers(1, 12, 300)), Options(20, None, 6)
+    ranks = [
+        gb.DistributedPackedSampler(graphs, options, shuffle=True, seed=1, packs_per_step=2, rank=rank, world_size=2)
+        for rank in range(2)
+    ]
+    length = len(ranks[0])
+    for _ in range(6):
+        steps = [list(sampler) for sampler in ranks]
+        assert [*map(len, steps)] == [length] * 2
+        assert sorted(number for step in itertools.chain(*steps) for number in real_ids(step)) == [*range(300)]
+
+
+def test_traded_plans_mix_equal_graphs_and_keep_the_limits():
+    sizes = np.stack([np.random.default_rng(0).integers(5, 40, 2000), np.ones(2000, np.int64)], 1)
+    room = np.array([99, 5], np.int64)
+    first = packing.best_fit(sizes, room, np.arange(2000, dtype=np.int64))
+    traded = packing.Trader(sizes, room, first).plan(7)
+    assert sorted(traded.graphs) == [*range(2000)] and (traded.graphs == first.graphs).mean() < 0.05
+    assert (np.add.reduceat(sizes[traded.graphs], traded.bounds[:-1]) <= room).all()
+    assert packing.split_packs(first, 2000).bounds.tolist() == [*range(2001)]
+
+
+@pytest.mark.parametrize("epoch", range(1, 5))
+def test_a_state_without_even_epochs_goes_on_with_the_plain_best_fit(epoch):
+    counts = np.random.default_rng(0).integers(1, 12, 300)
+    sampler = planned(gb.GraphSet.from_arrays(counts), Options(20, None, 6))
+    order = permutation(derive_key(0, epoch, "graphs"), 300).numpy()
+    plan = packing.best_fit(np.stack([counts, np.ones_like(counts)], 1), np.array([19, 5], np.int64), order)
+    packs = np.split(plan.graphs, plan.bounds[1:-1])
+    expected = [packs[i].tolist() for i in permutation(derive_key(0, epoch, "packs"), len(packs))]
+    sampler.load_state_dict({**sampler.state_dict(), "saved": [{"seed": 0, "epoch": epoch}], "cursor": 10})
+    assert real_ids(next(iter(sampler))) == expected[10]
+    sampler.load_state_dict(sampler.state_dict())
+    assert [*map(real_ids, sampler)] == expected[11:]
+    assert len(list(sampler)) == len(sampler)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool])
+@pytest.mark.parametrize("level", ["node", "graph"])
+@packers
+def test_labels_with_no_spare_value_warn_unless_one_is_chosen(make, level, dtype):
+    graphs = gb.GraphSet.from_arrays([1, 1], **{f"{level}_attributes": {"y": torch.ones(2, dtype=dtype)}})
+    with pytest.warns(gb.GBWarning, match=f"'y' have dtype {dtype}.*{level}s_mask"):
+        (pack,) = make(graphs, Options(3, num_graphs=3))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", gb.GBWarning)
+        (chosen,) = make(graphs, Options(3, num_graphs=3, pad_values={"y": 0}))
+    assert pack.y.tolist() == chosen.y.tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize("cell", [torch.eye(3), np.eye(3)[None], torch.eye(3).int().tolist()])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_padding_graphs_can_hold_an_array(cell, requires_grad):
+    cells = torch.full((2, 3, 3), 5.0, requires_grad=requires_grad)
+    graphs = gb.GraphSet.from_arrays([2, 4], graph_attributes={"cell": cells})
+    (pack,) = gb.PackedSampler(graphs, Options(8, num_graphs=7, pad_graph_defaults={"cell": cell}))
+    assert torch.equal(pack.cell, torch.cat([cells, torch.eye(3).expand(5, 3, 3)]))
+    with pytest.raises(ValueError, match=r"pad_graph_defaults\['cell'\].*has shape \(3, 3\)"):
+        gb.PackedSampler(graphs, Options(8, pad_graph_defaults={"cell": torch.eye(2)}))
+
+
+def test_growing_warns_at_the_last_shape_that_torch_compiles():
+    batches = iter(gb.ItemSampler(sized([5, 20, 20, 40, 80, 160, 320, 640, 1280]), 1).pad_to_fixed_size(Options(8)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", gb.GBWarning)
+        assert len({batch.num_nodes for batch in itertools.islice(batches, 8)}) == 7
+    with pytest.warns(gb.GBWarning, match="8 shapes.*PackedSampler"):
+        next(batches)
 
 
 def test_transform_takes_batches_of_graphs_and_leaves_its_input_alone():

@@ -201,3 +201,20 @@ def test_bad_input_to_a_collater():
         collater([fake("typed")[0]])
     with pytest.raises(ValueError, match="exclude_keys=\\['face'\\]"):
         pyg.FixedSizeCollater(gb.FixedSizeOptions(9, 9))([ODD["ragged"](2)])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_trimming_counts_a_named_node_as_the_one_that_a_graph_keeps(seed):
+    graphs = [Data(x=torch.arange(9.0)[:, None], root_index=torch.tensor([8]))] * 2
+    torch.manual_seed(seed)
+    batch = pyg.FixedSizeCollater(pyg.FixedSizeOptions(3, num_graphs=3), trim_nodes=True, trim_edges=True)(graphs)
+    assert batch.x[batch.root_index[:2], 0].tolist() == [8, 8]
+    (pack,) = gb.PackedSampler(gb.GraphSet.from_pyg(graphs[:1]), pyg.FixedSizeOptions(2), on_overflow="trim")
+    assert pack.x[pack.root_index[0], 0] == 8
+
+
+def test_a_collater_keeps_the_attributes_of_earlier_lists():
+    collater = pyg.FixedSizeCollater(pyg.FixedSizeOptions(9, 9, 3))
+    first, later = collater([graph(2, 3), graph(3, 4)]), collater([Data(x=torch.ones(1, 1), y=torch.tensor([1]))])
+    assert (later.edge_attr.shape, later.edge_index.shape) == (first.edge_attr.shape, first.edge_index.shape)
+    assert "y" not in collater([Data(x=torch.ones(1, 1))])

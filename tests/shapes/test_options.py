@@ -83,3 +83,9 @@ def test_suggested_limits_fit_every_type():
     options = Options.suggest(graphs, 1)
     assert options.is_hetero()
     assert sum(int(pack.graphs_mask.sum()) for pack in gb.PackedSampler(graphs, options)) == 60
+
+
+def test_suggested_packs_stay_small_when_a_type_or_edges_are_rare():
+    rare = (np.arange(2000) == 7).astype(np.int64)
+    assert Options.suggest(gb.GraphSet.from_arrays({"atom": np.full(2000, 20), "metal": rare})).total_num_nodes <= 88
+    assert Options.suggest(sized(np.full(2000, 20), rare)).total_num_nodes <= 81

@@ -114,13 +114,14 @@ def _copy_runs(column: int, width: int, starts: Array, ptr: Array, out: int, row
 
 
 def copy_runs(column: torch.Tensor, starts: Array, ptr: Array, rows: int, fill: Array) -> torch.Tensor:
-    """Runs of a contiguous column, then padding up to ``rows``. ``fill`` holds the bytes of one pad value."""
+    """Runs of a contiguous column, then padding up to ``rows``. ``fill`` has the bytes of an element or row."""
     column = column if type(column) is torch.Tensor else unwrapped("An attribute", column)
     row_shape, dtype = column.shape[1:], column.dtype
     if column.requires_grad:
         real = ptr[: len(starts) + 1]
-        index = np.repeat(starts - real[:-1], np.diff(real)) + np.arange(real[-1])
-        padding = torch.from_numpy(fill).view(dtype)[0].expand(rows - len(index), *row_shape)
+        index = np.repeat(starts - real[:-1], np.diff(real)) + np.arange(real[-1], dtype=np.int64)
+        row = torch.from_numpy(np.resize(fill, row_shape.numel() * dtype.itemsize or len(fill))).view(dtype)
+        padding = row[: row_shape.numel()].view(row_shape).expand(rows - len(index), *row_shape)
         return torch.cat([column[torch.from_numpy(index)], padding])
     length, numpy_dtype = row_shape.numel(), buffers.NUMPY_DTYPES.get(dtype)
     if numpy_dtype is None:

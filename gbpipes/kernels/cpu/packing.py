@@ -6,14 +6,18 @@ graph slots. ``room`` has an entry for each column.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gbpipes.kernels.cpu.jit import Array, helper, kernel
+from gbpipes.kernels.cpu.random import random_below
 
 _CHUNK = 1 << 16  # graphs planned together; they stay in the cache, so the time is linear in the size of the set
 _PROBES = 96  # graphs that one search may look at
 _PROBES_OF_A_SIZE = 6
 _PARTNERS = 12  # graphs tried as the first of the two that close a pack
+_NEIGHBOURS = 8  # the next larger graphs, with which one may trade places
 
 
 @helper
@@ -44,7 +48,7 @@ def next_fit(sizes: Array, room: Array) -> Array:
     bounds = [0]
     while bounds[-1] < len(sizes):
         bounds.append(max(fill_in_order(sizes, bounds[-1], room.copy()), bounds[-1] + 1))
-    return np.array(bounds)
+    return np.array(bounds, np.int64)
 
 
 @kernel
@@ -131,7 +135,7 @@ def _plan_chunk(sizes: Array, room: Array) -> tuple[Array, Array]:
     scarce = sizes[::-1, 0]
     graphs = count - 1 - np.argsort(scarce.astype(np.uint16) if room[0] < 2**16 else scarce, kind="stable")
     shelf, place = np.zeros((3, count + 1), np.int64), np.empty(count, np.int64)
-    shelf[0, 1:], shelf[1, 1:], shelf[2] = graphs, sizes[graphs, 0], np.arange(count + 1)
+    shelf[0, 1:], shelf[1, 1:], shelf[2] = graphs, sizes[graphs, 0], np.arange(count + 1, dtype=np.int64)
     place[graphs] = shelf[2, 1:]
     margin = sizes.sum(0) * 3 // (4 * count)  # a gap much smaller than the usual graph is hard to fill
     out = np.empty((2, count), np.int64)
@@ -139,10 +143,10 @@ def _plan_chunk(sizes: Array, room: Array) -> tuple[Array, Array]:
     return out[0], out[1, :packs]
 
 
-def best_fit(sizes: Array, room: Array, order: Array) -> tuple[Array, Array]:
+def best_fit(sizes: Array, room: Array, order: Array) -> Plan:
     """Fill each pack with the graphs of ``order`` as they come, and close it with those that fit the rest best.
 
-    Every graph must fit an empty pack. Returns the graphs, pack by pack, and the packs' bounds.
+    Every graph must fit an empty pack.
     """
     graphs, bounds = [order[:0]], [np.zeros(1, np.int64)]
     waiting, read, done = order[:0], 0, 0
@@ -157,4 +161,77 @@ def best_fit(sizes: Array, room: Array, order: Array) -> tuple[Array, Array]:
         graphs.append(chunk[planned[:closed]])
         bounds.append(ends + done)
         waiting, done = chunk[planned[closed:]], done + closed
-    return np.concatenate(graphs), np.concatenate(bounds)
+    return Plan(np.concatenate(graphs), np.concatenate(bounds))
+
+
+class Plan(NamedTuple):
+    """Which graphs share a pack, as `best_fit` returns it."""
+
+    graphs: Array
+    """Pack by pack."""
+    bounds: Array
+    """Where each pack starts in ``graphs``, and their number."""
+
+    @property
+    def num_packs(self) -> int:
+        return len(self.bounds) - 1
+
+
+def split_packs(plan: Plan, num_packs: int) -> Plan:
+    """Halve the packs that have the most graphs until there are ``num_packs``, which is at most one for each graph."""
+    while plan.num_packs < num_packs:
+        counts = np.diff(plan.bounds)
+        halved = np.argsort(-counts, kind="stable")[: num_packs - plan.num_packs]
+        plan = Plan(plan.graphs, np.union1d(plan.bounds, plan.bounds[halved] + counts[halved] // 2))
+    return plan
+
+
+@kernel
+def _trade(sizes: Array, places: Array, spare: Array, key: int, graphs: Array) -> None:
+    """Permute ``graphs``, which are sorted by ``sizes``, and ``places``, which has each one's position and pack."""
+    first = 0
+    for i in range(len(sizes)):  # a shuffle of each run of equal graphs
+        for column in range(sizes.shape[1]):
+            first = first if sizes[i, column] == sizes[first, column] else i
+        j = first + np.int64(random_below(key, i, i - first + 1))
+        graphs[i], graphs[j] = graphs[j], graphs[i]
+    for i in range(len(sizes) - 1):
+        j = i + 1 + np.int64(random_below(key, len(sizes) + i, min(_NEIGHBOURS, len(sizes) - 1 - i)))
+        fits, differs = True, False
+        for column in range(sizes.shape[1]):
+            differs |= sizes[j, column] != sizes[i, column]
+        if not differs:
+            continue
+        own, other = places[i, 1], places[j, 1]
+        for column in range(sizes.shape[1]):
+            fits &= -spare[other, column] <= sizes[j, column] - sizes[i, column] <= spare[own, column]
+        if fits:
+            for column in range(sizes.shape[1]):
+                spare[own, column] -= sizes[j, column] - sizes[i, column]
+                spare[other, column] += sizes[j, column] - sizes[i, column]
+            for column in range(2):
+                places[i, column], places[j, column] = places[j, column], places[i, column]
+
+
+class Trader:
+    """Makes new plans with as many packs as ``plan``, by letting graphs trade places.
+
+    Graphs of equal size are shuffled among their places, and those of nearly equal size trade if both packs have room.
+    """
+
+    def __init__(self, sizes: Array, room: Array, plan: Plan) -> None:
+        planned = sizes.take(plan.graphs, 0)
+        keys = planned.astype(np.uint16) if room.max() < 2**16 else planned  # which NumPy sorts in linear time
+        places = np.lexsort(keys.T[::-1]).astype(np.int64, copy=False)
+        self._bounds, self._graphs, self._sizes = plan.bounds, plan.graphs[places], planned.take(places, 0)
+        packs = np.repeat(np.arange(plan.num_packs, dtype=np.int64), np.diff(plan.bounds))
+        self._places = np.stack([places, packs[places]], 1)
+        self._spare = room - np.add.reduceat(planned, plan.bounds[:-1])
+
+    def plan(self, key: int) -> Plan:
+        """The plan for this random key."""
+        graphs, places = self._graphs.copy(), self._places.copy()
+        _trade(self._sizes, places, self._spare.copy(), key, graphs)
+        planned = np.empty_like(graphs)
+        planned[places[:, 0]] = graphs
+        return Plan(planned, self._bounds)
