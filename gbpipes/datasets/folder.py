@@ -26,11 +26,12 @@ import torch
 from gbpipes._errors import BadTypeError, as_path, check_fits_memory, check_flag, describe
 from gbpipes._mapping import map_tensor
 from gbpipes._types import as_tensor
-from gbpipes.datasets.drafts import locked, new_draft
+from gbpipes.datasets.drafts import drafts_of, locked, new_draft
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 MANIFEST = "gbpipes.json"
+_OURS = "gbpipes"  # what the lock file and the drafts inside a folder are named after
 _GENERATION = re.compile(r"gbpipes-arrays-(\d+)")
 _CHUNK_BYTES = 16 << 20
 _HEADER_BYTES = 256  # fixed, so that the length can be filled in last
@@ -78,9 +79,9 @@ class FolderWriter:
 
     def __init__(self, draft: Path) -> None:
         self.meta: dict[str, Any] = {}
-        self.scratch = draft / "scratch"
+        self.scratch, self._arrays = draft / "scratch", draft / "arrays"
         self.scratch.mkdir()
-        self._draft = draft
+        self._arrays.mkdir()
         self._entries: dict[str, dict[str, Any]] = {}
 
     def add(self, name: str, values: Any) -> None:
@@ -98,7 +99,7 @@ class FolderWriter:
         file_name = f"{len(self._entries)}-{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:80]}.npy"
         entry = self._entries[name] = {"file": file_name, "dtype": str(dtype).removeprefix("torch.")}
         # Plain writes, because a full disk kills a process that writes through a map.
-        with open(self._draft / file_name, "wb") as file:
+        with open(self._arrays / file_name, "wb") as file:
             array = ArrayWriter(file, dtype, row_shape)
             yield array
             shape = (array.rows, *row_shape)
@@ -107,11 +108,10 @@ class FolderWriter:
             file.write(_header(dtype, shape))
             _sync(file)
 
-    def _commit(self, kind: str, version: int) -> None:
+    def _commit(self, folder: Path, kind: str, version: int) -> None:
         shutil.rmtree(self.scratch)
         contents = json.loads(json.dumps({"meta": self.meta, "arrays": self._entries}, default=_as_json))
-        folder = self._draft.parent
-        generation = _rename_to_next_generation(self._draft)
+        generation = _rename_to_next_generation(self._arrays, folder)
         try:
             manifest = {"kind": kind, "version": version, "folder": generation.name, **contents}
             with open(generation / MANIFEST, "wb") as file:
@@ -125,7 +125,6 @@ class FolderWriter:
                 shutil.rmtree(generation, ignore_errors=True)
             raise
         sync_folder(folder)
-        _remove_older_generations(folder)
 
 
 @contextlib.contextmanager
@@ -140,15 +139,17 @@ def write_folder(path: PathLike, kind: str, version: int) -> Iterator[FolderWrit
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with locked(folder / "gbpipes"):
+        with locked(folder / _OURS):
             old = _current(folder)
             if old.get("kind", kind) != kind:
                 raise FileExistsError(f"{folder} holds a {old['kind']}, which a {kind} would destroy. Choose another.")
-            _remove_older_generations(folder)
-            with new_draft(folder / "gbpipes") as draft:
+            with new_draft(folder / _OURS) as draft:
+                if old or not (folder / MANIFEST).exists():  # a damaged manifest's arrays stay until there are new ones
+                    _remove_unused_generations(folder, draft, replaced=None)
                 writer = FolderWriter(draft)
                 yield writer
-                writer._commit(kind, version)
+                writer._commit(folder, kind, version)
+                _remove_unused_generations(folder, draft, replaced=old.get("folder"))
     except BaseException:
         if is_new:
             with contextlib.suppress(OSError):
@@ -265,24 +266,23 @@ def _generations(folder: Path) -> dict[str, int]:
     return {match[0]: int(match[1]) for match in map(_GENERATION.fullmatch, os.listdir(folder)) if match}
 
 
-def _rename_to_next_generation(draft: Path) -> Path:
-    folder = draft.parent
+def _rename_to_next_generation(arrays: Path, folder: Path) -> Path:
     while True:
         generation = folder / f"gbpipes-arrays-{1 + max(_generations(folder).values(), default=0)}"
         try:
-            return draft.rename(generation)
+            return arrays.rename(generation)
         except OSError as error:
             if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):  # or else another writer took that number
                 raise
 
 
-def _remove_older_generations(folder: Path) -> None:
-    """A newer one than the manifest's may be another writer's. Those of a damaged manifest all stay."""
-    generations = _generations(folder)
-    current = generations.get(_current(folder).get("folder", ""), 0)
-    for name, number in generations.items():
-        if number < current:
-            shutil.rmtree(folder / name, ignore_errors=True)
+def _remove_unused_generations(folder: Path, draft: Path, replaced: str | None) -> None:
+    """While another writer has a draft, any but the one that we ``replaced`` may be about to become current."""
+    names = set(_generations(folder))
+    if drafts_of(folder / _OURS) != [draft]:
+        names &= {replaced}
+    for name in names - {_current(folder).get("folder")}:
+        shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def _sync(file: BinaryIO) -> None:

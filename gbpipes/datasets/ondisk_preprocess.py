@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import glob
 import os
 import shutil
+import uuid
 from pathlib import Path
 
 import torch
@@ -150,7 +152,7 @@ def _rebuild(source: Source, options: dict[str, bool], force: bool) -> Path:
     dataset = source.folder
     top = dataset / PREPROCESSED
     folder = _ours(top)
-    target, old = _places(folder)
+    target = folder.resolve()
     for name in source.paths:
         if (dataset / name).resolve().is_relative_to(target):
             raise BadValueError(f"The source file {name} is inside {folder}, which preprocessing replaces. Move it.")
@@ -176,56 +178,56 @@ def _rebuild(source: Source, options: dict[str, bool], force: bool) -> Path:
                 f"{', '.join(str(path.relative_to(dataset)) for path in updated)}. The updated files {fate}. To go on "
                 "with their values, copy them over the source files. force_preprocess=False prevents a rebuild."
             )
+        old = target.with_name(f".{target.name}.old-{uuid.uuid4().hex}")
         try:
             _swap(draft, target, old)
             for name in map(str, kept):
                 (shelf / name).parent.mkdir(parents=True, exist_ok=True)
                 os.replace(old / name, shelf / name)
         finally:
-            _finish_swap(folder)
+            _finish_swap(target, old)
     return folder
 
 
 def _swap(draft: Path, target: Path, old: Path) -> None:
-    if target.exists():
-        try:
+    try:
+        with contextlib.suppress(FileNotFoundError):
             os.rename(target, old)
-        except PermissionError as error:
-            reason = (
-                f"{target} cannot be replaced ({error.strerror}). On Windows that is so while its files are open, so "
-                "delete every dataset, graph and feature loaded from it, in all processes, and try again"
-            )
-            raise PermissionError(errno.EACCES, reason, error.filename) from error
+    except PermissionError as error:
+        reason = (
+            f"{target} cannot be replaced ({error.strerror}). On Windows that is so while its files are open, so "
+            "delete every dataset, graph and feature loaded from it, in all processes, and try again"
+        )
+        raise PermissionError(errno.EACCES, reason, error.filename) from error
     try:
         os.rename(draft, target)
-    except OSError:
-        if not (target / STAMP).exists():  # or else another writer has just put the same there
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):  # or else another writer has just put its own there
             raise
     sync_folder(target.parent)
 
 
-def _places(folder: Path) -> tuple[Path, Path]:
-    """Where ``folder`` really is, and where it waits while its successor takes its place."""
-    target = folder.resolve()
-    return target, target.with_name(f".{target.name}.old")
+def _finish_swap(target: Path, old: Path) -> None:
+    if old.is_dir() and not target.exists():
+        os.rename(old, target)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _displaced(target: Path) -> list[Path]:
+    """Earlier results, which wait beside ``target`` while a successor takes their place."""
+    return list(target.parent.glob(f".{glob.escape(target.name)}.old*"))
 
 
 def _has_leftovers(folder: Path) -> bool:
     """Whether a rebuild is under way, or was interrupted."""
-    target, old = _places(folder)
-    return target.parent.is_dir() and (old.exists() or lock_file(target).exists() or bool(drafts_of(target)))
+    target = folder.resolve()
+    return target.parent.is_dir() and bool(_displaced(target) or drafts_of(target) or lock_file(target).exists())
 
 
 def _recover(top: Path) -> None:
     """Undo or finish what an interrupted run began."""
-    for folder in (top, top / _BESIDE_GRAPHBOLTS):
-        if _has_leftovers(folder):
-            _finish_swap(folder)
-            remove_abandoned_drafts(folder.resolve())
-
-
-def _finish_swap(folder: Path) -> None:
-    target, old = _places(folder)
-    if old.is_dir() and not target.exists():
-        os.rename(old, target)
-    shutil.rmtree(old, ignore_errors=True)
+    for folder in filter(_has_leftovers, (top, top / _BESIDE_GRAPHBOLTS)):
+        target = folder.resolve()
+        for old in _displaced(target):
+            _finish_swap(target, old)
+        remove_abandoned_drafts(target)

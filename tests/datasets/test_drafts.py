@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import gbpipes as gb
-from gbpipes.datasets import drafts, ondisk_preprocess
+from gbpipes.datasets import drafts, folder, ondisk_preprocess
 from gbpipes.datasets.folder import read_folder, write_folder
 from tests.datasets import ondisk_samples as samples
 
@@ -90,6 +90,18 @@ def test_a_second_save_in_the_middle_of_the_first_harms_neither(tmp_path, no_loc
     with ThreadPoolExecutor(1) as pool:
         save(1, lambda: pool.submit(save, 2, lambda: None).result())
     assert sorted(os.listdir(tmp_path)) == ["gbpipes-arrays-2", "gbpipes.json"]
+
+
+def test_a_save_that_is_about_to_finish_keeps_its_arrays(tmp_path, monkeypatch, no_locks):
+    def overtaken(path):
+        monkeypatch.setattr(folder, "sync_folder", sync)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(gb.from_edges(([0], [1])).save, tmp_path).result()
+
+    sync = folder.sync_folder
+    monkeypatch.setattr(folder, "sync_folder", overtaken)
+    gb.from_edges(([0, 1], [1, 0])).save(tmp_path)
+    assert gb.load_graph(tmp_path, verify=True).num_edges == 2 and len(os.listdir(tmp_path)) == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
