@@ -162,7 +162,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 def _dgl_remedy() -> str:
     why = f"Each DGL after 1.1.3 has binaries for a few versions of torch only, and this is torch {torch.__version__}."
     if sys.version_info < (3, 12) and sys.platform != "win32":
-        return f"Run pip install dgl==1.1.3, which is gbpipes' 'dgl' extra: pip install '.[dgl]' in a checkout. {why}"
+        return f"Run pip install dgl==1.1.3 packaging, or in a checkout of gbpipes pip install '.[dgl]'. {why}"
     return (
         f"No DGL that pip offers fits Python {sys.version_info[0]}.{sys.version_info[1]} on {sys.platform}: 1.1.3 "
         f"needs Python 3.11 or earlier, on Linux or macOS. {why} Use such a Python, or PyG's layers with to_pyg()."
