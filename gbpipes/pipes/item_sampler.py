@@ -285,7 +285,7 @@ def _warn_of_transposed_links(items: ItemSet, key: TypeName) -> None:
             or len(column) != 2
         ):
             continue
-        shape = getattr(column[0], "shape", (len(column[0]),) if isinstance(column[0], (list, tuple)) else ())
+        shape: Any = getattr(column[0], "shape", (len(column[0]),) if isinstance(column[0], (list, tuple)) else ())
         if len(shape) != 1 or shape[0] <= 2:
             continue
         types = key.split(CANONICAL_ETYPE_DELIMITER) if isinstance(key, str) else []
