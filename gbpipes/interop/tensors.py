@@ -9,6 +9,7 @@ from gbpipes._types import as_id_vector, as_tensor
 from gbpipes.batch.subgraph import expand_indptr
 from gbpipes.features.memory import TorchBasedFeature
 from gbpipes.kernels import cpu
+from gbpipes.kernels.cpu.buffers import keep_for
 
 
 def isin(elements: torch.Tensor, test_elements: torch.Tensor) -> torch.Tensor:
@@ -31,7 +32,7 @@ def index_select(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     """
     tensor, index = as_tensor("tensor", tensor), as_id_vector("index", index)
     if tensor.is_cpu and index.is_cpu and tensor.ndim:
-        return cpu.take_rows(tensor, index)
+        return keep_for(tensor, cpu.take_rows(tensor, index))
     return TorchBasedFeature(tensor).read(index)
 
 

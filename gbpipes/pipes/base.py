@@ -84,8 +84,7 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
             return bridge.open(self)
         shard = enter_worker(self)
         progress = states.begin(self)
-        taken = {epochs: epochs.upcoming for epochs in self._epoch_counts()}
-        batches = _deliver(self, self._flow(Pass(cursor=progress.cursor, shard=shard)), progress, taken)
+        batches = _deliver(self, self._flow(Pass(cursor=progress.cursor, shard=shard)), progress)
         states.skip_used_epochs(self, progress)
         next(batches)  # so that it cleans up even if it is dropped unread
         return batches
@@ -283,21 +282,16 @@ def _chained(build: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _deliver(pipe: Pipe, flow: Flow, progress: states.Progress, taken: dict[Epochs, int]) -> Iterator[Any]:
+def _deliver(pipe: Pipe, flow: Flow, progress: states.Progress) -> Iterator[Any]:
     try:
         progress.is_open = True
         yield None
-        for epochs, epoch in taken.items():
-            epochs.running = epoch
         for ticket, batch in flow:
             states.advance(pipe, progress, ticket.cursor)
             yield batch
         progress.ended = True
     finally:
         states.end(pipe, progress)
-        for epochs, epoch in taken.items():
-            if epochs.running == epoch:
-                epochs.running = None
         close(flow)
 
 

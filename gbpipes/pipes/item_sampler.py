@@ -6,7 +6,6 @@ import functools
 import inspect
 import itertools
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, 
 from gbpipes._types import CANONICAL_ETYPE_DELIMITER, TypeName, of_type
 from gbpipes.batch.graph_set import GraphSet, without_subset
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
-from gbpipes.kernels.cpu.buffers import release_idle
+from gbpipes.kernels.cpu.buffers import release_with
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.random import permutation
 from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
@@ -98,7 +97,7 @@ class ItemSampler(Source):
                 _warn_of_transposed_links(items, key)
                 columns += items._columns
         self._stream = Stream(item_set, any(isinstance(column, Iterator) for column in columns))
-        weakref.finalize(self, release_idle)
+        release_with(self)
 
     def __len__(self) -> int:
         return self._batches_in(len(self._item_set))

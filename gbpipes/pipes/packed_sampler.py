@@ -10,6 +10,7 @@ import numpy as np
 from gbpipes._errors import check_flag, check_int
 from gbpipes.batch.graph_batch import GraphBatch, stack
 from gbpipes.batch.graph_set import GraphSet, check_graph_set
+from gbpipes.kernels.cpu.buffers import release_with
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import Plan, Trader, best_fit, split_packs
 from gbpipes.kernels.cpu.random import permutation
@@ -92,6 +93,7 @@ class PackedSampler(Source):
             for graph in too_many.tolist():
                 self._counts[graph] = self._fitted(graph, Tally()).totals
         super().__init__(seed_or_fresh(seed))
+        release_with(self)
 
     @property
     def sizes(self) -> FixedSizeOptions:

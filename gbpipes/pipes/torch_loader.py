@@ -27,7 +27,6 @@ class Epochs(IterDataPipe):
 
     def __init__(self) -> None:
         self.upcoming = 0
-        self.running: int | None = None  # while a loop is receiving its batches
         self.made_in_worker = get_worker_info() is not None
         self.counted_by_parent = self.made_in_worker
 
