@@ -121,7 +121,7 @@ def test_python_m_passes_on_the_exit_code():
 def test_facebook_pages_from_their_files_to_a_classifier(run, data_dir, tmp_path):
     edges, words, pages = sorted((data_dir / "musae-facebook").glob("*.gz"))
     run("convert", edges, "--undirected", "--nodes", words, "--nodes", pages, "--label", "page_type", "-o", tmp_path)
-    assert run("demo", "--data", tmp_path, "--epochs", 2, "--json")["test_accuracy"] > 0.9
+    assert run("demo", "--data", tmp_path, "--epochs", 1, "--json")["test_accuracy"] > 0.9
 
 
 @pytest.mark.slow
