@@ -58,7 +58,7 @@ def build(library, folder):
 def scratch(nodes):
     """The most memory that one thread takes beyond its batch, in the neighbor case on a huge graph of degree 12."""
     import gbpipes as gb
-    from gbpipes.batch.record import tensors_in
+    from gbpipes.core.record import tensors_in
 
     nodes = int(nodes)
     indices = np.random.default_rng(0).integers(nodes, size=12 * nodes, dtype=np.int32)

@@ -18,9 +18,9 @@ from measure import endless
 from run import common_arguments, inputs_of, run_json
 
 import gbpipes as gb
+from gbpipes.engine.ranks import usable_cores
 from gbpipes.kernels.cpu import hops
 from gbpipes.kernels.cpu.gather import read_sources
-from gbpipes.pipes.ranks import usable_cores
 
 SHOWN = ("neighbor", "labor", "fetch", "link", "small", "typed", "weighted", "temporal")
 

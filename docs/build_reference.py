@@ -13,8 +13,8 @@ TITLES = {
     "graph": "Graphs",
     "batch": "Items and batches",
     "pipes": "Pipes and stages",
-    "sampling": "Sampling functions",
-    "shapes": "Padding and packing",
+    "padding": "Fixed sizes",
+    "packing": "Small graphs",
     "features": "Features",
     "datasets": "Files and datasets",
     "interop": "Other libraries",
@@ -91,7 +91,7 @@ def build():
     for section, module in modules.items():
         for name in sorted(module.__all__, key=str.lower):
             value = getattr(module, name)
-            package = value.__module__.split(".")[1] if is_ours(value) else None
+            package = inspect.getmodule(value).__name__.split(".")[1] if is_ours(value) else None
             if module is gbpipes or getattr(gbpipes, name, None) is not value:
                 sections[section or (package if package in TITLES else None)].append(entry(name, value, public))
     parts = ["# API reference", "Built from the docstrings by `python docs/build_reference.py`."]

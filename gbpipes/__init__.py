@@ -1,28 +1,29 @@
 """Fast, repeatable, fixed-shape datapipes for graph neural networks."""
 
+from gbpipes import _moved as _moved
 from gbpipes import base as base
 from gbpipes import impl as impl
 from gbpipes import internal as internal
-from gbpipes._errors import GBWarning, gb_warning
-from gbpipes._types import (
+from gbpipes.batch.dense import dense_adjacency
+from gbpipes.batch.flat import FlatBatch
+from gbpipes.batch.itemset import HeteroItemSet, ItemSet, ItemSetDict
+from gbpipes.batch.minibatch import MiniBatch
+from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraph, SampledSubgraphImpl, expand_indptr
+from gbpipes.core.errors import GBWarning, gb_warning
+from gbpipes.core.keys import batch_generator, seed
+from gbpipes.core.types import (
     CANONICAL_ETYPE_DELIMITER,
     ORIGINAL_EDGE_ID,
     etype_str_to_tuple,
     etype_tuple_to_str,
     seed_type_str_to_ntypes,
 )
-from gbpipes.batch.graph_batch import GraphBatch
-from gbpipes.batch.graph_set import GraphSet
-from gbpipes.batch.itemset import HeteroItemSet, ItemSet, ItemSetDict
-from gbpipes.batch.minibatch import MiniBatch
-from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraph, SampledSubgraphImpl, expand_indptr
 from gbpipes.datasets.array_dataset import ArrayDataset, load_dataset
 from gbpipes.datasets.base import Dataset, OnDiskTask, Task
 from gbpipes.datasets.builtin import BuiltinDataset
 from gbpipes.datasets.convert import convert_files
 from gbpipes.datasets.edge_list import EdgeList, read_edges
 from gbpipes.datasets.generated_graphs import GeneratedGraphData
-from gbpipes.datasets.graph_folder import load_graph
 from gbpipes.datasets.legacy import LegacyDataset
 from gbpipes.datasets.names import NodeNames
 from gbpipes.datasets.node_table import NodeTable, read_nodes
@@ -47,10 +48,10 @@ from gbpipes.features.cpu_cache import CPUCachedFeature, CPUFeatureCache, cpu_ca
 from gbpipes.features.disk import DiskBasedFeature, TorchBasedFeatureStore
 from gbpipes.features.gpu_cache import GPUCache, GPUCachedFeature, GPUFeatureCache, gpu_cached_feature
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
-from gbpipes.features.npy import numpy_save_aligned
 from gbpipes.features.sharded import ShardedFeature
 from gbpipes.features.sparse import SparseFeature
 from gbpipes.graph.edges import from_edges
+from gbpipes.graph.folder import load_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph, SamplingGraph, fused_csc_sampling_graph
 from gbpipes.graph.shared_memory import load_from_shared_memory
 from gbpipes.interop.dgl import from_dglgraph
@@ -58,7 +59,11 @@ from gbpipes.interop.ogb import from_ogb
 from gbpipes.interop.pyg import from_pyg
 from gbpipes.interop.scipy import from_scipy
 from gbpipes.interop.tensors import index_select, indptr_edge_ids, isin
-from gbpipes.kernels.keys import batch_generator, seed
+from gbpipes.packing.graph_batch import GraphBatch
+from gbpipes.packing.graph_set import GraphSet
+from gbpipes.packing.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy
+from gbpipes.padding.sizes import FixedSizes
+from gbpipes.padding.stats import PaddingStats
 from gbpipes.pipes.base import Pipe, functional_datapipe
 from gbpipes.pipes.buffering import Bufferer, EndMarker, FeatureFetcherStartMarker, FutureWaiter, Waiter
 from gbpipes.pipes.copy_to import CopyTo
@@ -86,11 +91,7 @@ from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.pipes.walks import RandomWalkNeighborSampler, RandomWalkSampler
 from gbpipes.sampling.compaction import compact_csc_format, unique_and_compact, unique_and_compact_csc_formats
 from gbpipes.sampling.exclusion import add_reverse_edges, add_reverse_edges_2, exclude_seed_edges
-from gbpipes.shapes.dense import dense_adjacency
-from gbpipes.shapes.flat import FlatBatch
-from gbpipes.shapes.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy
-from gbpipes.shapes.sizes import FixedSizes
-from gbpipes.shapes.stats import PaddingStats
+from gbpipes.storage.npy import numpy_save_aligned
 from gbpipes.training.capture import capture
 from gbpipes.training.inference import layerwise_inference
 from gbpipes.training.losses import (

@@ -1,15 +1,15 @@
 """The names that GraphBolt programs import from ``graphbolt.base``. All are in `gbpipes` itself too."""
 
-from gbpipes._types import (
+from gbpipes.batch.subgraph import CSCFormatBase, expand_indptr
+from gbpipes.core.keys import seed
+from gbpipes.core.types import (
     CANONICAL_ETYPE_DELIMITER,
     ORIGINAL_EDGE_ID,
     etype_str_to_tuple,
     etype_tuple_to_str,
     seed_type_str_to_ntypes,
 )
-from gbpipes.batch.subgraph import CSCFormatBase, expand_indptr
 from gbpipes.interop.tensors import index_select, indptr_edge_ids, isin
-from gbpipes.kernels.keys import seed
 from gbpipes.pipes.buffering import Bufferer, EndMarker, FutureWaiter, Waiter
 from gbpipes.pipes.copy_to import CopyTo
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import gbpipes as gb
-from gbpipes.batch.record import Record
+from gbpipes.core.record import Record
 
 
 def small_graph(**attributes):

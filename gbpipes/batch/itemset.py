@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadIdError, BadTypeError, BadValueError, check_int, describe, gb_warning
-from gbpipes._mapping import keep_mapped
-from gbpipes._types import as_id_vector, as_tensor, type_name
+from gbpipes.core.errors import BadIdError, BadTypeError, BadValueError, check_int, describe, gb_warning
+from gbpipes.core.types import as_id_vector, as_tensor, type_name
 from gbpipes.kernels import cpu
+from gbpipes.storage.mapping import keep_mapped
 
 
 class ItemSet:

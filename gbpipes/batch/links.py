@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
-from gbpipes._types import TypeName, as_tensor, by_type, of_type, type_name
+from gbpipes.core.errors import BadTypeError, BadValueError, describe
+from gbpipes.core.types import TypeName, as_tensor, by_type, of_type, type_name
 
 
 class Links(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any, cast
 
 import torch
 
-from gbpipes._errors import BadIdError, BadTypeError, check_int
-from gbpipes._types import by_type, restore
 from gbpipes.batch.links import Links, is_old, links_of
-from gbpipes.batch.record import Record, mover
+from gbpipes.core.errors import BadIdError, BadTypeError, check_int
+from gbpipes.core.record import Record, mover
+from gbpipes.core.types import by_type, restore
 
 _SHARED = ("labels", "sampled_subgraphs", "input_nodes", "node_features", "edge_features")
 _FINAL = ("seeds", "indexes", "compacted_seeds")
@@ -126,7 +126,7 @@ class MiniBatch(Record):
 
     def unpad(self) -> MiniBatch:
         """The batch exactly as it was before `FixedSizePadder`, with the features fetched since."""
-        from gbpipes.shapes.unpad import unpad
+        from gbpipes.batch.unpad import unpad
 
         return unpad(self)
 
@@ -167,13 +167,13 @@ class MiniBatch(Record):
 
     def to_flat(self) -> Any:
         """The union of the layers as one `FlatBatch`, for models of the form ``model(x, edge_index)``."""
-        from gbpipes.shapes.flat import to_flat
+        from gbpipes.batch.flat import to_flat
 
         return to_flat(self)
 
     def to_graph_batch(self) -> Any:
         """The subgraphs of a batch sampled with ``disjoint=True``, as a `GraphBatch`."""
-        from gbpipes.shapes.subgraphs import to_graph_batch
+        from gbpipes.batch.subgraphs import to_graph_batch
 
         return to_graph_batch(self)
 

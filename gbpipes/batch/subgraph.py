@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes._errors import (
+from gbpipes.core.errors import (
     BadTypeError,
     BadValueError,
     UnknownNameError,
@@ -16,8 +16,8 @@ from gbpipes._errors import (
     check_int,
     describe,
 )
-from gbpipes._types import as_ids, as_tensor, etype_str_to_tuple
-from gbpipes.batch.record import Record
+from gbpipes.core.record import Record
+from gbpipes.core.types import as_ids, as_tensor, etype_str_to_tuple
 
 
 @dataclasses.dataclass(repr=False)

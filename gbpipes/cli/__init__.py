@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import gbpipes
-from gbpipes._errors import BadTypeError, GBWarning
 from gbpipes.cli import convert, demo, info, profile
 from gbpipes.cli.arguments import in_flags
+from gbpipes.core.errors import BadTypeError, GBWarning
 
 _COMMANDS = {"demo": demo, "convert": convert, "info": info, "profile": profile}
 _MISTAKES = (OSError, ValueError, MemoryError, ImportError, BadTypeError)

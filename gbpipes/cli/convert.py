@@ -7,8 +7,8 @@ import os
 import re
 from typing import Any
 
-from gbpipes._errors import BadValueError, as_path
 from gbpipes.cli import arguments, info
+from gbpipes.core.errors import BadValueError, as_path
 from gbpipes.datasets.array_dataset import load_dataset
 from gbpipes.datasets.convert import convert_files
 from gbpipes.datasets.node_table import POLICIES

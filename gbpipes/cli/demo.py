@@ -14,11 +14,11 @@ import torch
 from torch.nn import functional
 
 import gbpipes as gb
-from gbpipes._errors import BadValueError
-from gbpipes._types import TypeName, by_type, restore
 from gbpipes.cli import arguments
 from gbpipes.cli.sage import GraphSAGE
 from gbpipes.cli.sources import input_features, open_source
+from gbpipes.core.errors import BadValueError
+from gbpipes.core.types import TypeName, by_type, restore
 from gbpipes.datasets.array_dataset import FEATURES, SPLITS, node_task
 
 SUMMARY = "train GraphSAGE through the whole chain, on a generated graph or on your dataset"

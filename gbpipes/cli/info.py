@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._types import by_type
-from gbpipes.batch.record import tensors_in
 from gbpipes.cli.arguments import in_flags
 from gbpipes.cli.sources import open_source
 from gbpipes.cli.tables import in_bytes, table
+from gbpipes.core.record import tensors_in
+from gbpipes.core.types import by_type
 from gbpipes.datasets.array_dataset import SPLITS
 from gbpipes.features.sparse import SparseFeature
 from gbpipes.graph.fused import FusedCSCSamplingGraph

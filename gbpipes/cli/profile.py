@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import gbpipes as gb
-from gbpipes._errors import BadValueError, as_path, import_extra
-from gbpipes._types import restore
-from gbpipes.batch.record import tensors_in
 from gbpipes.cli import arguments
 from gbpipes.cli.sources import input_features, open_source
 from gbpipes.cli.tables import in_bytes, table
-from gbpipes.pipes.execution import Pass
-from gbpipes.shapes.fields import measure
+from gbpipes.core.errors import BadValueError, as_path, import_extra
+from gbpipes.core.record import tensors_in
+from gbpipes.core.types import restore
+from gbpipes.engine.run import Pass
+from gbpipes.padding.fields import measure
 
 SUMMARY = "time each stage of a pipe on a dataset, and suggest fixed sizes"
 EXAMPLES = """examples:

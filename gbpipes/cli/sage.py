@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from gbpipes._types import TypeName, by_type, ends_of
+from gbpipes.core.types import TypeName, by_type, ends_of
 
 _MOST_EMBEDDINGS = 1 << 16  # beyond this, nodes without features share vectors, which keeps a step quick
 

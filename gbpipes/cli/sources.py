@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from gbpipes._errors import BadValueError, as_path
+from gbpipes.core.errors import BadValueError, as_path
 from gbpipes.datasets.array_dataset import LABELS, ArrayDataset, load_dataset
 from gbpipes.datasets.edge_list import read_edges
-from gbpipes.datasets.folder import MANIFEST
 from gbpipes.interop.ogb import from_ogb, is_ogb_folder
+from gbpipes.storage.folder import MANIFEST
 
 
 def open_source(name: str, verify: bool = False) -> Any:

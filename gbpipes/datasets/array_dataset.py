@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, as_path, describe
-from gbpipes._types import TypeName, by_type, of_type, restore
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
+from gbpipes.core.errors import BadTypeError, BadValueError, as_path, describe
+from gbpipes.core.types import TypeName, by_type, of_type, restore
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of
-from gbpipes.datasets.folder import BadFileError, FolderWriter, PathLike, Stored, read_folder, write_folder
-from gbpipes.datasets.graph_folder import VERSIONS, add_graph, graph_of
 from gbpipes.datasets.names import NodeNames
 from gbpipes.features.base import Feature, FeatureStore
 from gbpipes.features.disk import DiskBasedFeature
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
 from gbpipes.features.sparse import SparseFeature
+from gbpipes.graph.folder import VERSIONS, add_graph, graph_of
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.kernels import cpu
+from gbpipes.storage.folder import BadFileError, FolderWriter, PathLike, Stored, read_folder, write_folder
 
 FEATURES, LABELS = "feat", "label"
 """The names under which a dataset's node features and labels are found in its store."""

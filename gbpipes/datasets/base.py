@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from gbpipes._errors import BadValueError, describe
-from gbpipes._types import by_type
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet, ItemSetDict
+from gbpipes.core.errors import BadValueError, describe
+from gbpipes.core.types import by_type
 from gbpipes.features.base import FeatureStore
 
 OGB_SPLITS = ("train", "valid", "test")

@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import ClassVar
 
-from gbpipes._errors import BadValueError, UnknownNameError, as_path, describe
-from gbpipes.datasets.drafts import locked, new_draft
-from gbpipes.datasets.folder import BadFileError, PathLike
+from gbpipes.core.errors import BadValueError, UnknownNameError, as_path, describe
 from gbpipes.datasets.ondisk import OnDiskDataset
+from gbpipes.storage.drafts import locked, new_draft
+from gbpipes.storage.folder import BadFileError, PathLike
 
 _URL = "https://data.dgl.ai/dataset/graphbolt/"
 _ACCELERATED_URL = "https://dgl-data.s3-accelerate.amazonaws.com/dataset/graphbolt/"  # where DGL asks for _LARGE

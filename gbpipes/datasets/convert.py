@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gbpipes._errors import BadValueError, as_path, check_choice, check_flag, check_int
-from gbpipes._types import TypeName, of_type, restore
+from gbpipes.core.errors import BadValueError, as_path, check_choice, check_flag, check_int
+from gbpipes.core.types import TypeName, of_type, restore
 from gbpipes.datasets.array_dataset import (
     FEATURES,
     LABELS,
@@ -21,11 +21,11 @@ from gbpipes.datasets.array_dataset import (
     node_task,
 )
 from gbpipes.datasets.external_sort import write_graph
-from gbpipes.datasets.folder import BadFileError, PathLike, write_folder
-from gbpipes.datasets.graph_folder import VERSIONS
 from gbpipes.datasets.node_table import POLICIES
 from gbpipes.datasets.notes import Notes, counted
 from gbpipes.datasets.splits import DEFAULT_FRACTIONS, checked_fractions, split_nodes
+from gbpipes.graph.folder import VERSIONS
+from gbpipes.storage.folder import BadFileError, PathLike, write_folder
 
 if TYPE_CHECKING:
     from gbpipes.datasets.readers.joining import Join

@@ -16,9 +16,9 @@ from pathlib import Path, PureWindowsPath
 from urllib3 import HTTPResponse, Retry
 from urllib3.exceptions import InvalidHeader, MaxRetryError
 
-from gbpipes.datasets.folder import BadFileError
+from gbpipes.core.progress import Progress
 from gbpipes.datasets.ondisk_sources import file_digest
-from gbpipes.datasets.progress import Progress
+from gbpipes.storage.folder import BadFileError
 
 _BLOCK = 1 << 20
 _TIMEOUT = 60  # seconds of silence

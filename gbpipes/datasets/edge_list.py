@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gbpipes._errors import check_flag
-from gbpipes._types import restore
+from gbpipes.core.errors import check_flag
+from gbpipes.core.types import restore
 from gbpipes.datasets.names import NodeNames
 from gbpipes.datasets.notes import Notes
 from gbpipes.graph.edges import from_edges

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 import torch
 
-from gbpipes._errors import check_fits_memory
-from gbpipes._types import ORIGINAL_EDGE_ID, ends_of
-from gbpipes.datasets.folder import FolderWriter
-from gbpipes.datasets.graph_folder import describe_graph
-from gbpipes.datasets.progress import Progress
+from gbpipes.core.errors import check_fits_memory
+from gbpipes.core.progress import Progress
+from gbpipes.core.types import ORIGINAL_EDGE_ID, ends_of
 from gbpipes.graph.edges import origins_of, sorted_by_name
+from gbpipes.graph.folder import describe_graph
 from gbpipes.kernels.cpu.build import EdgeRun, _count, build_csc
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.storage.folder import FolderWriter
 
 if TYPE_CHECKING:
     from gbpipes.datasets.readers.scan import Scan

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError, UnknownNameError, check_fits_memory, check_int
-from gbpipes.batch.graph_set import GraphSet
+from gbpipes.core.errors import BadValueError, UnknownNameError, check_fits_memory, check_int
+from gbpipes.packing.graph_set import GraphSet
 
 
 class GeneratedGraphData(Mapping[str, GraphSet]):

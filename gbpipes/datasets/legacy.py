@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadValueError, describe
-from gbpipes._types import as_id_vector, as_tensor, etype_tuple_to_str, of_type, restore
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
+from gbpipes.core.errors import BadValueError, describe
+from gbpipes.core.types import as_id_vector, as_tensor, etype_tuple_to_str, of_type, restore
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of, item_set_of, official_split
 from gbpipes.features.memory import BasicFeatureStore
 from gbpipes.graph.edges import build_graph

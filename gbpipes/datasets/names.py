@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, UnknownNameError, describe
-from gbpipes._types import as_id_vector
-from gbpipes.datasets.folder import BadFileError
+from gbpipes.core.errors import BadTypeError, UnknownNameError, describe
+from gbpipes.core.types import as_id_vector
 from gbpipes.datasets.notes import listed
 from gbpipes.kernels import cpu
+from gbpipes.storage.folder import BadFileError
 
 
 class NodeNames(Sequence[Any]):

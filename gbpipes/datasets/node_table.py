@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, as_path, check_choice, check_flag, describe
-from gbpipes._types import by_type
-from gbpipes.datasets.folder import PathLike
+from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_choice, check_flag, describe
+from gbpipes.core.types import by_type
 from gbpipes.datasets.notes import Notes
 from gbpipes.datasets.splits import has_label
 from gbpipes.features.sparse import SparseFeature
 from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.storage.folder import PathLike
 
 POLICIES = ("warn", "error", "ignore")
 

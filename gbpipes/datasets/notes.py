@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gbpipes._errors import gb_warning
+from gbpipes.core.errors import gb_warning
 
 
 class Notes:

@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, as_path, describe, gb_warning
-from gbpipes._types import ORIGINAL_EDGE_ID, by_type, of_type
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
+from gbpipes.core.errors import BadTypeError, BadValueError, as_path, describe, gb_warning
+from gbpipes.core.types import ORIGINAL_EDGE_ID, by_type, of_type
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of, item_set_of
-from gbpipes.datasets.folder import PathLike
 from gbpipes.datasets.ondisk_graph import read_graph_file
 from gbpipes.datasets.ondisk_metadata import read_yaml
 from gbpipes.datasets.ondisk_preprocess import preprocess_ondisk_dataset, rebuilt_graph
 from gbpipes.datasets.ondisk_schema import OnDiskMetaData, OnDiskTaskData, OnDiskTVTSet
 from gbpipes.features.disk import TorchBasedFeatureStore
-from gbpipes.features.npy import read_tensor
 from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.storage.folder import PathLike
+from gbpipes.storage.npy import read_tensor
 
 _Dataset = TypeVar("_Dataset", bound="OnDiskDataset")
 

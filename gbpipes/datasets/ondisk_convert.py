@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError
-from gbpipes._types import ORIGINAL_EDGE_ID, ends_of
+from gbpipes.core.errors import BadValueError
+from gbpipes.core.progress import Progress
+from gbpipes.core.types import ORIGINAL_EDGE_ID, ends_of
 from gbpipes.datasets.notes import Notes
 from gbpipes.datasets.ondisk_graph import write_graph_file
 from gbpipes.datasets.ondisk_metadata import Source
-from gbpipes.datasets.progress import Progress
-from gbpipes.features.npy import map_npy, read_tensor, write_header, write_rows
 from gbpipes.graph.edges import build_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.storage.npy import map_npy, read_tensor, write_header, write_rows
 
 GRAPH_FILE = "fused_csc_sampling_graph.pt"
 _NODE_ID_COLUMNS = ("seeds", "seed_nodes", "node_pairs", "negative_srcs", "negative_dsts")

@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import describe
-from gbpipes.datasets.folder import MANIFEST, BadFileError
-from gbpipes.datasets.graph_folder import load_graph
+from gbpipes.core.errors import describe
+from gbpipes.graph.folder import load_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.graph.parts import Parts
+from gbpipes.storage.folder import MANIFEST, BadFileError
 
 _GRAPHBOLT_VERSION = 6199
 _BLOCK = 1 << 20

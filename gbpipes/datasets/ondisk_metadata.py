@@ -6,10 +6,10 @@ import collections
 from pathlib import Path
 from typing import Any
 
-from gbpipes._errors import BadValueError, describe
-from gbpipes._types import ends_of
-from gbpipes.datasets.folder import BadFileError
+from gbpipes.core.errors import BadValueError, describe
+from gbpipes.core.types import ends_of
 from gbpipes.datasets.ondisk_schema import OnDiskMetaData, RawGraph
+from gbpipes.storage.folder import BadFileError
 
 METADATA = "metadata.yaml"
 

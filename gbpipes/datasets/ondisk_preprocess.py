@@ -12,9 +12,8 @@ from pathlib import Path
 
 import torch
 
-from gbpipes._errors import BadValueError, as_path, check_flag, gb_warning
-from gbpipes.datasets.drafts import drafts_of, lock_file, locked, new_draft, remove_abandoned_drafts
-from gbpipes.datasets.folder import BadFileError, PathLike, sync_folder
+from gbpipes.core.errors import BadValueError, as_path, check_flag, gb_warning
+from gbpipes.core.progress import Progress
 from gbpipes.datasets.ondisk_convert import GRAPH_FILE, convert, graph_of_source
 from gbpipes.datasets.ondisk_graph import read_parts
 from gbpipes.datasets.ondisk_metadata import METADATA, BadDatasetError, MissingDatasetError, Source, read_yaml
@@ -27,8 +26,9 @@ from gbpipes.datasets.ondisk_sources import (
     write_stamp,
 )
 from gbpipes.datasets.ondisk_updates import updated_features
-from gbpipes.datasets.progress import Progress
 from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.storage.drafts import drafts_of, lock_file, locked, new_draft, remove_abandoned_drafts
+from gbpipes.storage.folder import BadFileError, PathLike, sync_folder
 
 PREPROCESSED = "preprocessed"
 _BESIDE_GRAPHBOLTS = "gbpipes"

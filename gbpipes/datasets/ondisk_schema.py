@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any, ClassVar
 
-from gbpipes._errors import BadValueError, check_choice, check_int, describe
+from gbpipes.core.errors import BadValueError, check_choice, check_int, describe
 
 _REQUIRED: Any = object()
 _Reader = Callable[[str, Any], Any]

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from gbpipes.datasets.folder import BadFileError
-from gbpipes.datasets.progress import Progress
+from gbpipes.core.progress import Progress
+from gbpipes.storage.folder import BadFileError
 
 STAMP = "gbpipes_sources.json"
 """In a folder that we preprocessed: the options, and each source file's size, time and MD5."""

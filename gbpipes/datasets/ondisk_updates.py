@@ -7,7 +7,7 @@ from typing import Any
 
 from gbpipes.datasets.ondisk_metadata import METADATA, Source, read_yaml
 from gbpipes.datasets.ondisk_sources import STAMP, Facts, read_stamp
-from gbpipes.features.npy import map_npy
+from gbpipes.storage.npy import map_npy
 
 _CHUNK_BYTES = 16 << 20
 

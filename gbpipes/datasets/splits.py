@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, check_flag, check_int, describe
-from gbpipes._mapping import keep_mapped
-from gbpipes._types import ORIGINAL_EDGE_ID, TypeName, as_id_vector, as_tensor, type_name
+from gbpipes.core.errors import BadTypeError, BadValueError, check_fits_memory, check_flag, check_int, describe
+from gbpipes.core.keys import derive_key
+from gbpipes.core.schema import EdgeType
+from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName, as_id_vector, as_tensor, type_name
 from gbpipes.graph.edges import reverse_type
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
-from gbpipes.graph.schema import EdgeType
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.random import permutation
-from gbpipes.kernels.keys import derive_key
 from gbpipes.sampling.hop import ids_are_positions
+from gbpipes.storage.mapping import keep_mapped
 
 DEFAULT_FRACTIONS = (0.8, 0.1, 0.1)
 

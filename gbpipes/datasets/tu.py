@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from gbpipes._errors import BadTypeError, describe
-from gbpipes.batch.graph_set import GraphSet
-from gbpipes.datasets.folder import BadFileError, PathLike, as_path
+from gbpipes.core.errors import BadTypeError, as_path, describe
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.packing.graph_set import GraphSet
+from gbpipes.storage.folder import BadFileError, PathLike
 
 _INDICATOR = "_graph_indicator.txt"
 

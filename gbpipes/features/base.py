@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes._errors import UnknownNameError
+from gbpipes.core.errors import UnknownNameError
 from gbpipes.features.background import read_in_background
 
 

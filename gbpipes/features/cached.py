@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_int, describe, gb_warning
-from gbpipes._types import as_id_vector
+from gbpipes.core.errors import BadTypeError, BadValueError, check_int, describe, gb_warning
+from gbpipes.core.types import as_id_vector
 from gbpipes.features.base import Feature, is_built_in, requires_grad
 from gbpipes.features.memory import ROW_ID
 from gbpipes.kernels import backend

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import (
+from gbpipes.core.errors import (
     BadValueError,
     check_choice,
     check_fits_memory,
     check_flag,
     check_int,
 )
-from gbpipes._types import as_id_vector
+from gbpipes.core.types import as_id_vector
 from gbpipes.features.cached import MOST_KEYS, CachedFeature, RowCache, wrap_with_cached_feature
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu import buffers

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, as_path, check_device, check_int, describe, gb_warning
-from gbpipes._mapping import torch_can_share
-from gbpipes._types import as_id_vector, as_tensor
+from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_device, check_int, describe, gb_warning
+from gbpipes.core.types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature, is_built_in, requires_grad
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
-from gbpipes.features.npy import map_npy, read_tensor
 from gbpipes.kernels.cpu.paging import request_rows
+from gbpipes.storage.mapping import torch_can_share
+from gbpipes.storage.npy import map_npy, read_tensor
 
 if os.name == "posix":
     import resource

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, TooLargeError, check_int, describe
-from gbpipes._types import as_id_vector
+from gbpipes.core.errors import BadTypeError, TooLargeError, check_int, describe
+from gbpipes.core.types import as_id_vector
 from gbpipes.features.base import Feature
 from gbpipes.features.cached import (
     MOST_KEYS,

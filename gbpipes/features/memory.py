@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_device, describe
-from gbpipes._mapping import is_mapped, keep_mapped, mapped_copy, torch_can_share, view_of_array, view_of_map
-from gbpipes._types import as_id_vector, as_tensor, type_name
+from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, check_device, describe
+from gbpipes.core.types import as_id_vector, as_tensor, type_name
 from gbpipes.features.base import Feature, FeatureKey, FeatureStore, is_built_in, unknown_feature
 from gbpipes.kernels import backend, cpu
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.cache import exchange_rows
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.storage.mapping import is_mapped, keep_mapped, mapped_copy, torch_can_share, view_of_array, view_of_map
 
 _Feature = TypeVar("_Feature", bound="TorchBasedFeature")
 _Store = TypeVar("_Store", bound="BasicFeatureStore")

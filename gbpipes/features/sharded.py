@@ -16,14 +16,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
-from gbpipes._types import as_id_vector, as_tensor
+from gbpipes.core.errors import BadTypeError, BadValueError, describe
+from gbpipes.core.keys import current_ticket
+from gbpipes.core.types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature
 from gbpipes.features.memory import ROW_ID, TorchBasedFeature
-from gbpipes.features.npy import map_npy
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu import buffers
-from gbpipes.kernels.keys import current_ticket
+from gbpipes.storage.npy import map_npy
 
 _T = TypeVar("_T")
 _REFUSED, _READ, _UPDATE = range(3)

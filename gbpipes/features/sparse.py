@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import (
+from gbpipes.core.errors import (
     BadTypeError,
     BadValueError,
     check_device,
@@ -16,14 +16,14 @@ from gbpipes._errors import (
     describe,
     gb_warning,
 )
-from gbpipes._mapping import keep_mapped, mapped_copy
-from gbpipes._types import as_id_vector, as_tensor
+from gbpipes.core.types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature, is_built_in
 from gbpipes.features.memory import ROW_ID
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.sparse import dense_rows
+from gbpipes.storage.mapping import keep_mapped, mapped_copy
 
 
 class SparseFeature(Feature):

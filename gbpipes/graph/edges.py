@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import (
+from gbpipes.core.errors import (
     BadGraphError,
     BadTypeError,
     BadValueError,
@@ -17,7 +17,7 @@ from gbpipes._errors import (
     check_int,
     describe,
 )
-from gbpipes._types import (
+from gbpipes.core.types import (
     ORIGINAL_EDGE_ID,
     TypeName,
     as_id_vector,

@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from gbpipes._errors import BadTypeError, UnknownNameError, check_device, describe
-from gbpipes._types import ORIGINAL_EDGE_ID, map_tensors
+from gbpipes.core.errors import BadTypeError, UnknownNameError, check_device, describe
+from gbpipes.core.types import ORIGINAL_EDGE_ID, map_tensors
 from gbpipes.graph.methods import SamplingMethods
 from gbpipes.graph.parts import Parts, check_contents, check_layout, checked_attribute
 from gbpipes.kernels.cpu.buffers import release_with
@@ -167,7 +167,7 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the graph to ``folder`` as plain arrays, atomically. `load_graph` opens it."""
-        from gbpipes.datasets.graph_folder import save_graph
+        from gbpipes.graph.folder import save_graph
 
         save_graph(self, folder)
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
-from gbpipes._errors import BadTypeError, check_int, gb_warning
-from gbpipes._types import type_name
-from gbpipes.kernels.keys import fresh_key
+from gbpipes.core.errors import BadTypeError, check_int, gb_warning
+from gbpipes.core.keys import fresh_key
+from gbpipes.core.types import type_name
 from gbpipes.kernels.rules import Draw
 
 if TYPE_CHECKING:
@@ -84,8 +84,8 @@ class SamplingMethods:
             nodes: The old name of ``seeds``.
         """
         from gbpipes.batch.subgraph import as_requested
+        from gbpipes.graph.one_hop import plain_draw, sample_once
         from gbpipes.sampling.hop import attribute_filters
-        from gbpipes.sampling.one_hop import plain_draw, sample_once
 
         filters = attribute_filters(self, probs_name)
         layer = sample_once(self, _either("seeds", seeds, nodes), fanouts, plain_draw(replace), filters)
@@ -112,8 +112,8 @@ class SamplingMethods:
             seed2_contribution: How far the variates have moved from the first seed's (0) to the second's (1).
         """
         from gbpipes.batch.subgraph import as_requested
+        from gbpipes.graph.one_hop import labor_draw, sample_once
         from gbpipes.sampling.hop import attribute_filters
-        from gbpipes.sampling.one_hop import labor_draw, sample_once
 
         draw = labor_draw(replace, random_seed, seed2_contribution)
         layer = sample_once(self, _either("seeds", seeds, nodes), fanouts, draw, attribute_filters(self, probs_name))
@@ -145,7 +145,7 @@ class SamplingMethods:
             edge_timestamp_attr_name: The edge attribute with the time of each edge.
             nodes, input_nodes_timestamp, input_nodes_pre_time_window: The old names of the arguments above.
         """
-        from gbpipes.sampling.one_hop import plain_draw
+        from gbpipes.graph.one_hop import plain_draw
 
         names = [probs_name, node_timestamp_attr_name, edge_timestamp_attr_name]
         times = _either("seeds_timestamp", seeds_timestamp, input_nodes_timestamp)
@@ -166,7 +166,7 @@ class SamplingMethods:
         seed2_contribution: float = 0.0,
     ) -> SampledSubgraphImpl:
         """`temporal_sample_neighbors`, choosing as `sample_layer_neighbors` does."""
-        from gbpipes.sampling.one_hop import labor_draw
+        from gbpipes.graph.one_hop import labor_draw
 
         names = [probs_name, node_timestamp_attr_name, edge_timestamp_attr_name]
         draw = labor_draw(replace, random_seed, seed2_contribution)._replace(split_parallel=True)
@@ -174,7 +174,7 @@ class SamplingMethods:
 
     def in_subgraph(self: Any, nodes: Any) -> SampledSubgraphImpl:
         """All edges into ``nodes``."""
-        from gbpipes.sampling.one_hop import sample_once
+        from gbpipes.graph.one_hop import sample_once
 
         return sample_once(self, nodes, -1, Draw(-1, False, 0, 0))
 
@@ -208,8 +208,8 @@ def warn_if_untimed(node_attribute: str | None, edge_attribute: str | None) -> N
 def _temporal(
     graph: Any, seeds: Any, times: Any, fanouts: Any, draw: Draw, windows: Any, names: list[Any]
 ) -> SampledSubgraphImpl:
+    from gbpipes.graph.one_hop import sample_once
     from gbpipes.sampling.hop import attribute_filters
-    from gbpipes.sampling.one_hop import sample_once
 
     if times is None:
         raise BadTypeError("Temporal sampling needs seeds_timestamp, an int64 time for each seed.")

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes._errors import BadGraphError, BadTypeError, BadValueError, describe
-from gbpipes._mapping import keep_mapped
-from gbpipes._types import as_ids, as_tensor, etype_str_to_tuple, type_name
-from gbpipes.graph.schema import Schema
+from gbpipes.core.errors import BadGraphError, BadTypeError, BadValueError, describe
+from gbpipes.core.schema import Schema
+from gbpipes.core.types import as_ids, as_tensor, etype_str_to_tuple, type_name
 from gbpipes.kernels.cpu.build import first_descent
+from gbpipes.storage.mapping import keep_mapped
 
 
 class Parts(NamedTuple):

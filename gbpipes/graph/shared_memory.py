@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError, TooLargeError, UnknownNameError, describe
-from gbpipes._types import map_tensors
+from gbpipes.core.errors import BadValueError, TooLargeError, UnknownNameError, describe
+from gbpipes.core.types import map_tensors
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.graph.parts import Parts
 

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe, gb_warning, import_extra
-from gbpipes._types import (
+from gbpipes.batch.minibatch import MiniBatch
+from gbpipes.batch.subgraph import SampledSubgraph
+from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, describe, gb_warning, import_extra
+from gbpipes.core.record import tensors_in
+from gbpipes.core.types import (
     ORIGINAL_EDGE_ID,
     TypeName,
     by_type,
@@ -17,9 +20,6 @@ from gbpipes._types import (
     etype_tuple_to_str,
     id_dtype,
 )
-from gbpipes.batch.minibatch import MiniBatch
-from gbpipes.batch.record import tensors_in
-from gbpipes.batch.subgraph import SampledSubgraph
 from gbpipes.graph.edges import build_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.graph.parts import Parts

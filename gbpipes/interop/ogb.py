@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, as_path, check_flag, describe, gb_warning, import_pyarrow
-from gbpipes._types import TypeName, as_id_vector, as_tensor, by_type, ends_of, of_type, restore, type_name
+from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_flag, describe, gb_warning, import_pyarrow
+from gbpipes.core.types import TypeName, as_id_vector, as_tensor, by_type, ends_of, of_type, restore, type_name
 from gbpipes.graph.edges import from_edges, reverse_type
 
 if TYPE_CHECKING:
@@ -240,7 +240,7 @@ def _read_csv(stem: Path, header: bool = False) -> tuple[list[str], Any]:
     pa = import_pyarrow()
     import pyarrow.csv
 
-    from gbpipes.datasets.folder import BadFileError
+    from gbpipes.storage.folder import BadFileError
 
     path = stem.with_suffix(".csv") if stem.with_suffix(".csv").exists() else stem.with_suffix(".csv.gz")
     if not path.exists():

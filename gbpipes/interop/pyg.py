@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import (
+from gbpipes.batch.flat import to_flat
+from gbpipes.batch.minibatch import MiniBatch
+from gbpipes.batch.union import Union, sorted_by_source, without_parallel_edges
+from gbpipes.core.errors import (
     BadTypeError,
     BadValueError,
     UnknownNameError,
@@ -19,14 +22,20 @@ from gbpipes._errors import (
     gb_warning,
     import_extra,
 )
-from gbpipes._types import TypeName, by_type, etype_str_to_tuple, is_compiling, map_tensors, of_type, restore, type_name
-from gbpipes.batch.minibatch import MiniBatch
+from gbpipes.core.types import (
+    TypeName,
+    by_type,
+    etype_str_to_tuple,
+    is_compiling,
+    map_tensors,
+    of_type,
+    restore,
+    type_name,
+)
 from gbpipes.features.memory import BasicFeatureStore
 from gbpipes.features.sparse import SparseFeature
 from gbpipes.graph.edges import from_edges
 from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.shapes.flat import to_flat
-from gbpipes.shapes.union import Union, sorted_by_source, without_parallel_edges
 
 Tables = dict[tuple[str, TypeName, str], Any]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
-from gbpipes._types import ends_of, type_name
+from gbpipes.core.errors import BadTypeError, BadValueError, describe
+from gbpipes.core.types import ends_of, type_name
 from gbpipes.graph.edges import from_edges
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from gbpipes._errors import BadValueError, describe
-from gbpipes._types import as_id_vector, as_tensor
 from gbpipes.batch.subgraph import expand_indptr
+from gbpipes.core.errors import BadValueError, describe
+from gbpipes.core.types import as_id_vector, as_tensor
 from gbpipes.features.memory import TorchBasedFeature
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.buffers import keep_for

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from gbpipes._errors import BadValueError
+from gbpipes.core.errors import BadValueError
 
 VACANT = -1
 NO_FAULT = 2**63 - 1

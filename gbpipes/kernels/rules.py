@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from gbpipes._errors import BadGraphError, BadIdError
+from gbpipes.core.errors import BadGraphError, BadIdError
 
 STREAMS_PER_HOP = 1 << 24
 """Plain sampling draws from the stream ``hop * STREAMS_PER_HOP + edge type``."""

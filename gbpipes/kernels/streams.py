@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gbpipes._errors import BadValueError
+from gbpipes.core.errors import BadValueError
 
 _T = TypeVar("_T")
 

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, TypeVar
 
 from torch.utils.data import IterDataPipe
 
-from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
+from gbpipes.core.errors import BadTypeError, BadValueError, describe, gb_warning
+from gbpipes.core.keys import Ticket, current_ticket
+from gbpipes.engine.run import Flow, Pass, Runs, close, run_stages
 from gbpipes.features.base import is_built_in
-from gbpipes.kernels.keys import Ticket, current_ticket
 from gbpipes.pipes import state as states
-from gbpipes.pipes.execution import Flow, Pass, Runs, close, run_stages
 from gbpipes.pipes.forms.flow import FlowForms
 from gbpipes.pipes.forms.sampling import SamplingForms
 from gbpipes.pipes.forms.shapes import ShapeForms

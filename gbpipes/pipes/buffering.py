@@ -9,11 +9,11 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from gbpipes._errors import BadTypeError, check_int, describe
-from gbpipes.kernels.keys import Ticket
+from gbpipes.core.errors import BadTypeError, check_int, describe
+from gbpipes.core.keys import Ticket
+from gbpipes.engine.run import Flow, Pass, close, torch_modes
+from gbpipes.engine.threads import Job, Threads
 from gbpipes.pipes.base import Pipe, Stage, as_pipe
-from gbpipes.pipes.execution import Flow, Pass, close, torch_modes
-from gbpipes.pipes.threads import Job, Threads
 
 _MOST_AT_ONCE = 256  # a larger buffer fills over several steps, so that a huge one costs a short pipe nothing
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, check_device, check_flag, describe
-from gbpipes._types import map_leaves
 from gbpipes.batch.minibatch import MiniBatch
-from gbpipes.batch.record import Record, mover
+from gbpipes.core.errors import BadTypeError, check_device, check_flag, describe
+from gbpipes.core.keys import Ticket
+from gbpipes.core.record import Record, mover
+from gbpipes.core.types import map_leaves
 from gbpipes.kernels import streams
 from gbpipes.kernels.bounds import check_fanout
-from gbpipes.kernels.keys import Ticket
 from gbpipes.pipes.base import Pipe, Stage
 
 
@@ -75,8 +75,8 @@ class CopyTo(Stage):
         """A `Replayer` of this stage and some that follow, if they sample and pad on a GPU."""
         if not streams.is_gpu(self.device) or self.extra_attrs or self._is_users or not following:
             return None
-        from gbpipes.pipes.bounded import BoundedStages
-        from gbpipes.pipes.replay import Replayer
+        from gbpipes.steps.bounded import BoundedStages
+        from gbpipes.steps.replay import Replayer
 
         bounded = BoundedStages.find(streams.resolve(self.device), following)
         return None if bounded is None else Replayer(self, bounded)

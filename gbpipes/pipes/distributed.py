@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag
+from gbpipes.core.errors import BadTypeError, BadValueError, check_flag
 from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.pipes.minibatcher import minibatcher_default
 

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gbpipes._errors import check_flag
-from gbpipes._types import TypeName
 from gbpipes.batch.itemset import HeteroItemSet
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
-from gbpipes.kernels.keys import Ticket
+from gbpipes.core.errors import check_flag
+from gbpipes.core.keys import Ticket
+from gbpipes.core.types import TypeName
+from gbpipes.engine.run import Runs, Step
 from gbpipes.pipes.base import Pipe, Stage
-from gbpipes.pipes.execution import Runs, Step
 from gbpipes.pipes.transform import Mapper, MiniBatchTransformer
 from gbpipes.sampling.exclusion import drop_seed_links, edge_types_of, exclude_seed_edges
 from gbpipes.sampling.reverse_types import check_reverse_types

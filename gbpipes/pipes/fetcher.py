@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe, gb_warning
-from gbpipes._types import TypeName, by_type, type_name
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import SampledSubgraph
+from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, describe, gb_warning
+from gbpipes.core.keys import Ticket
+from gbpipes.core.types import TypeName, by_type, type_name
+from gbpipes.engine.run import Runs
 from gbpipes.features.base import FeatureStore, requires_grad
 from gbpipes.kernels.cpu.buffers import room_to_extend
-from gbpipes.kernels.keys import Ticket
+from gbpipes.padding.rows import count_real, pad_rows, pad_value
+from gbpipes.padding.sizes import Axes
 from gbpipes.pipes.base import is_built_in
-from gbpipes.pipes.execution import Runs
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling.reverse import reversed_name
-from gbpipes.shapes.rows import count_real, pad_rows, pad_value
-from gbpipes.shapes.sizes import Axes
 
 Keys = list[tuple[TypeName, str]]
 

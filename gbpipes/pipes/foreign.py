@@ -10,12 +10,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, IterDataPipe, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
-from gbpipes.batch.record import Record
-from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
+from gbpipes.core.errors import BadTypeError, BadValueError, describe
+from gbpipes.core.keys import Ticket, derive_key, seed_or_fresh
+from gbpipes.core.record import Record
+from gbpipes.engine.run import Flow, Pass, close
 from gbpipes.pipes.base import Bridge, Pipe, as_pipe, current_bridge
-from gbpipes.pipes.execution import Flow, Pass, close
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
 from gbpipes.pipes.torch_loader import Epochs, datapipes_in, is_sharder
 

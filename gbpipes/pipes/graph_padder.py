@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from gbpipes._errors import BadTypeError, describe, gb_warning
-from gbpipes.batch.graph_batch import GraphBatch, on_device
-from gbpipes.batch.graph_columns import GRAPHS, Axis
+from gbpipes.core.errors import BadTypeError, describe, gb_warning
+from gbpipes.core.keys import Ticket
+from gbpipes.engine.run import DROP
 from gbpipes.kernels.cpu.jit import Array
-from gbpipes.kernels.keys import Ticket
+from gbpipes.packing.collate import Selection
+from gbpipes.packing.graph_batch import GraphBatch, on_device
+from gbpipes.packing.graph_columns import GRAPHS, Axis
+from gbpipes.packing.graph_padding import Padding, padding_for
+from gbpipes.packing.options import FixedSizeOptions, options_for
+from gbpipes.packing.overflow import Policy, Tally, count_batch, make_fit
+from gbpipes.packing.sizing import likely_case, worst_case
+from gbpipes.padding.calibrate import safe_size
+from gbpipes.padding.stats import ShapeCounter
 from gbpipes.pipes.base import Pipe
-from gbpipes.pipes.execution import DROP
 from gbpipes.pipes.graph_sources import graphs_in, padding_for_stream, sampler_of_graphs
 from gbpipes.pipes.item_sampler import ItemSampler
-from gbpipes.shapes.calibrate import safe_size
-from gbpipes.shapes.collate import Selection
-from gbpipes.shapes.graph_padding import Padding, padding_for
-from gbpipes.shapes.options import FixedSizeOptions, options_for
-from gbpipes.shapes.overflow import Policy, Tally, count_batch, make_fit
-from gbpipes.shapes.sizing import likely_case, worst_case
-from gbpipes.shapes.stats import ShapeCounter
 
 
 class GraphPadder:

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, describe
-from gbpipes.batch.graph_batch import GraphBatch, columns_of
-from gbpipes.batch.graph_columns import EDGE
-from gbpipes.batch.graph_set import GraphSet
 from gbpipes.batch.minibatch import MiniBatch
+from gbpipes.core.errors import BadTypeError, describe
+from gbpipes.engine.run import Pass
+from gbpipes.packing.collate import Selection, select_all
+from gbpipes.packing.graph_batch import GraphBatch, columns_of
+from gbpipes.packing.graph_columns import EDGE
+from gbpipes.packing.graph_padding import Padding, padding_for
+from gbpipes.packing.graph_set import GraphSet
+from gbpipes.packing.options import FixedSizeOptions
 from gbpipes.pipes.base import Pipe
-from gbpipes.pipes.execution import Pass
 from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.pipes.source import CALIBRATION_BATCHES
-from gbpipes.shapes.collate import Selection, select_all
-from gbpipes.shapes.graph_padding import Padding, padding_for
-from gbpipes.shapes.options import FixedSizeOptions
 
 
 def sampler_of_graphs(pipe: Pipe) -> ItemSampler | None:

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, check_int, describe, gb_warning
-from gbpipes._types import CANONICAL_ETYPE_DELIMITER, TypeName, of_type
-from gbpipes.batch.graph_set import GraphSet, without_subset
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
+from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, check_int, describe, gb_warning
+from gbpipes.core.keys import Ticket, derive_key, seed_or_fresh
+from gbpipes.core.types import CANONICAL_ETYPE_DELIMITER, TypeName, of_type
+from gbpipes.engine.run import Flow, Pass
 from gbpipes.kernels.cpu.buffers import release_with
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.random import permutation
-from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
+from gbpipes.packing.graph_set import GraphSet, without_subset
 from gbpipes.pipes.base import Pipe, Stage
-from gbpipes.pipes.execution import Flow, Pass
 from gbpipes.pipes.minibatcher import PlainColumns, collate, minibatcher_default
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
 from gbpipes.pipes.state import fingerprint

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from gbpipes._errors import BadTypeError, check_int, describe
-from gbpipes.batch.graph_set import GraphSet
+from gbpipes.core.errors import BadTypeError, check_int, describe
+from gbpipes.engine.ranks import usable_cores
+from gbpipes.engine.run import Flow, Pace, Pass
+from gbpipes.packing.graph_set import GraphSet
 from gbpipes.pipes.base import Pipe, as_pipe
-from gbpipes.pipes.execution import Flow, Pace, Pass
-from gbpipes.pipes.ranks import usable_cores
 
 
 class DataLoader(Pipe):

@@ -10,11 +10,11 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import default_collate
 
-from gbpipes._errors import BadTypeError, gb_warning, import_extra
-from gbpipes._types import TypeName, restore
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet, _Counted, indexes_for_itself
 from gbpipes.batch.links import pair_ends
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
+from gbpipes.core.errors import BadTypeError, gb_warning, import_extra
+from gbpipes.core.types import TypeName, restore
 
 _UNDERSTOOD = FIELDS | {"timestamp"}
 _NUMPY_IDS: dict[torch.dtype, Any] = {torch.int32: np.int32, torch.int64: np.int64}

@@ -10,22 +10,22 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
-from gbpipes._types import TypeName, as_tensor, by_type, ends_of, of_type, restore, type_name
 from gbpipes.batch.links import pair_ends, typed_pairs
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
+from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
+from gbpipes.core.keys import Ticket, derive_key, fresh_key
+from gbpipes.core.types import TypeName, as_tensor, by_type, ends_of, of_type, restore, type_name
 from gbpipes.graph.edges import from_edges
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.kernels.cpu.jit import Array
-from gbpipes.kernels.keys import Ticket, derive_key, fresh_key
 from gbpipes.pipes.subgraph_sampler import call_with_accepted, overrides
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling import negatives
+from gbpipes.sampling.excluded_pairs import Edges, Listed, Loops, Taboo
 from gbpipes.sampling.negatives import DESTINATION, SOURCE, labels_and_indexes, stack_negatives
 from gbpipes.sampling.pools import Pools, host_ids, seed_rows
 from gbpipes.sampling.reverse import on_host
 from gbpipes.sampling.seeds import checked_times
-from gbpipes.sampling.taboos import Edges, Listed, Loops, Taboo
 
 Ends = tuple[torch.Tensor, torch.Tensor]
 _REPLACED = {"destination": (DESTINATION,), "source": (SOURCE,), "either": (0, 1), "both": (0, 1)}

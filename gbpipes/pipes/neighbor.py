@@ -8,18 +8,19 @@ from typing import Any, ClassVar
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
-from gbpipes._types import TypeName, by_type, restore
 from gbpipes.batch.links import is_old
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
+from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
+from gbpipes.core.keys import Ticket, current_ticket, derive_key, fresh_key
+from gbpipes.core.types import TypeName, by_type, restore
+from gbpipes.engine.run import Step
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.graph.methods import warn_if_untimed
-from gbpipes.kernels.keys import Ticket, current_ticket, derive_key, fresh_key
 from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.padding.following import ready_for_layers, with_attribute
 from gbpipes.pipes.base import Stage
 from gbpipes.pipes.copy_to import check_gpu_fanouts
 from gbpipes.pipes.exclusion import SampleAndExclude, seed_types_of
-from gbpipes.pipes.execution import Step
 from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides, warn_of_ignored
 from gbpipes.sampling.exclusion import banned_edges, seed_edges
 from gbpipes.sampling.hop import attribute_filters, ids_are_positions, parse_fanouts
@@ -28,7 +29,6 @@ from gbpipes.sampling.layers import Layers, Layout, sample_layers
 from gbpipes.sampling.reverse import reversed_graph, reversed_pairs
 from gbpipes.sampling.reverse_types import check_reverse_types
 from gbpipes.sampling.seeds import Seeds, find_seeds
-from gbpipes.shapes.following import ready_for_layers, with_attribute
 
 _ALL_EDGES = Draw(-1, False, 0, 0)
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_int, check_probability, describe
-from gbpipes._types import by_type
-from gbpipes.batch.graph_batch import GraphBatch, spelled
-from gbpipes.batch.graph_columns import Field, attribute_key
-from gbpipes.batch.graph_levels import check_known
+from gbpipes.core.errors import BadTypeError, BadValueError, check_int, check_probability, describe
+from gbpipes.core.keys import Ticket, derive_key
+from gbpipes.core.types import by_type
 from gbpipes.kernels.cpu.collate import redraw
-from gbpipes.kernels.keys import Ticket, derive_key
+from gbpipes.packing.graph_batch import GraphBatch, spelled
+from gbpipes.packing.graph_columns import Field, attribute_key
+from gbpipes.packing.graph_levels import check_known
+from gbpipes.padding.rows import IGNORED_LABEL
 from gbpipes.pipes.base import Stage
-from gbpipes.shapes.rows import IGNORED_LABEL
 
 
 class FeatureCorrupter(Stage):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from gbpipes._errors import (
+from gbpipes.core.errors import (
     BadTypeError,
     BadValueError,
     SizeOverflowError,
@@ -21,16 +21,16 @@ from gbpipes._errors import (
     check_probability,
     describe,
 )
-from gbpipes.batch.graph_batch import stack
-from gbpipes.batch.graph_columns import EDGE, GRAPH, GRAPHS, NODE, NODES
-from gbpipes.batch.graph_set import GraphSet, check_graph_set
+from gbpipes.core.keys import derive_key, seed_or_fresh
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import next_fit
 from gbpipes.kernels.cpu.random import permutation
-from gbpipes.kernels.keys import derive_key, seed_or_fresh
+from gbpipes.packing.graph_batch import stack
+from gbpipes.packing.graph_columns import EDGE, GRAPH, GRAPHS, NODE, NODES
+from gbpipes.packing.graph_padding import Padding
+from gbpipes.packing.graph_set import GraphSet, check_graph_set
+from gbpipes.packing.options import FixedSizeOptions
 from gbpipes.pipes.noise import corrupted, with_padding
-from gbpipes.shapes.graph_padding import Padding
-from gbpipes.shapes.options import FixedSizeOptions
 
 _FEATURES = {"node_feat": NODE, "edge_feat": EDGE}
 _REQUIRED = (*_FEATURES, "node_graph_idx", "edge_graph_idx")

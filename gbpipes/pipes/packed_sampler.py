@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gbpipes._errors import check_flag, check_int
-from gbpipes.batch.graph_batch import GraphBatch, stack
-from gbpipes.batch.graph_set import GraphSet, check_graph_set
+from gbpipes.core.errors import check_flag, check_int
+from gbpipes.core.keys import Ticket, derive_key, seed_or_fresh
+from gbpipes.engine.run import Flow, Pass
 from gbpipes.kernels.cpu.buffers import release_with
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import Plan, Trader, best_fit, split_packs
 from gbpipes.kernels.cpu.random import permutation
-from gbpipes.kernels.keys import Ticket, derive_key, seed_or_fresh
-from gbpipes.pipes.execution import Flow, Pass
+from gbpipes.packing.collate import Selection, join
+from gbpipes.packing.graph_batch import GraphBatch, stack
+from gbpipes.packing.graph_padding import padding_for
+from gbpipes.packing.graph_set import GraphSet, check_graph_set
+from gbpipes.packing.options import FixedSizeOptions, OverSizeStrategy, check_options
+from gbpipes.packing.overflow import Tally, count_batch, make_fit, policy_of, too_large
+from gbpipes.padding.stats import PaddingStats
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source
 from gbpipes.pipes.state import fingerprint
-from gbpipes.shapes.collate import Selection, join
-from gbpipes.shapes.graph_padding import padding_for
-from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, check_options
-from gbpipes.shapes.overflow import Tally, count_batch, make_fit, policy_of, too_large
-from gbpipes.shapes.stats import PaddingStats
 
 
 class _Epoch(NamedTuple):

@@ -14,19 +14,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gbpipes._errors import BadValueError, check_flag, check_int, gb_warning
-from gbpipes.batch.graph_batch import GraphBatch, on_device, stack
-from gbpipes.batch.graph_columns import Columns, check_alike
+from gbpipes.core.errors import BadValueError, check_flag, check_int, gb_warning
+from gbpipes.core.keys import Ticket
+from gbpipes.engine.run import Flow, Pass, close
 from gbpipes.kernels.cpu.packing import fill_in_order
-from gbpipes.kernels.keys import Ticket
+from gbpipes.packing.collate import Selection, join
+from gbpipes.packing.graph_batch import GraphBatch, on_device, stack
+from gbpipes.packing.graph_columns import Columns, check_alike
+from gbpipes.packing.graph_padding import Padding, padding_for
+from gbpipes.packing.options import FixedSizeOptions, OverSizeStrategy, check_options, saved_limits, with_saved_limits
+from gbpipes.packing.overflow import Tally, count_batch, make_fit, policy_of
+from gbpipes.padding.stats import PaddingStats
 from gbpipes.pipes.base import Pipe, as_pipe
-from gbpipes.pipes.execution import Flow, Pass, close
 from gbpipes.pipes.graph_sources import graphs_in, padding_for_stream, sample_of_graphs, without_copying
-from gbpipes.shapes.collate import Selection, join
-from gbpipes.shapes.graph_padding import Padding, padding_for
-from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, check_options, saved_limits, with_saved_limits
-from gbpipes.shapes.overflow import Tally, count_batch, make_fit, policy_of
-from gbpipes.shapes.stats import PaddingStats
 
 _PATIENCE = datetime.timedelta(minutes=5)
 

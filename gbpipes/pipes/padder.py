@@ -7,29 +7,29 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gbpipes._errors import BadTypeError, BadValueError, SizeOverflowError, check_choice, describe, gb_warning
-from gbpipes._types import by_type, of_type
-from gbpipes.batch.graph_batch import GraphBatch, columns_of
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
-from gbpipes.kernels.keys import Ticket
+from gbpipes.core.errors import BadTypeError, BadValueError, SizeOverflowError, check_choice, describe, gb_warning
+from gbpipes.core.keys import Ticket
+from gbpipes.core.types import by_type, of_type
+from gbpipes.engine.run import DROP, Pace, Pass
+from gbpipes.packing.collate import Selection
+from gbpipes.packing.graph_batch import GraphBatch, columns_of
+from gbpipes.packing.options import FixedSizeOptions, OverSizeStrategy, saved_limits, with_saved_limits
+from gbpipes.packing.overflow import Tally, policy_of
+from gbpipes.padding.calibrate import Survey
+from gbpipes.padding.fields import measure
+from gbpipes.padding.pad import check_sizes_fit_memory, grow_to_fit, id_bytes, overflows, pad
+from gbpipes.padding.rows import PadValues
+from gbpipes.padding.sizes import Axes, FixedSizes
+from gbpipes.padding.stats import PaddingStats, ShapeCounter
+from gbpipes.padding.trim import emptied, trim
 from gbpipes.pipes import neighbor
 from gbpipes.pipes.base import Pipe, Stage, is_built_in
 from gbpipes.pipes.copy_to import CopyTo
-from gbpipes.pipes.execution import DROP, Pace, Pass
 from gbpipes.pipes.fetcher import FeatureFetcher
 from gbpipes.pipes.graph_padder import GraphPadder, options_for_sample, options_for_set
 from gbpipes.pipes.graph_sources import sampler_of_graphs, without_copying
 from gbpipes.pipes.subgraph_sampler import SubgraphSampler
-from gbpipes.shapes.calibrate import Survey
-from gbpipes.shapes.collate import Selection
-from gbpipes.shapes.fields import measure
-from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy, saved_limits, with_saved_limits
-from gbpipes.shapes.overflow import Tally, policy_of
-from gbpipes.shapes.pad import check_sizes_fit_memory, grow_to_fit, id_bytes, overflows, pad
-from gbpipes.shapes.rows import PadValues
-from gbpipes.shapes.sizes import Axes, FixedSizes
-from gbpipes.shapes.stats import PaddingStats, ShapeCounter
-from gbpipes.shapes.trim import emptied, trim
 
 POLICIES = ("grow", "error", "trim", "skip")
 

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gbpipes._errors import BadValueError
-from gbpipes.pipes import ranks
+from gbpipes.core.errors import BadValueError
+from gbpipes.engine import ranks
 from gbpipes.pipes.base import Pipe
 from gbpipes.pipes.torch_loader import Epochs
 

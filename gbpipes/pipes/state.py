@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
+from gbpipes.core.errors import BadTypeError, BadValueError, describe, gb_warning
 
 if TYPE_CHECKING:
     from gbpipes.pipes.base import Pipe

@@ -6,18 +6,18 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe
-from gbpipes._types import by_type, restore
 from gbpipes.batch.links import is_old
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
+from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, describe
+from gbpipes.core.keys import Ticket
+from gbpipes.core.types import by_type, restore
 from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.kernels.keys import Ticket
+from gbpipes.padding.following import ready_for_layers
 from gbpipes.pipes.base import Pipe, Stage, as_pipe
 from gbpipes.pipes.state import as_json
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling.compaction import compact_layer
 from gbpipes.sampling.seeds import find_seeds
-from gbpipes.shapes.following import ready_for_layers
 
 
 class SubgraphSampler(MiniBatchTransformer):

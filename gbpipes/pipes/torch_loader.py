@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
-from gbpipes._errors import gb_warning
-from gbpipes.kernels.keys import current_ticket, derive_key
+from gbpipes.core.errors import gb_warning
+from gbpipes.core.keys import current_ticket, derive_key
 from gbpipes.pipes import state as states
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gbpipes._errors import BadTypeError, check_flag, describe
-from gbpipes.batch.graph_batch import GraphBatch
 from gbpipes.batch.minibatch import MiniBatch
-from gbpipes.kernels.keys import Ticket
+from gbpipes.core.errors import BadTypeError, check_flag, describe
+from gbpipes.core.keys import Ticket
+from gbpipes.engine.run import DROP, Runs
+from gbpipes.packing.graph_batch import GraphBatch
 from gbpipes.pipes.base import Stage, is_built_in
-from gbpipes.pipes.execution import DROP, Runs
 
 
 class Mapper(Stage):

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadValueError, check_choice, check_flag, check_int, check_probability
-from gbpipes._types import Tensors, TypeName, as_tensor, by_type, of_type, restore
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
+from gbpipes.core.errors import BadValueError, check_choice, check_flag, check_int, check_probability
+from gbpipes.core.keys import Ticket, derive_key
+from gbpipes.core.types import Tensors, TypeName, as_tensor, by_type, of_type, restore
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.kernels.cpu.visits import most_visited
-from gbpipes.kernels.keys import Ticket, derive_key
 from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.padding.following import with_attribute
 from gbpipes.pipes.neighbor import NeighborSampler
 from gbpipes.pipes.subgraph_sampler import warn_of_ignored
 from gbpipes.pipes.transform import MiniBatchTransformer
@@ -24,7 +25,6 @@ from gbpipes.sampling.layers import Layers, Layout
 from gbpipes.sampling.reverse import reversed_graph
 from gbpipes.sampling.seeds import Seeds
 from gbpipes.sampling.walks import parse_metapaths, random_walks
-from gbpipes.shapes.following import with_attribute
 
 
 class RandomWalkSampler(MiniBatchTransformer):

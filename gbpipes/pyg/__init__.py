@@ -3,11 +3,11 @@
 They are here, and not at the top level, because ``gbpipes.DataLoader`` is GraphBolt's.
 """
 
+from gbpipes.packing.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy
 from gbpipes.pyg.collaters import Collater, CombinedBatchingCollater, FixedSizeCollater, make_exclude_keys
 from gbpipes.pyg.flatten import PyGArgsParser
 from gbpipes.pyg.loaders import DataLoader, FixedSizeDataLoader
 from gbpipes.pyg.stream_packing import StreamPackingSampler
-from gbpipes.shapes.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy
 
 __all__ = [
     "Collater",

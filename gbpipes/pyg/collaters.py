@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from gbpipes._errors import BadTypeError, BadValueError, SizeOverflowError, check_flag, check_int, describe
-from gbpipes._types import etype_str_to_tuple
-from gbpipes.batch.graph_batch import GraphBatch
-from gbpipes.batch.graph_columns import EDGE, GRAPHS, NODE, Axis, Columns, end_axes
-from gbpipes.batch.graph_levels import (
+from gbpipes.core.errors import BadTypeError, BadValueError, SizeOverflowError, check_flag, check_int, describe
+from gbpipes.core.types import etype_str_to_tuple
+from gbpipes.kernels.cpu.jit import Array
+from gbpipes.packing.collate import Selection, select_all
+from gbpipes.packing.graph_batch import GraphBatch
+from gbpipes.packing.graph_columns import EDGE, GRAPHS, NODE, Axis, Columns, end_axes
+from gbpipes.packing.graph_levels import (
     RawGraph,
     Survey,
     UnbatchableError,
@@ -25,15 +27,13 @@ from gbpipes.batch.graph_levels import (
     gather,
     survey,
 )
-from gbpipes.interop.pyg_graphs import check_keys, pyg_data, raw_graphs, to_pyg_batch
-from gbpipes.kernels.cpu.jit import Array
+from gbpipes.packing.graph_padding import Padding
+from gbpipes.packing.options import FixedSizeOptions, check_options
+from gbpipes.packing.overflow import Tally, count_batch, count_trimmed
+from gbpipes.packing.pyg_graphs import check_keys, pyg_data, raw_graphs, to_pyg_batch
+from gbpipes.packing.trim_graphs import trim
+from gbpipes.padding.stats import PaddingStats
 from gbpipes.pyg.flatten import check_graph
-from gbpipes.shapes.collate import Selection, select_all
-from gbpipes.shapes.graph_padding import Padding
-from gbpipes.shapes.options import FixedSizeOptions, check_options
-from gbpipes.shapes.overflow import Tally, count_batch, count_trimmed
-from gbpipes.shapes.stats import PaddingStats
-from gbpipes.shapes.trim_graphs import trim
 
 _MASKS = ("nodes_mask", "edges_mask", "graphs_mask")
 

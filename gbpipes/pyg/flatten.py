@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadValueError, describe
-from gbpipes.batch.graph_levels import check_iterable
-from gbpipes.interop.pyg_graphs import pyg_data
+from gbpipes.core.errors import BadValueError, describe
+from gbpipes.packing.graph_levels import check_iterable
+from gbpipes.packing.pyg_graphs import pyg_data
 
 
 class PyGArgsParser:

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from gbpipes._errors import BadValueError, check_flag, check_int
-from gbpipes.batch.graph_columns import Axis, Field
-from gbpipes.batch.graph_levels import UnbatchableError, check_indexable, check_known, gather
-from gbpipes.batch.graph_set import GraphSet, without_subset
-from gbpipes.interop.pyg_graphs import pyg_data, raw_graphs
+from gbpipes.core.errors import BadValueError, check_flag, check_int
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.packing.graph_columns import Axis, Field
+from gbpipes.packing.graph_levels import UnbatchableError, check_indexable, check_known, gather
+from gbpipes.packing.graph_set import GraphSet, without_subset
+from gbpipes.packing.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy, check_options
+from gbpipes.packing.overflow import Tally, policy_of
+from gbpipes.packing.pyg_graphs import pyg_data, raw_graphs
+from gbpipes.packing.sizing import roomiest
+from gbpipes.padding.stats import PaddingStats
 from gbpipes.pyg.collaters import Chosen, Collater, FixedSizeCollater, combine
 from gbpipes.pyg.stream_packing import TypedStreamPackingSampler
-from gbpipes.shapes.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy, check_options
-from gbpipes.shapes.overflow import Tally, policy_of
-from gbpipes.shapes.sizing import roomiest
-from gbpipes.shapes.stats import PaddingStats
 
 
 class _Graphs(torch.utils.data.Dataset[Any]):

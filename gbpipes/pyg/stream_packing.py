@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from torch.utils.data import RandomSampler, Sampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from gbpipes._errors import BadTypeError, BadValueError, SizeOverflowError, check_flag, check_int, describe
-from gbpipes._types import as_id_vector
-from gbpipes.batch.graph_columns import EDGE, NODE, Axis, counted
-from gbpipes.batch.graph_levels import check_indexable
+from gbpipes.core.errors import BadTypeError, BadValueError, SizeOverflowError, check_flag, check_int, describe
+from gbpipes.core.types import as_id_vector
 from gbpipes.kernels.cpu.gather import check_ids
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import fill_in_order
-from gbpipes.shapes.sizing import measure
-from gbpipes.shapes.stats import PaddingStats
+from gbpipes.packing.graph_columns import EDGE, NODE, Axis, counted
+from gbpipes.packing.graph_levels import check_indexable
+from gbpipes.packing.sizing import measure
+from gbpipes.padding.stats import PaddingStats
 
 _READ_AHEAD = 4096  # indices
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
-from gbpipes._types import Tensors, TypeName, as_id_vector, as_ids, as_tensor, by_type, ends_of, of_type, restore
 from gbpipes.batch.subgraph import CSCFormatBase, as_requested
+from gbpipes.core.errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes.core.types import Tensors, TypeName, as_id_vector, as_ids, as_tensor, by_type, ends_of, of_type, restore
 from gbpipes.kernels import backend
 from gbpipes.kernels.rules import bad_offsets
 from gbpipes.kernels.vectors import converted, count_up, ids_and_owners, join, with_owners

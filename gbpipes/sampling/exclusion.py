@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_flag, describe, gb_warning
-from gbpipes._types import (
+from gbpipes.batch.links import typed_pairs
+from gbpipes.batch.minibatch import MiniBatch, check_minibatch
+from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraph, as_requested, edge_index_of
+from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, describe, gb_warning
+from gbpipes.core.types import (
     ID_DTYPES,
     Tensors,
     TypeName,
@@ -21,17 +24,14 @@ from gbpipes._types import (
     restore,
     type_name,
 )
-from gbpipes.batch.links import typed_pairs
-from gbpipes.batch.minibatch import MiniBatch, check_minibatch
-from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraph, as_requested, edge_index_of
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.pairs import drop_links
 from gbpipes.kernels.vectors import converted, ids_and_owners, with_owners
+from gbpipes.padding.fields import replaced
+from gbpipes.padding.following import followers
 from gbpipes.sampling.reverse import reversed_pairs
 from gbpipes.sampling.reverse_types import check_reverse_types, reverse_types, unreversed
-from gbpipes.shapes.fields import replaced
-from gbpipes.shapes.following import followers
 
 Pairs = dict[TypeName, tuple[torch.Tensor, torch.Tensor]]
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_int, describe
-from gbpipes._types import ORIGINAL_EDGE_ID, Tensors, TypeName, as_id_vector, as_ids, of_type, type_name
+from gbpipes.core.errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes.core.types import ORIGINAL_EDGE_ID, Tensors, TypeName, as_id_vector, as_ids, of_type, type_name
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.ranges import all_in_time, is_sorted_by_time, time_ranges

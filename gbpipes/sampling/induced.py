@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from gbpipes._types import Tensors, TypeName, by_type, ends_of, restore
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
+from gbpipes.core.types import Tensors, TypeName, by_type, ends_of, restore
 
 
 def induced_layers(hop: SampledSubgraphImpl, seeds: Tensors, num_layers: int) -> list[SampledSubgraphImpl]:

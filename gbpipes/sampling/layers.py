@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes._types import Tensors, TypeName, restore
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
+from gbpipes.core.types import Tensors, TypeName, restore
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.hops import Hop, sample_hops

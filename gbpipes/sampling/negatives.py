@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError, check_fits_memory
-from gbpipes._types import ID_DTYPES, TypeName, ends_of, of_type
+from gbpipes.core.errors import BadValueError, check_fits_memory
+from gbpipes.core.types import ID_DTYPES, TypeName, ends_of, of_type
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.negatives import choose_free, propose, stack_uniform
+from gbpipes.sampling.excluded_pairs import Taboo, find_sorted
 from gbpipes.sampling.hop import node_ids
-from gbpipes.sampling.taboos import Taboo, find_sorted
 
 SOURCE, DESTINATION = 0, 1
 STREAMS_PER_TYPE = 1 << 12

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
-from gbpipes._types import TypeName, as_tensor, ends_of, of_type
+from gbpipes.core.errors import BadTypeError, BadValueError, describe
+from gbpipes.core.types import TypeName, as_tensor, ends_of, of_type
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.sampling.hop import attribute_filters

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gbpipes._types import ORIGINAL_EDGE_ID, TypeName
+from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName
 from gbpipes.graph.edges import reverse_type
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import cpu

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from gbpipes._errors import BadValueError, UnknownNameError, gb_warning
-from gbpipes._types import TypeName, ends_of, etype_str_to_tuple, type_name
+from gbpipes.core.errors import BadValueError, UnknownNameError, gb_warning
+from gbpipes.core.types import TypeName, ends_of, etype_str_to_tuple, type_name
 from gbpipes.graph.edges import reverse_type
 
 

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes._errors import BadValueError, describe
-from gbpipes._types import (
+from gbpipes.batch.links import Links, links_of
+from gbpipes.batch.minibatch import MiniBatch
+from gbpipes.core.errors import BadValueError, describe
+from gbpipes.core.types import (
     ID_DTYPES,
     Tensors,
     TypeName,
@@ -19,8 +21,6 @@ from gbpipes._types import (
     of_type,
     restore,
 )
-from gbpipes.batch.links import Links, links_of
-from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels.cpu.relabel import compact_arrays
 from gbpipes.kernels.vectors import converted

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadTypeError, BadValueError, check_fits_memory, describe
-from gbpipes._types import TypeName, type_name
+from gbpipes.core.errors import BadTypeError, BadValueError, check_fits_memory, describe
+from gbpipes.core.keys import derive_key
+from gbpipes.core.schema import EdgeType
+from gbpipes.core.types import TypeName, type_name
 from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.graph.schema import EdgeType
 from gbpipes.kernels import backend
-from gbpipes.kernels.keys import derive_key
 from gbpipes.kernels.rules import Draw, Filters
 from gbpipes.sampling.hop import Eligibility, sample_hop, with_every_type
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import BadValueError, check_int, describe, import_extra
+from gbpipes.core.errors import BadValueError, check_int, describe, import_extra
 
 
 def set_aggregation_dim_size(model: torch.nn.Module, dim_size: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from gbpipes._errors import BadTypeError, BadValueError, check_device, check_flag, check_int, describe
+from gbpipes.core.errors import BadTypeError, BadValueError, check_device, check_flag, check_int, describe
 
 _Named = dict[str, torch.Tensor]
 """Tensors by the words that name them in a message, in the order in which a fault would reach them."""

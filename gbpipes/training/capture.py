@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _pytree as pytree
 
-from gbpipes._errors import BadTypeError, BadValueError, describe
+from gbpipes.core.errors import BadTypeError, BadValueError, describe
 from gbpipes.kernels import streams
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])

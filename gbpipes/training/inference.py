@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._errors import (
+from gbpipes.batch.subgraph import SampledSubgraph
+from gbpipes.core.errors import (
     BadTypeError,
     BadValueError,
     as_path,
@@ -22,8 +23,7 @@ from gbpipes._errors import (
     check_int,
     describe,
 )
-from gbpipes._types import Tensors, TypeName, by_type, of_type, restore
-from gbpipes.batch.subgraph import SampledSubgraph
+from gbpipes.core.types import Tensors, TypeName, by_type, of_type, restore
 from gbpipes.features.base import Feature
 from gbpipes.features.memory import TorchBasedFeature
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
@@ -75,7 +75,7 @@ def layerwise_inference(
     >>> layerwise_inference(gb.from_edges(([0, 1, 0], [1, 2, 2])), torch.ones(3, 1), [add_neighbours] * 2).tolist()
     [[0.0], [0.0], [1.0]]
     """
-    from gbpipes.datasets.progress import Progress
+    from gbpipes.core.progress import Progress
 
     inputs = _checked_inputs(check_graph(graph), x)
     listed = list(layers) if isinstance(layers, Iterable) else []

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from gbpipes._errors import BadTypeError, BadValueError, check_choice, describe
-from gbpipes._types import by_type, of_type
+from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, describe
+from gbpipes.core.types import by_type, of_type
 from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, warn_even_if_compiling, widened
 
 _Terms = Callable[[Any, dict[str, Any], torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor | None]]

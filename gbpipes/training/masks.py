@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gbpipes._errors import BadTypeError, BadValueError, describe, gb_warning
+from gbpipes.core.errors import BadTypeError, BadValueError, describe, gb_warning
 
 
 def warn_even_if_compiling(message: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gbpipes._errors import (
+from gbpipes.core.errors import (
     BadTypeError,
     BadValueError,
     check_choice,
@@ -17,7 +17,7 @@ from gbpipes._errors import (
     check_int,
     describe,
 )
-from gbpipes._types import is_compiling
+from gbpipes.core.types import is_compiling
 from gbpipes.kernels.cpu import check_ids
 from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, warn_even_if_compiling, widened
 

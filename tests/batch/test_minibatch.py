@@ -7,7 +7,7 @@ import torch
 from torch import tensor
 
 import gbpipes as gb
-from gbpipes.batch.record import tensors_in
+from gbpipes.core.record import tensors_in
 from tests.support import assert_same, plain, small_graph
 
 PAIRS = tensor([0, 1]), tensor([2, 3])

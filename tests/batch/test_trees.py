@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import gbpipes as gb
-from tests.shapes.pipelines import pipeline
+from tests.padding.pipelines import pipeline
 from tests.support import assert_same
 
 pytestmark = pytest.mark.skipif(not hasattr(pytree, "GetAttrKey"), reason="needs torch 2.3")

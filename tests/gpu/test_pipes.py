@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import gbpipes as gb
-from gbpipes.batch.record import tensors_in
-from gbpipes.pipes import replay
-from gbpipes.shapes.sizes import FixedSizes
+from gbpipes.core.record import tensors_in
+from gbpipes.padding.sizes import FixedSizes
+from gbpipes.steps import replay
 from tests.gpu.support import assert_same_as_cpu, moved
-from tests.shapes.pipelines import KINDS, World
+from tests.padding.pipelines import KINDS, World
 from tests.support import assert_same, random_graph, random_typed_graph, small_graph
 
 pytestmark = pytest.mark.filterwarnings("error:This pipe cannot be replayed", "ignore:Unknown item name")

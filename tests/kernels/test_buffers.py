@@ -9,8 +9,8 @@ import torch
 import gbpipes as gb
 from gbpipes.kernels.cpu import buffers
 from tests.pipes.loading import run_python
+from tests.storage.test_mapping import capped
 from tests.support import random_graph
-from tests.test_mapping import capped
 
 SHAPE = (50_000, 4)
 

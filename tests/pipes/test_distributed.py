@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gbpipes as gb
-from gbpipes.pipes import ranks
+from gbpipes.engine import ranks
 from tests.pipes.loading import draw, items, seeds_of
 from tests.support import assert_same
 

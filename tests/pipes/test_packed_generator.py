@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gbpipes as gb
-from tests.shapes.small_graphs import TYPED, as_set, random_graphs
+from tests.packing.small_graphs import TYPED, as_set, random_graphs
 from tests.support import assert_same
 
 DATA = gb.GeneratedGraphData(2048, 24, 50)

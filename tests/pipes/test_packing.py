@@ -12,12 +12,11 @@ import pytest
 import torch
 
 import gbpipes as gb
-from gbpipes._types import by_type
+from gbpipes.core.keys import derive_key
+from gbpipes.core.types import by_type
 from gbpipes.kernels.cpu import packing
 from gbpipes.kernels.cpu.random import permutation
-from gbpipes.kernels.keys import derive_key
-from tests.pipes.loading import ROOT
-from tests.shapes.small_graphs import (
+from tests.packing.small_graphs import (
     TYPED,
     UNTYPED,
     as_set,
@@ -28,6 +27,7 @@ from tests.shapes.small_graphs import (
     shapes_of,
     sized,
 )
+from tests.pipes.loading import ROOT
 from tests.support import assert_same
 
 Options = gb.FixedSizeOptions
@@ -316,7 +316,7 @@ RANK = """
 import json, os, sys
 import torch.distributed as dist
 import gbpipes as gb
-from tests.shapes.small_graphs import check_valid, real_ids, sized
+from tests.packing.small_graphs import check_valid, real_ids, sized
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)

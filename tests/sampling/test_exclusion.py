@@ -5,7 +5,7 @@ import torch
 from torch import tensor
 
 import gbpipes as gb
-from gbpipes._types import by_type, ends_of
+from gbpipes.core.types import by_type, ends_of
 from tests.support import assert_same, plain, random_graph, random_typed_graph, small_graph, small_typed_graph
 
 REVERSES = {"u:b:i": "i:r:u", "u:f:u": "u:f:u"}

@@ -7,7 +7,7 @@ import torch
 
 import gbpipes as gb
 from gbpipes.testing import TrainingStepper
-from tests.shapes.pipelines import WIDTH, pipeline
+from tests.padding.pipelines import WIDTH, pipeline
 
 TRACED = {"backend": "aot_eager"}
 X = torch.arange(12.0).view(4, 3) / 10

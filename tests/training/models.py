@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gbpipes as gb
-from tests.shapes.pipelines import EDGE_TYPES, WIDTH, ends, typed
+from tests.padding.pipelines import EDGE_TYPES, WIDTH, ends, typed
 
 nn = pytest.importorskip("torch_geometric.nn")
 

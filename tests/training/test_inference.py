@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gbpipes as gb
-from tests.shapes.pipelines import WIDTH, World, ends, typed
+from tests.padding.pipelines import WIDTH, World, ends, typed
 
 
 class Layer(torch.nn.Module):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 
 import gbpipes as gb
-from tests.shapes.small_graphs import as_set, random_graphs, real_ids
+from tests.packing.small_graphs import as_set, random_graphs, real_ids
 
 geometric = pytest.importorskip("torch_geometric")
 

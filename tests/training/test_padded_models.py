@@ -5,7 +5,7 @@ import torch
 
 import gbpipes as gb
 from gbpipes.testing import TrainingStepper
-from tests.shapes.pipelines import WIDTH, pipeline
+from tests.padding.pipelines import WIDTH, pipeline
 from tests.training.models import NAMES, Harness, TypedModel, pyg_model
 
 FORMS = pytest.mark.parametrize("flat", [False, True], ids=["layers", "flat"])

@@ -3,8 +3,8 @@
 import os
 import sys
 
-from gbpipes._errors import import_pyarrow
-from gbpipes._mapping import private_memory_is_capped
+from gbpipes.core.errors import import_pyarrow
+from gbpipes.storage.mapping import private_memory_is_capped
 
 # Arrow's own allocator reserves a gigabyte at once, which a cap on private memory counts although it is never
 # touched. Arrow chooses its allocator once, as it is imported.

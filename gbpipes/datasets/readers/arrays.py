@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gbpipes.datasets.folder import BadFileError
 from gbpipes.datasets.notes import Notes, listed
 from gbpipes.datasets.readers import headings
 from gbpipes.datasets.readers.options import TextOptions
@@ -21,6 +20,7 @@ from gbpipes.datasets.readers.splitting import WHITESPACE
 from gbpipes.datasets.readers.streams import unpacked
 from gbpipes.datasets.readers.tables import ArrayTable, Table, TextTable
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.storage.folder import BadFileError
 
 
 def load_numpy(path: Path) -> Array | dict[str, Array]:

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gbpipes.datasets.folder import BadFileError
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.storage.folder import BadFileError
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "?", "-"})
 """What stands for no value in a column of numbers, in lower case. In a column of names these are names."""

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gbpipes._errors import BadValueError
-from gbpipes.datasets.folder import BadFileError
+from gbpipes.core.errors import BadValueError
 from gbpipes.datasets.notes import Notes, listed
 from gbpipes.datasets.readers import arrays, headings
 from gbpipes.datasets.readers.cells import Cells, as_float32, integers, looks_like_number, plain_integers
@@ -21,6 +20,7 @@ from gbpipes.datasets.readers.streams import Advance
 from gbpipes.datasets.readers.tables import ParquetTable, Table, TextTable, format_of
 from gbpipes.datasets.readers.times import TimeReader
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.storage.folder import BadFileError
 
 COLUMN_OPTIONS = ("source", "target", "weight", "time", "attributes")
 WEIGHT, TIMESTAMP = "weight", "timestamp"

@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from gbpipes._types import TypeName, as_tensor, of_type
-from gbpipes.datasets.folder import BadFileError
+from gbpipes.core.types import TypeName, as_tensor, of_type
 from gbpipes.datasets.notes import Notes, counted, listed
 from gbpipes.datasets.readers.cells import MISSING, Cells, NumberReader, as_float32, as_text, integers, matches
 from gbpipes.datasets.readers.node_files import NodeRows
 from gbpipes.features.sparse import SparseFeature
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.storage.folder import BadFileError
 
 NO_LABEL = -1
 _BLOCK_BYTES = 16 << 20

@@ -14,10 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, as_path, describe
-from gbpipes.datasets.folder import BadFileError
+from gbpipes.core.errors import BadTypeError, BadValueError, UnknownNameError, as_path, describe
+from gbpipes.core.progress import Progress
 from gbpipes.datasets.notes import Notes, counted, listed
-from gbpipes.datasets.progress import Progress
 from gbpipes.datasets.readers import arrays, headings
 from gbpipes.datasets.readers.cells import Cells, NumberReader, are_numbers, as_float32, as_text, integers, matches
 from gbpipes.datasets.readers.edge_files import WEIGHT, EdgeFile
@@ -27,6 +26,7 @@ from gbpipes.datasets.readers.tables import ParquetTable, Table, TextTable, arro
 from gbpipes.datasets.spool import Spool
 from gbpipes.features.sparse import SparseFeature, sparse_from_entries
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.storage.folder import BadFileError
 
 COLUMN_OPTIONS = ("id", "features", "label", "fill")
 

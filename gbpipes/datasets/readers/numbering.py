@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gbpipes._types import TypeName, of_type
-from gbpipes.datasets.folder import BadFileError
+from gbpipes.core.types import TypeName, of_type
 from gbpipes.datasets.notes import Notes
 from gbpipes.datasets.readers.cells import are_numbers, as_text, integers, matches
 from gbpipes.datasets.readers.edge_files import End
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.storage.folder import BadFileError
 
 Sink = Callable[[Array], object]
 

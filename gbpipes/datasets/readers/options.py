@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gbpipes._errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
+from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
 from gbpipes.datasets.notes import Notes
 
 _ABOUT_LINES = ("delimiter", "header", "skip_rows", "comment")

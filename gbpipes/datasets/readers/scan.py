@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from gbpipes._errors import BadTypeError, BadValueError, as_path, check_flag, check_int, describe
-from gbpipes._types import TypeName, ends_of, of_type, type_name
+from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_flag, check_int, describe
+from gbpipes.core.progress import Progress
+from gbpipes.core.types import TypeName, ends_of, of_type, type_name
 from gbpipes.datasets.notes import Notes, counted
-from gbpipes.datasets.progress import Progress
 from gbpipes.datasets.readers.cells import plain_integers
 from gbpipes.datasets.readers.edge_files import TIMESTAMP, WEIGHT, EdgeFile, End
 from gbpipes.datasets.readers.node_files import node_keys

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from gbpipes.datasets.folder import BadFileError
 from gbpipes.datasets.notes import Notes, counted
 from gbpipes.datasets.readers import headings, splitting
 from gbpipes.datasets.readers.cells import MISSING, looks_like_number, looks_like_value
 from gbpipes.datasets.readers.options import TextOptions
 from gbpipes.datasets.readers.splitting import SURELY_COMMENT, WHITESPACE, Layout
 from gbpipes.datasets.readers.streams import Block, text_blocks
+from gbpipes.storage.folder import BadFileError
 
 _DELIMITERS = ("\t", ";", ",", "::", "|")  # the earlier wins a tie
 _SAMPLE_LINES, _FEWEST_LINES, _SAMPLE_BYTES = 300, 40, 1 << 16

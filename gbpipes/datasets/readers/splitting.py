@@ -17,10 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from gbpipes.datasets.folder import BadFileError
 from gbpipes.datasets.notes import counted
 from gbpipes.datasets.readers.cells import matches, offsets_of
 from gbpipes.datasets.readers.streams import Block
+from gbpipes.storage.folder import BadFileError
 
 WHITESPACE = " "
 """As a delimiter: any run of spaces and tabs."""

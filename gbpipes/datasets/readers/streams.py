@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from gbpipes._errors import BadValueError
-from gbpipes.datasets.folder import BadFileError
+from gbpipes.core.errors import BadValueError
 from gbpipes.datasets.notes import Notes, listed
+from gbpipes.storage.folder import BadFileError
 
 Advance: TypeAlias = Callable[[float], object]
 """Is told what share of a file has been read so far."""

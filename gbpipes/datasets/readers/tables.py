@@ -13,15 +13,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gbpipes._errors import BadTypeError, BadValueError, UnknownNameError, describe
-from gbpipes.datasets.folder import BadFileError
+from gbpipes.core.errors import BadTypeError, BadValueError, UnknownNameError, describe
 from gbpipes.datasets.notes import Notes, listed
 from gbpipes.datasets.readers import splitting
 from gbpipes.datasets.readers.cells import Cells, NumberReader
 from gbpipes.datasets.readers.options import TextOptions
 from gbpipes.datasets.readers.sniffing import first_lines, sniff
 from gbpipes.datasets.readers.streams import Advance, Block, text_blocks, unpacked
-from gbpipes.pipes.ranks import usable_cores
+from gbpipes.engine.ranks import usable_cores
+from gbpipes.storage.folder import BadFileError
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

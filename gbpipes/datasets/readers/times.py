@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gbpipes._errors import check_choice
+from gbpipes.core.errors import check_choice
 from gbpipes.datasets.readers.cells import Cells, NumberReader, as_text, integers, matches
 from gbpipes.kernels.cpu.jit import Array
 

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from gbpipes._errors import check_fits_memory
+from gbpipes.core.errors import check_fits_memory
 from gbpipes.kernels.cpu.jit import Array
 
 _T = TypeVar("_T")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gbpipes._errors import BadGraphError
-from gbpipes._types import unwrapped
+from gbpipes.core.errors import BadGraphError
+from gbpipes.core.types import unwrapped
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.intrinsics import copy_bytes, prefetch, prefetch_address
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u32, u64

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from gbpipes._types import unwrapped
+from gbpipes.core.types import unwrapped
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.intrinsics import copy_bytes, fence, prefetch_address, prefetch_once, stream_16_bytes
 from gbpipes.kernels.cpu.jit import Array, kernel, u64

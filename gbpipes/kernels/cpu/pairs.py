@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes._types import unwrapped
+from gbpipes.core.types import unwrapped
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.intrinsics import copy_bytes, multiply_high
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from gbpipes._errors import check_fits_memory
+from gbpipes.core.errors import check_fits_memory
 from gbpipes.kernels.cpu.buffers import empty_array
 from gbpipes.kernels.cpu.filtered import pick_filtered
 from gbpipes.kernels.cpu.gather import read_sources

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from gbpipes._errors import BadValueError
+from gbpipes.core.errors import BadValueError
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.intrinsics import prefetch
 from gbpipes.kernels.cpu.jit import Array, kernel, u64

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from gbpipes._errors import BadValueError
+from gbpipes.core.errors import BadValueError
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.intrinsics import multiply_high
 from gbpipes.kernels.cpu.jit import Array, kernel, u64

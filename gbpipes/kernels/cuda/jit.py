@@ -13,8 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from gbpipes._errors import BadValueError, describe
-from gbpipes._types import unwrapped
+from gbpipes.core.errors import BadValueError, describe
+from gbpipes.core.types import unwrapped
 from gbpipes.kernels import streams
 
 # The compiler evaluates annotations, and accepts only Triton's own objects in them.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from gbpipes._types import id_dtype
+from gbpipes.core.types import id_dtype
 from gbpipes.kernels.bounds import VACANT, current_bounds, fault_word, first_fault
 from gbpipes.kernels.cuda.jit import Pointer, Tile, entries, helper, kernel, launch, note_fault
 from gbpipes.kernels.rules import bad_id

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from gbpipes.pipes.forms import Forms
 
 if TYPE_CHECKING:
+    from gbpipes.packing.options import FixedSizeOptions, OverSizeStrategy
     from gbpipes.pipes.noise import FeatureCorrupter
     from gbpipes.pipes.packer import GraphPacker
     from gbpipes.pipes.padder import FixedSizePadder
-    from gbpipes.shapes.options import FixedSizeOptions, OverSizeStrategy
 
 
 class ShapeForms(Forms):

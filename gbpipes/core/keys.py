@@ -1,0 +1,112 @@
+"""Where the keys of random draws come from.
+
+Kernels keep no random state: each draw is a hash of a key and a counter. In a pipe the key is derived from
+the batch's `Ticket`. Outside one it comes from `seed`, or else from torch's global generator.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gbpipes.core.errors import check_int
+
+
+def derive_key(*parts: int | str) -> int:
+    """Hash ``parts`` to a non-negative int64, the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+@dataclasses.dataclass(slots=True)
+class Ticket:
+    """What travels beside a batch through a pipe."""
+
+    seed: int
+    epoch: int
+    position: int
+    """The batch's number in this rank's pass."""
+    length: int | None = None
+    """The number of batches in this rank's pass, if the source knows."""
+    rank: int = 0
+    world_size: int = 1
+    repeat: int = 0
+    """Tells apart the batches that a foreign stage makes out of one."""
+    cursor: Any = None
+    """JSON data from which the source can resume after this batch."""
+    batch_size: int | None = None
+    """The most items that the source puts in a batch, if it knows."""
+    items: dict[str | None, int] | None = None
+    """How many items of each type the source put in this one."""
+    calibrating: bool = False
+    draws: dict[str, int] = dataclasses.field(default_factory=dict)
+    """How many keys of each kind have been handed out."""
+    on_delivery: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    """Run on the consumer's thread when the batch's turn comes, so that counts ignore prefetching."""
+    pad_values: dict[Any, float] | None = None
+    """The padder's, for features that are fetched after it."""
+    generator: torch.Generator | None = None
+    """What `batch_generator` returns to the stage that is running."""
+
+    def next_ordinal(self, kind: str) -> int:
+        """How many stages of this kind the batch met before the caller."""
+        ordinal = self.draws.get(kind, 0)
+        self.draws[kind] = ordinal + 1
+        return ordinal
+
+    def next_key(self, kind: str) -> int:
+        """The key for the next stage of this kind. Stages of other kinds do not affect it."""
+        index = self.position * self.world_size + self.rank
+        return derive_key(self.seed, self.epoch, index, self.repeat, kind, self.next_ordinal(kind))
+
+
+current_ticket: contextvars.ContextVar[Ticket | None] = contextvars.ContextVar("ticket", default=None)
+"""Set while a user's callable works on a batch."""
+
+_seeded: tuple[int, Iterator[int]] | None = None
+
+
+def seed(val: int | None) -> None:
+    """Seed the sources built from now on without a ``seed=``, and sampling calls made outside a pipe.
+
+    Until this is called, and after ``seed(None)``, both draw from torch's global generator.
+    """
+    global _seeded
+    _seeded = None if val is None else (check_int("The seed", val), itertools.count())
+
+
+def fresh_key() -> int:
+    """A new key, for a source without a seed or a sampling call that is not a built-in stage's."""
+    ticket = current_ticket.get()
+    if ticket is not None:
+        return ticket.next_key("call")
+    if _seeded is not None:
+        return derive_key(_seeded[0], next(_seeded[1]))
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def seed_or_fresh(value: int | None) -> int:
+    """The seed of a source, given its ``seed=`` argument."""
+    return fresh_key() if value is None else check_int("seed", value)
+
+
+def batch_generator() -> torch.Generator:
+    """A CPU generator keyed to the batch and stage at work, for random draws in your own callables.
+
+    A callable that keeps no state and draws only from this gives the same results with any number of
+    threads, and after resuming. Calls from one stage on one batch return the same generator.
+    """
+    ticket = current_ticket.get()
+    if ticket is None:
+        raise RuntimeError(
+            "batch_generator() works only inside a callable that a pipe runs on a batch, such as the function "
+            "given to transform or map. Elsewhere, make a torch.Generator of your own."
+        )
+    if ticket.generator is None:
+        ticket.generator = torch.Generator().manual_seed(ticket.next_key("user"))
+    return ticket.generator

@@ -1,0 +1,120 @@
+"""What batches, layers and CSC pairs share: copying, moving, printing and being a pytree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from gbpipes.core.errors import check_device, check_flag
+from gbpipes.core.trees import attribute_keys, register_node, with_storable_keys
+from gbpipes.core.types import map_leaves
+
+R = TypeVar("R", bound="Record")
+
+
+class Record:
+    """A bag of attributes, mostly tensors. Every subclass is a pytree of the attributes that are set.
+
+    Attributes whose names are in ``_static`` are part of the tree's structure, not leaves.
+    """
+
+    _static: tuple[str, ...] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+
+        def rebuild(values: Iterable[Any], structure: Any) -> Record:
+            names, static = structure
+            return cls._of(**dict(zip(names, values)), **dict(static))
+
+        register_node(cls, _flatten, rebuild, lambda structure: attribute_keys(structure[0]))
+
+    @classmethod
+    def _of(cls: type[R], **attributes: Any) -> R:
+        """Build without checks, from parts that the library made."""
+        record = cls.__new__(cls)
+        record.__dict__ = attributes
+        return record
+
+    def _with(self: R, **changes: Any) -> R:
+        """A shallow copy with some attributes replaced."""
+        record = self.__class__.__new__(self.__class__)
+        record.__dict__ = self.__dict__ | changes
+        return record
+
+    def _mapped(self: R, function: Callable[[Any], Any], names: Iterable[str] | None = None) -> R:
+        """A copy with ``function`` applied to each leaf of the named attributes, inside nested records too."""
+        done: dict[int, Any] = {}  # one layer's rows are the next one's columns: convert them once
+
+        def convert(leaf: Any) -> Any:
+            if id(leaf) not in done:
+                done[id(leaf)] = rebuild(leaf, None) if isinstance(leaf, Record) else function(leaf)
+            return done[id(leaf)]
+
+        def rebuild(record: Any, chosen: Iterable[str] | None) -> Any:
+            values = record.__dict__
+            present = [n for n in (values if chosen is None else chosen) if n in values and n not in record._static]
+            return record._with(**{name: map_leaves(convert, values[name]) for name in present})
+
+        return rebuild(self, names)
+
+    def _become(self: R, other: R) -> R:
+        self.__dict__.update(other.__dict__)
+        return self
+
+    def _printed(self) -> list[str]:
+        return [name for name, value in vars(self).items() if value is not None and not name.startswith("_")]
+
+    def __repr__(self) -> str:
+        head = f"{type(self).__name__}("
+        lines = [
+            f"{name}={getattr(self, name)!r}".replace("\n", "\n" + " " * (len(name) + 1)) for name in self._printed()
+        ]
+        return head + ",\n".join(lines).replace("\n", "\n" + " " * len(head)) + ")"
+
+    def to(self: R, device: torch.device | str | int, non_blocking: bool = False) -> R:
+        """Move every attribute to ``device``, in place, and return this record."""
+        return self._become(self._mapped(mover(device, non_blocking)))
+
+    def pin_memory(self: R) -> R:
+        """Copy every tensor to page-locked memory, in place, and return this record."""
+        return self._become(self._mapped(lambda leaf: leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf))
+
+    def is_pinned(self) -> bool:
+        """Whether every tensor is in page-locked memory."""
+        return all(leaf.is_pinned() or not leaf.numel() for leaf in tensors_in(self))
+
+
+def mover(device: torch.device | str | int, non_blocking: bool = False) -> Callable[[Any], Any]:
+    """A function that moves whatever has a ``to`` method."""
+    device, non_blocking = check_device(device), check_flag("non_blocking", non_blocking)
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=non_blocking)
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+    return move
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The distinct tensors in nested records, dicts, lists and tuples."""
+    found, pending = {}, [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, torch.Tensor):
+            found[id(item)] = item
+        elif isinstance(item, (Record, dict)):
+            pending += (item if isinstance(item, dict) else vars(item)).values()
+        elif isinstance(item, (list, tuple)):
+            pending += item
+    return list(found.values())
+
+
+def _flatten(record: Record) -> tuple[list[Any], Any]:
+    values = {name: value for name, value in record.__dict__.items() if value is not None}
+    names = tuple(name for name in sorted(values) if name not in record._static)
+    static = tuple((name, values[name]) for name in record._static if name in values)
+    return [with_storable_keys(values[name]) for name in names], (names, static)

@@ -1,0 +1,1 @@
+"""Running a list of steps over batches, on threads and across ranks. It knows no stage."""

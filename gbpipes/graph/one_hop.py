@@ -1,0 +1,106 @@
+"""Single hops in node IDs, for the graph's own sampling methods."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any
+
+import torch
+
+from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
+from gbpipes.core.errors import BadValueError, check_flag, describe
+from gbpipes.core.keys import derive_key, fresh_key
+from gbpipes.core.types import Tensors, TypeName, as_id_vector, as_ids, by_type, of_type, restore
+from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.kernels import backend
+from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.sampling.hop import (
+    Eligibility,
+    edge_ids_at,
+    ids_are_positions,
+    node_ids,
+    parse_fanouts,
+    sample_hop,
+    with_every_type,
+)
+from gbpipes.sampling.layers import window_start
+from gbpipes.sampling.seeds import checked_times
+
+
+def sample_once(
+    graph: FusedCSCSamplingGraph,
+    seeds: Any,
+    fanouts: Any,
+    draw: Draw,
+    filters: Filters | None = None,
+    times: Any = None,
+    windows: Any = None,
+) -> SampledSubgraphImpl:
+    """One hop from ``seeds``, which have ``times`` and ``windows`` of the same form if the filters need them."""
+    if seeds is None:
+        raise BadValueError("There are no seeds to sample from. Pass a tensor of node IDs, or a dict of them by type.")
+    given = {key: as_id_vector(f"Seeds{of_type(key)}", ids) for key, ids in by_type(seeds).items()}
+    limits = [
+        None if value is None else _aligned(name, value, given)
+        for name, value in (("time", times), ("window", windows))
+    ]
+    if graph._schema.typed and None in given:
+        given, *limits = _unfuse(graph, given[None], limits)
+    frontier = {key: node_ids(graph, key, ids) for key, ids in given.items()}
+    before, widths = (None if values is None else with_every_type(graph, values, torch.int64) for values in limits)
+    after = None
+    if before is not None and widths is not None:
+        if any((width < 0).any() for width in widths.values()):
+            raise BadValueError("A time window must not be negative.")
+        after = {key: window_start(before[key], widths[key]) for key in before}
+    eligible = None if filters is None else Eligibility(filters, before, after)
+    frontier = with_every_type(graph, frontier, graph.indices.dtype)
+    picked = sample_hop(graph, frontier, parse_fanouts(graph, fanouts), draw, eligible)
+    edges = {name: CSCFormatBase._of(indptr=chosen.indptr, indices=chosen.sources) for name, chosen in picked.items()}
+    ids = edge_ids_at(graph, {name: chosen.positions for name, chosen in picked.items()})
+    layer = SampledSubgraphImpl._of(sampled_csc=restore(edges), original_edge_ids=restore(ids))
+    if ids_are_positions(graph):
+        layer._ids_are_positions = True
+    return layer
+
+
+def plain_draw(replace: bool) -> Draw:
+    """Independent variates for each column, under a fresh key."""
+    return Draw(0, check_flag("replace", replace), fresh_key(), 0)
+
+
+def labor_draw(replace: bool, random_seed: Any, second_share: Any) -> Draw:
+    """LABOR's variates from one or two seeds, or under a fresh key."""
+    seeds = [fresh_key()] if random_seed is None else as_ids("random_seed", random_seed).view(-1).tolist()
+    if len(seeds) not in (1, 2):
+        raise BadValueError(f"random_seed must hold one or two integers, but holds {len(seeds)}.")
+    if isinstance(second_share, torch.Tensor) and second_share.numel() == 1:
+        second_share = second_share.item()
+    if not isinstance(second_share, Real) or not 0 <= float(second_share) <= 1:
+        raise BadValueError(f"seed2_contribution must be from 0 to 1, but is {describe(second_share)}.")
+    share = float(second_share) if seeds[0] != seeds[-1] else 0.0
+    return Draw(0, check_flag("replace", replace), derive_key(seeds[0]), 0, True, derive_key(seeds[-1]), share)
+
+
+def _aligned(name: str, value: Any, seeds: Tensors) -> Tensors:
+    values = {key: checked_times(f"The seeds' {name}s", part) for key, part in by_type(value).items()}
+    for key, ids in seeds.items():
+        if key not in values or len(values[key]) != len(ids):
+            raise BadValueError(
+                f"Each of the {len(ids)} seeds{of_type(key)} needs a {name}, but {len(values.get(key, ()))} have one."
+            )
+    return {key: values[key] for key in seeds}
+
+
+def _unfuse(graph: FusedCSCSamplingGraph, fused: torch.Tensor, limits: list[Tensors | None]) -> list[Any]:
+    """Fused IDs, and the values that go with them, by type."""
+    backend(fused).check_ids(fused, graph.total_num_nodes, "Node")
+    ranges = graph._schema.nodes
+    masks: dict[TypeName, torch.Tensor] = {
+        key: (fused >= first) & (fused < first + size) for key, (first, size) in ranges.items()
+    }
+    nodes = {key: fused[mask] - ranges[key].first for key, mask in masks.items()}
+    return [
+        nodes,
+        *(None if values is None else {key: values[None][mask] for key, mask in masks.items()} for values in limits),
+    ]

@@ -1,0 +1,1 @@
+"""Many small graphs: storing, batching, padding and packing them."""

@@ -1,0 +1,1 @@
+"""Giving sampled batches one shape."""

@@ -1,0 +1,86 @@
+"""Pairs that must not become negatives. IDs are int64 arrays, and count within their type."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from gbpipes.core.types import TypeName
+from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.kernels import cpu
+from gbpipes.kernels.cpu.jit import Array
+from gbpipes.kernels.cpu.negatives import are_in_ranges, are_listed
+from gbpipes.kernels.cpu.pairs import pair_set
+from gbpipes.kernels.rules import Draw
+from gbpipes.sampling.reverse import edge_ranges, reversed_edges, reversed_name
+
+_LONGEST_SCAN = 1 << 17  # in-edges of one node; beyond it, bisecting the reversed graph pays for building it
+
+
+class Taboo(Protocol):
+    """A set of (source, destination) pairs."""
+
+    def holds(self, sources: Array, destinations: Array) -> Array:
+        """Which of these pairs are in it."""
+
+    def partners(self, anchors: Array, end: int) -> tuple[Array, Array]:
+        """Its pairs that have one of the ascending ``anchors`` opposite ``end``: the anchor's index, and that end."""
+
+
+class Loops:
+    """Every node with itself."""
+
+    def holds(self, sources: Array, destinations: Array) -> Array:
+        return sources == destinations
+
+    def partners(self, anchors: Array, end: int) -> tuple[Array, Array]:
+        return np.arange(len(anchors)), anchors
+
+
+class Listed:
+    """A batch's worth of pairs."""
+
+    def __init__(self, sources: Array, destinations: Array) -> None:
+        self.ends, self.table = (sources, destinations), pair_set(sources, destinations)
+
+    def holds(self, sources: Array, destinations: Array) -> Array:
+        return are_listed(self.table, sources, destinations)
+
+    def partners(self, anchors: Array, end: int) -> tuple[Array, Array]:
+        rows, found = find_sorted(anchors, self.ends[1 - end])
+        return rows[found], self.ends[end][found]
+
+
+class Edges:
+    """The edges of one type in a graph on the CPU."""
+
+    def __init__(self, graph: FusedCSCSamplingGraph, edge_type: TypeName) -> None:
+        self.graph, self.edge_type = graph, edge_type
+        relation = graph._schema.edge_type(edge_type)
+        self.nodes = graph._schema.nodes[relation.source], graph._schema.nodes[relation.destination]
+
+    def holds(self, sources: Array, destinations: Array) -> Array:
+        if "reversed" not in self.graph._derived:
+            ranges, indices = self._lists(destinations, 0)
+            if (ranges[1] - ranges[0]).max(initial=0) <= _LONGEST_SCAN:
+                return are_in_ranges(ranges, indices.numpy(), sources + self.nodes[0].first, False)
+        ranges, indices = self._lists(sources, 1)
+        return are_in_ranges(ranges, indices.numpy(), destinations + self.nodes[1].first, True)
+
+    def partners(self, anchors: Array, end: int) -> tuple[Array, Array]:
+        ranges, indices = self._lists(anchors, end)
+        everything = Draw(-1, False, 0, 0)
+        nodes = cpu.pick_edges(torch.from_numpy(ranges), indices, everything, None, *self.nodes[end], torch.int64)[2]
+        return np.repeat(np.arange(len(anchors)), ranges[1] - ranges[0]), nodes.numpy()
+
+    def _lists(self, anchors: Array, end: int) -> tuple[Array, torch.Tensor]:
+        graph = reversed_edges(self.graph).graph if end else self.graph
+        return edge_ranges(graph, reversed_name(self.edge_type) if end else self.edge_type, anchors), graph.indices
+
+
+def find_sorted(ascending: Array, values: Array) -> tuple[Array, Array]:
+    """Where each of ``values`` is in an array that is not empty, and whether it is there at all."""
+    places = np.minimum(np.searchsorted(ascending, values), len(ascending) - 1)
+    return places, ascending[places] == values

@@ -1,1 +1,0 @@
-"""Padding and packing, as plain functions."""

@@ -1,0 +1,1 @@
+"""Arrays in files: mapping them, and folders of them that are written atomically."""
