@@ -9,7 +9,7 @@ import torch
 from gbpipes.batch.flat import FlatBatch
 from gbpipes.batch.subgraph import SampledSubgraph, edge_index_of
 from gbpipes.core.errors import BadTypeError, BadValueError, check_fits_memory, describe
-from gbpipes.core.types import by_type, ends_of, is_compiling, of_type, restore, type_name
+from gbpipes.core.types import ends_of, from_typed, is_compiling, of_type, to_typed, type_name
 
 
 def dense_adjacency(graph: SampledSubgraph | FlatBatch, weights: Any = None, dtype: torch.dtype | None = None) -> Any:
@@ -29,16 +29,16 @@ def dense_adjacency(graph: SampledSubgraph | FlatBatch, weights: Any = None, dty
     tensor([[0., 1., 1.]])
     """
     if isinstance(graph, FlatBatch):
-        edges, rows = by_type(graph.edge_index), by_type(graph.node_ids)
+        edges, rows = to_typed(graph.edge_index), to_typed(graph.node_ids)
         columns = rows
     elif isinstance(graph, SampledSubgraph) and graph.original_row_node_ids is not None:
-        edges = {key: edge_index_of(csc) for key, csc in by_type(graph.sampled_csc).items()}
-        rows, columns = by_type(graph.original_row_node_ids), by_type(graph.original_column_node_ids)
+        edges = {key: edge_index_of(csc) for key, csc in to_typed(graph.sampled_csc).items()}
+        rows, columns = to_typed(graph.original_row_node_ids), to_typed(graph.original_column_node_ids)
     else:
         raise BadTypeError(f"graph must be one of batch.sampled_subgraphs or batch.to_flat(), not {describe(graph)}.")
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise BadTypeError(f"dtype must be a torch dtype, but is {describe(dtype)}.")
-    given, masks = {type_name(key): value for key, value in by_type(weights).items()}, by_type(graph.edges_mask)
+    given, masks = {type_name(key): value for key, value in to_typed(weights).items()}, to_typed(graph.edges_mask)
     matrices = {}
     for key, (sources, destinations) in edges.items():
         name = type_name(key)
@@ -54,4 +54,4 @@ def dense_adjacency(graph: SampledSubgraph | FlatBatch, weights: Any = None, dty
             what = f"A dense {shape[0]:,} by {shape[1]:,} matrix"
             check_fits_memory(shape[0] * shape[1] * values.element_size(), what, "Use smaller batches or fanouts.")
         matrices[key] = values.new_zeros(shape).index_put_((destinations, sources), values, accumulate=True)
-    return restore(matrices)
+    return from_typed(matrices)

@@ -11,7 +11,16 @@ from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.union import Union, edges_of, union_of
 from gbpipes.core.errors import BadValueError
 from gbpipes.core.record import Record
-from gbpipes.core.types import Tensors, TypeName, by_type, column_types, ends_of, etype_str_to_tuple, of_type, restore
+from gbpipes.core.types import (
+    Tensors,
+    TypeName,
+    column_types,
+    ends_of,
+    etype_str_to_tuple,
+    from_typed,
+    of_type,
+    to_typed,
+)
 from gbpipes.padding.rows import count_real, pad_value
 
 
@@ -66,7 +75,7 @@ def _only(domain: str, features: Any) -> Any:
             f"This needs exactly one {domain} feature of a type, but the batch has {list(features or ())}. "
             f"Fetch one, or choose from {domain}_features."
         )
-    return _by_triple(found) if domain == "edge" else restore(found)
+    return _by_triple(found) if domain == "edge" else from_typed(found)
 
 
 def _by_triple(values: dict[TypeName, Any]) -> Any:
@@ -78,13 +87,13 @@ def to_flat(batch: MiniBatch, arrange: Callable[[Union], Union] | None = None) -
     layers = batch.sampled_subgraphs or ()
     if batch.input_nodes is None or any(layer.original_row_node_ids is None for layer in layers):
         raise BadValueError("Only a sampled, compacted batch has a flat form. Put sample_neighbor in the pipe.")
-    nodes, node_masks = by_type(batch.input_nodes), by_type(batch.input_nodes_mask)
+    nodes, node_masks = to_typed(batch.input_nodes), to_typed(batch.input_nodes_mask)
     edge_index, edge_ids, edge_masks, features = {}, {}, {}, {}
-    for key in {key: None for layer in layers for key in by_type(layer.sampled_csc)}:
+    for key in {key: None for layer in layers for key in to_typed(layer.sampled_csc)}:
         source, destination = ends_of(key)
-        having = [i for i, layer in enumerate(layers) if key in by_type(layer.sampled_csc)]
+        having = [i for i, layer in enumerate(layers) if key in to_typed(layer.sampled_csc)]
         parts = [edges_of(layers[i], key) for i in having]
-        rows = by_type(layers[having[0]].original_row_node_ids)  # unlike input_nodes, these are on the edges' device
+        rows = to_typed(layers[having[0]].original_row_node_ids)  # unlike input_nodes, these are on the edges' device
         union = union_of(parts, rows.get(source, parts[0].indices[:0]))
         union = union if arrange is None else arrange(union)
         if node_masks:
@@ -139,8 +148,8 @@ def _edge_features(batch: MiniBatch, key: TypeName, having: list[int], union: Un
 
 
 def _seed_rows(batch: MiniBatch, nodes: Tensors) -> Any:
-    links, masks, found = by_type(batch.compacted_seeds), by_type(batch.seeds_mask), {}
-    for key, seeds in (links or by_type(batch.seeds)).items():
+    links, masks, found = to_typed(batch.compacted_seeds), to_typed(batch.seeds_mask), {}
+    for key, seeds in (links or to_typed(batch.seeds)).items():
         ends = column_types(key, seeds.shape[1]) if links else [key]
         device = nodes[ends[0]].device if not links else seeds.device
         rows = seeds.long() if links else torch.arange(seeds.shape[0], device=device)[:, None]
@@ -148,4 +157,4 @@ def _seed_rows(batch: MiniBatch, nodes: Tensors) -> Any:
             spare = [nodes[end].shape[0] - 1 for end in ends]
             rows = torch.stack([rows[:, i].to(masks[key].device).where(masks[key], n) for i, n in enumerate(spare)], 1)
         found[key] = rows if links else rows[:, 0]
-    return restore(found) if found else None
+    return from_typed(found) if found else None

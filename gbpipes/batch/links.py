@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, describe
-from gbpipes.core.types import TypeName, as_tensor, by_type, of_type, type_name
+from gbpipes.core.types import TypeName, as_tensor, of_type, to_typed, type_name
 
 
 class Links(NamedTuple):
@@ -50,9 +50,9 @@ def is_old(batch: Any) -> bool:
 
 def links_of(batch: Any, prefix: str = "") -> dict[TypeName, Links]:
     """An old-dialect batch's pairs by type; with the prefix ``"compacted_"``, as positions in its output rows."""
-    sides = [by_type(getattr(batch, f"{prefix}negative_{side}")) for side in ("srcs", "dsts")]
+    sides = [to_typed(getattr(batch, f"{prefix}negative_{side}")) for side in ("srcs", "dsts")]
     links = {}
-    for key, pairs in by_type(getattr(batch, f"{prefix}node_pairs")).items():
+    for key, pairs in to_typed(getattr(batch, f"{prefix}node_pairs")).items():
         sources, destinations = pair_ends(f"node_pairs{of_type(key)}", pairs)
         negatives = [_negative_side(side.get(key), sources.shape[0]) for side in sides]
         if negatives[0] is not None and negatives[1] is not None and negatives[0].shape != negatives[1].shape:

@@ -11,7 +11,7 @@ import torch
 from gbpipes.batch.links import Links, is_old, links_of
 from gbpipes.core.errors import BadIdError, BadTypeError, check_int
 from gbpipes.core.record import Record, mover
-from gbpipes.core.types import by_type, restore
+from gbpipes.core.types import from_typed, to_typed
 
 _SHARED = ("labels", "sampled_subgraphs", "input_nodes", "node_features", "edge_features")
 _FINAL = ("seeds", "indexes", "compacted_seeds")
@@ -234,13 +234,13 @@ class MiniBatch(Record):
     def _of_links(self, view: Callable[[Links], Any], prefix: str = "compacted_") -> Any:
         if getattr(self, f"{prefix}node_pairs") is None:
             return None
-        return restore({key: view(links) for key, links in links_of(self, prefix).items()})
+        return from_typed({key: view(links) for key, links in links_of(self, prefix).items()})
 
     def _of_mask(self, view: Callable[[torch.Tensor, Links], torch.Tensor]) -> Any:
         if self.seeds_mask is None or self.compacted_node_pairs is None:
             return None
-        masks = by_type(self.seeds_mask)
-        return restore({key: view(masks[key], links) for key, links in links_of(self, "compacted_").items()})
+        masks = to_typed(self.seeds_mask)
+        return from_typed({key: view(masks[key], links) for key, links in links_of(self, "compacted_").items()})
 
 
 del MiniBatch.seeds, MiniBatch.indexes, MiniBatch.compacted_seeds  # unset, they are derived by __getattr__

@@ -10,7 +10,7 @@ import torch
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 from gbpipes.batch.union import edges_of, union_of
 from gbpipes.core.errors import BadValueError
-from gbpipes.core.types import Tensors, TypeName, by_type, column_types, ends_of
+from gbpipes.core.types import Tensors, TypeName, column_types, ends_of, to_typed
 from gbpipes.packing.graph_batch import GraphBatch, spelled
 from gbpipes.packing.graph_columns import EDGE, GRAPH, NODE, Field
 from gbpipes.packing.graph_levels import check_name
@@ -32,10 +32,10 @@ def to_graph_batch(batch: MiniBatch) -> GraphBatch:
     | ``y`` | The labels. Other item columns with a row for each seed keep their names |
     """
     batch = batch if batch.input_nodes_mask is None else batch.unpad()
-    owners = by_type(vars(batch).get("owners"))
+    owners = to_typed(vars(batch).get("owners"))
     if not owners:
         raise BadValueError("This batch has no subgraph for each seed. Sample it with disjoint=True.")
-    seeds = by_type(batch.seeds)
+    seeds = to_typed(batch.seeds)
     count = sum(len(ids) for ids in seeds.values())
     device = next(iter(owners.values())).device
     slots = torch.arange(count + 1, device=device)
@@ -54,13 +54,13 @@ def to_graph_batch(batch: MiniBatch) -> GraphBatch:
             raise BadValueError(f"A batch of subgraphs would have two attributes {field.name!r}. Rename the feature.")
         values[field] = tensor
 
-    for name, ids in by_type(batch.input_nodes).items():
+    for name, ids in to_typed(batch.input_nodes).items():
         add(Field("node_ids", name, NODE), ids[orders[name]].long())
     for key, feature in (batch.node_features or {}).items():
         owner, name = key if isinstance(key, tuple) else (None, key)
         add(Field(name, owner, NODE), feature[orders[owner]])
     edges = {}
-    for name in by_type(batch.sampled_subgraphs[0].sampled_csc) if batch.sampled_subgraphs else ():
+    for name in to_typed(batch.sampled_subgraphs[0].sampled_csc) if batch.sampled_subgraphs else ():
         edges[name], attributes = _edges(batch, name, rows)
         for key, tensor in attributes.items():
             add(Field(key, name, EDGE), tensor)
@@ -81,13 +81,13 @@ def _edges(batch: MiniBatch, name: TypeName, rows: Tensors) -> tuple[torch.Tenso
     """The distinct edges of one type by destination, and so graph by graph, with their IDs and features."""
     layers = batch.sampled_subgraphs
     source, destination = ends_of(name)
-    union = union_of([edges_of(layer, name) for layer in layers], by_type(layers[0].original_row_node_ids)[source])
+    union = union_of([edges_of(layer, name) for layer in layers], to_typed(layers[0].original_row_node_ids)[source])
     count = count_real(union.mask)
     ends, positions = union.edge_index[:, :count], union.positions[:count]
     ends = torch.stack([rows[source][ends[0]], rows[destination][ends[1]]])
     attributes = {}
     if all(layer.original_edge_ids is not None for layer in layers):
-        attributes["edge_ids"] = torch.cat([by_type(layer.original_edge_ids)[name] for layer in layers]).long()
+        attributes["edge_ids"] = torch.cat([to_typed(layer.original_edge_ids)[name] for layer in layers]).long()
     pairs = ends[1] * len(rows[source]) + ends[0]
     ids = attributes["edge_ids"][positions] if attributes else pairs  # parallel edges differ only in these
     order = torch.argsort(ids, stable=True)
@@ -103,13 +103,13 @@ def _edges(batch: MiniBatch, name: TypeName, rows: Tensors) -> tuple[torch.Tenso
 
 
 def _seed_marks(batch: MiniBatch, owners: Tensors, rows: Tensors) -> Iterator[tuple[Field, torch.Tensor]]:
-    seeds = by_type(batch.seeds)
+    seeds = to_typed(batch.seeds)
     shape = next(iter(seeds.values())).shape[1:]
     marks = {name: owned.new_zeros((len(owned), shape.numel()), dtype=torch.bool) for name, owned in owners.items()}
     first = 0
     for key, ids in seeds.items():
         numbers = torch.arange(len(ids), device=next(iter(owners.values())).device)
-        places = by_type(batch.compacted_seeds)[key].long() if shape else numbers[:, None]
+        places = to_typed(batch.compacted_seeds)[key].long() if shape else numbers[:, None]
         for end, name in enumerate(column_types(key, shape[0]) if shape else [key]):
             if not torch.equal(owners[name][places[:, end]], numbers + first):
                 raise BadValueError(
@@ -128,7 +128,7 @@ def _seed_columns(batch: MiniBatch, seeds: dict[TypeName, Any]) -> Iterator[tupl
     for name, value in vars(batch).items():
         if value is None or name == "owners" or (name in FIELDS and name != "labels"):
             continue
-        parts: list[Any] = [by_type(value).get(key) for key in seeds]
+        parts: list[Any] = [to_typed(value).get(key) for key in seeds]
         if all(torch.is_tensor(part) and part.shape[:1] == ids.shape[:1] for part, ids in zip(parts, seeds.values())):
             yield Field("y" if name == "labels" else name, None, GRAPH), torch.cat(parts)
         elif name == "labels":

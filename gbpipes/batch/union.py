@@ -10,7 +10,7 @@ import torch
 
 from gbpipes.batch.subgraph import SampledSubgraph, edge_index_of
 from gbpipes.core.errors import BadValueError, describe
-from gbpipes.core.types import TypeName, by_type, ends_of, is_compiling, of_type
+from gbpipes.core.types import TypeName, ends_of, is_compiling, of_type, to_typed
 from gbpipes.kernels.cpu.union import merge_layers
 from gbpipes.kernels.vectors import converted
 from gbpipes.padding.rows import count_real, prefix_mask
@@ -40,14 +40,14 @@ class Union(NamedTuple):
 
 def edges_of(layer: SampledSubgraph, key: TypeName) -> LayerEdges:
     """The edges of type ``key`` in ``layer``."""
-    csc, ids = by_type(layer.sampled_csc)[key], by_type(layer.original_edge_ids).get(key)
+    csc, ids = to_typed(layer.sampled_csc)[key], to_typed(layer.original_edge_ids).get(key)
     if ids is not None and ids.shape != csc.indices.shape:
         raise BadValueError(
             f"A layer has {csc.indices.shape[0]} edges{of_type(key)}, but its original_edge_ids is {describe(ids)}. "
             "Give an ID for each edge, or None."
         )
-    mask = by_type(layer.edges_mask).get(key)
-    return LayerEdges(csc.indptr, csc.indices, ids, mask, by_type(layer.columns_mask).get(ends_of(key)[1]))
+    mask = to_typed(layer.edges_mask).get(key)
+    return LayerEdges(csc.indptr, csc.indices, ids, mask, to_typed(layer.columns_mask).get(ends_of(key)[1]))
 
 
 def union_of(layers: Sequence[LayerEdges], nodes: torch.Tensor) -> Union:

@@ -9,7 +9,7 @@ import torch
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.subgraph import CSCFormatBase
 from gbpipes.core.errors import BadValueError
-from gbpipes.core.types import TypeName, by_type, ends_of, map_tensors, restore
+from gbpipes.core.types import TypeName, ends_of, from_typed, map_tensors, to_typed
 from gbpipes.padding.fields import REMOVE, Path, features_of, length_of, replaced, value_at
 from gbpipes.padding.pad import ABSENT
 
@@ -26,10 +26,10 @@ def unpad(batch: MiniBatch) -> MiniBatch:
     added = "_real_rows", "_padded_fields", "_pad_values", "input_nodes_mask"
     changes: dict[Path, Any] = {(name,): REMOVE for name in added}
     for path, counts in real.items():
-        values = by_type(value_at(batch, path))
+        values = to_typed(value_at(batch, path))
         if values:
             kept = {key: _real_part(batch, real, path, key, value) for key, value in values.items() if key in counts}
-            changes[path] = restore(kept) if kept or path != ("seeds_mask",) else REMOVE
+            changes[path] = from_typed(kept) if kept or path != ("seeds_mask",) else REMOVE
     for i in range(batch.num_layers()):
         changes |= {("sampled_subgraphs", i, f"{name}_mask"): REMOVE for name in ("edges", "rows", "columns")}
     for feature in features_of(batch):
@@ -45,6 +45,6 @@ def _real_part(batch: MiniBatch, real: dict[Path, dict[TypeName, int]], path: Pa
         columns = real[(*path[:-1], "original_column_node_ids")].get(ends_of(key)[1], 0)
         return CSCFormatBase._of(indptr=value.indptr[: columns + 1], indices=value.indices[:count])
     if path == ("seeds_mask",) and batch.node_pairs is not None:
-        slots = length_of(by_type(batch.node_pairs)[key])
+        slots = length_of(to_typed(batch.node_pairs)[key])
         return torch.cat([value[:count], value[slots:][: count * (len(value) // max(slots, 1) - 1)]])
     return map_tensors(lambda tensor: tensor[:count], value)

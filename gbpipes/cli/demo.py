@@ -18,7 +18,7 @@ from gbpipes.cli import arguments
 from gbpipes.cli.sage import GraphSAGE
 from gbpipes.cli.sources import input_features, open_source
 from gbpipes.core.errors import BadValueError
-from gbpipes.core.types import TypeName, by_type, restore
+from gbpipes.core.types import TypeName, from_typed, to_typed
 from gbpipes.datasets.array_dataset import FEATURES, SPLITS, node_task
 
 SUMMARY = "train GraphSAGE through the whole chain, on a generated graph or on your dataset"
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         pipe = (
             gb.ItemSampler(items, min(args.batch_size, len(items)), shuffle=shuffle, seed=args.seed)
             .sample_neighbor(graph, args.fanouts)
-            .fetch_feature(dataset.feature, restore({kind: [name] for kind, name in names.items()}) or None)
+            .fetch_feature(dataset.feature, from_typed({kind: [name] for kind, name in names.items()}) or None)
             .pad_to_fixed_size()
             .copy_to(device)
         )
@@ -148,7 +148,7 @@ def _train(
     batches = iter(loader)  # the first pass chooses the fixed sizes here
     total, start = torch.zeros(()), time.perf_counter()
     for batch in tqdm(batches, title, len(loader), leave=False, unit=" batches", disable=None if title else True):
-        loss = functional.cross_entropy(model(batch, seed_type), by_type(batch.labels)[seed_type].long())
+        loss = functional.cross_entropy(model(batch, seed_type), to_typed(batch.labels)[seed_type].long())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -161,7 +161,7 @@ def _accuracy(model: GraphSAGE, loader: Any, seed_type: TypeName) -> float:
     model.eval()
     correct = count = 0
     for batch in loader:
-        real, labels = by_type(batch.seeds_mask)[seed_type], by_type(batch.labels)[seed_type]
+        real, labels = to_typed(batch.seeds_mask)[seed_type], to_typed(batch.labels)[seed_type]
         correct += int((model(batch, seed_type).argmax(1) == labels)[real].sum())
         count += int(real.sum())
     return correct / count

@@ -14,7 +14,7 @@ from gbpipes.cli.arguments import in_flags
 from gbpipes.cli.sources import open_source
 from gbpipes.cli.tables import in_bytes, table
 from gbpipes.core.record import tensors_in
-from gbpipes.core.types import by_type
+from gbpipes.core.types import to_typed
 from gbpipes.datasets.array_dataset import SPLITS
 from gbpipes.features.sparse import SparseFeature
 from gbpipes.graph.fused import FusedCSCSamplingGraph
@@ -47,7 +47,7 @@ def summarise(dataset: Any) -> dict[str, Any]:
     for sources in _chunks(graph.indices):
         cpu.check_ids(sources, len(has_edge), "Source node")
         has_edge[sources.numpy()] = True
-    names = by_type(getattr(dataset, "node_names", None))
+    names = to_typed(getattr(dataset, "node_names", None))
     node_types = []
     for name, (first, size) in graph._schema.nodes.items():
         own, sample = slice(first, first + size), names.get(name)

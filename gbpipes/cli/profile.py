@@ -15,8 +15,8 @@ from gbpipes.cli.sources import input_features, open_source
 from gbpipes.cli.tables import in_bytes, table
 from gbpipes.core.errors import BadValueError, as_path, import_extra
 from gbpipes.core.record import tensors_in
-from gbpipes.core.types import restore
-from gbpipes.engine.run import Pass
+from gbpipes.core.types import from_typed
+from gbpipes.engine.run import RunOptions
 from gbpipes.padding.fields import measure
 
 SUMMARY = "time each stage of a pipe on a dataset, and suggest fixed sizes"
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     sampler = "sample_layer_neighbor" if args.labor else "sample_neighbor"
     stages = {sampler: getattr(source, sampler)(dataset.graph, args.fanouts)}
     if features := input_features(dataset):
-        stages["fetch_feature"] = stages[sampler].fetch_feature(dataset.feature, restore(features))
+        stages["fetch_feature"] = stages[sampler].fetch_feature(dataset.feature, from_typed(features))
     padder = stages["pad_to_fixed_size"] = [*stages.values()][-1].pad_to_fixed_size()
     sizes = padder.sizes
 
@@ -88,14 +88,14 @@ def _epochs(start: Any) -> Iterator[Any]:
 def _step_through(source: Any, stages: dict[str, Any], batches: int) -> tuple[dict[str, list[float]], list[Any], int]:
     """Each stage's seconds on one thread, each batch's counts before padding, and a padded batch's bytes."""
     seconds: dict[str, list[float]] = {name: [] for name in ("ItemSampler", *stages)}
-    counts, flow = [], _epochs(lambda: source._flow(Pass()))
+    counts, flow = [], _epochs(lambda: source._flow(RunOptions()))
     for _ in range(_WARM_UP + batches):
         start = time.perf_counter()
-        ticket, batch = next(flow)
+        context, batch = next(flow)
         seconds["ItemSampler"].append(time.perf_counter() - start)
         for name, stage in stages.items():
             unpadded, start = batch, time.perf_counter()
-            batch = stage._apply(batch, ticket)
+            batch = stage._apply(batch, context)
             seconds[name].append(time.perf_counter() - start)
         counts.append(measure(unpadded))
     size = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(batch)}.values())

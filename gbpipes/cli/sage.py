@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from gbpipes.core.types import TypeName, by_type, ends_of
+from gbpipes.core.types import TypeName, ends_of, to_typed
 
 _MOST_EMBEDDINGS = 1 << 16  # beyond this, nodes without features share vectors, which keeps a step quick
 
@@ -24,7 +24,7 @@ class _Layer(nn.Module):
         self.neighbours = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in edge_types)
 
     def forward(self, layer: Any, x: dict[TypeName, torch.Tensor]) -> dict[TypeName, torch.Tensor]:
-        columns, edges = by_type(layer.original_column_node_ids), by_type(layer.sampled_csc)
+        columns, edges = to_typed(layer.original_column_node_ids), to_typed(layer.sampled_csc)
         out = {name: linear(x[name][: len(columns[name])]) for name, linear in zip(self.node_types, self.own)}
         for name, linear in zip(self.edge_types, self.neighbours):
             (source, destination), csc = ends_of(name), edges[name]
@@ -69,7 +69,7 @@ class GraphSAGE(nn.Module):
                 rows = batch.node_features[self.features[name][0] if name is None else (name, self.features[name][0])]
                 x[name] = encode(rows.reshape(len(rows), -1).float())
             else:
-                x[name] = encode(by_type(batch.input_nodes)[name] % _MOST_EMBEDDINGS)
+                x[name] = encode(to_typed(batch.input_nodes)[name] % _MOST_EMBEDDINGS)
         for layer, sampled in zip(self.layers, batch.sampled_subgraphs):
             x = {name: rows.relu() for name, rows in layer(sampled, x).items()}
         scores: torch.Tensor = self.output(x[seed_type])

@@ -1,7 +1,7 @@
 """Where the keys of random draws come from.
 
 Kernels keep no random state: each draw is a hash of a key and a counter. In a pipe the key is derived from
-the batch's `Ticket`. Outside one it comes from `seed`, or else from torch's global generator.
+the batch's `BatchContext`. Outside one it comes from `seed`, or else from torch's global generator.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def derive_key(*parts: int | str) -> int:
 
 
 @dataclasses.dataclass(slots=True)
-class Ticket:
+class BatchContext:
     """What travels beside a batch through a pipe."""
 
     seed: int
@@ -65,7 +65,7 @@ class Ticket:
         return derive_key(self.seed, self.epoch, index, self.repeat, kind, self.next_ordinal(kind))
 
 
-current_ticket: contextvars.ContextVar[Ticket | None] = contextvars.ContextVar("ticket", default=None)
+current_context: contextvars.ContextVar[BatchContext | None] = contextvars.ContextVar("ticket", default=None)
 """Set while a user's callable works on a batch."""
 
 _seeded: tuple[int, Iterator[int]] | None = None
@@ -82,9 +82,9 @@ def seed(val: int | None) -> None:
 
 def fresh_key() -> int:
     """A new key, for a source without a seed or a sampling call that is not a built-in stage's."""
-    ticket = current_ticket.get()
-    if ticket is not None:
-        return ticket.next_key("call")
+    context = current_context.get()
+    if context is not None:
+        return context.next_key("call")
     if _seeded is not None:
         return derive_key(_seeded[0], next(_seeded[1]))
     return int(torch.randint(2**62, (), device="cpu"))
@@ -101,12 +101,12 @@ def batch_generator() -> torch.Generator:
     A callable that keeps no state and draws only from this gives the same results with any number of
     threads, and after resuming. Calls from one stage on one batch return the same generator.
     """
-    ticket = current_ticket.get()
-    if ticket is None:
+    context = current_context.get()
+    if context is None:
         raise RuntimeError(
             "batch_generator() works only inside a callable that a pipe runs on a batch, such as the function "
             "given to transform or map. Elsewhere, make a torch.Generator of your own."
         )
-    if ticket.generator is None:
-        ticket.generator = torch.Generator().manual_seed(ticket.next_key("user"))
-    return ticket.generator
+    if context.generator is None:
+        context.generator = torch.Generator().manual_seed(context.next_key("user"))
+    return context.generator

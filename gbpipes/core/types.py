@@ -1,7 +1,7 @@
 """Names of node and edge types, and the conversion between typed and untyped values.
 
 Inside the library every per-type value is a dict, and an untyped value is a dict whose one key is ``None``.
-`by_type` converts at the entrance and `restore` at the exit.
+`to_typed` converts at the entrance and `from_typed` at the exit.
 """
 
 from __future__ import annotations
@@ -25,15 +25,15 @@ ID_DTYPES = (torch.int32, torch.int64)
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public since torch 2.3
 
 
-def by_type(value: Any) -> dict[TypeName, Any]:
+def to_typed(value: Any) -> dict[TypeName, Any]:
     """The typed form of ``value``. ``None`` has no entries."""
     if isinstance(value, dict):
         return value
     return {} if value is None else {None: value}
 
 
-def restore(values: Mapping[TypeName, Any]) -> Any:
-    """The caller's form of a result: the inverse of `by_type`."""
+def from_typed(values: Mapping[TypeName, Any]) -> Any:
+    """The caller's form of a result: the inverse of `to_typed`."""
     return values.get(None, values)
 
 

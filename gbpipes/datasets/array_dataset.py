@@ -11,7 +11,7 @@ import torch
 
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, describe
-from gbpipes.core.types import TypeName, by_type, of_type, restore
+from gbpipes.core.types import TypeName, from_typed, of_type, to_typed
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of
 from gbpipes.datasets.names import NodeNames
 from gbpipes.features.base import Feature, FeatureStore
@@ -92,7 +92,7 @@ class ArrayDataset(Dataset):
         with write_folder(folder, "dataset", VERSIONS["dataset"]) as writer:
             add_graph(writer, self._graph)
             parts = DatasetWriter(writer, self._name)
-            for node_type, names in by_type(_checked_names(self.node_names, self._graph)).items():
+            for node_type, names in to_typed(_checked_names(self.node_names, self._graph)).items():
                 parts.add_names(node_type, None if names is None else names._arrow)
             for key in self._feature.keys():  # noqa: SIM118
                 parts.add_feature(key, self._feature[key])
@@ -106,7 +106,7 @@ class ArrayDataset(Dataset):
 
 
 def _checked_names(node_names: Any, graph: FusedCSCSamplingGraph) -> Any:
-    for node_type, names in by_type(node_names).items():
+    for node_type, names in to_typed(node_names).items():
         if names is None:
             continue
         if not isinstance(names, NodeNames):
@@ -192,7 +192,7 @@ class DatasetWriter:
         entry: dict[str, Any] = {"metadata": task.metadata}
         for split in SPLITS:
             items = getattr(task, split)
-            sets = items._itemsets if isinstance(items, HeteroItemSet) else by_type(items)
+            sets = items._itemsets if isinstance(items, HeteroItemSet) else to_typed(items)
             entry[split] = [{"type": name, "names": s.names, "columns": len(s._columns)} for name, s in sets.items()]
             for i, own in enumerate(sets.values()):
                 columns = own[:] if len(own._columns) > 1 else [own[:]]
@@ -212,7 +212,7 @@ def load_dataset(folder: PathLike, *, mmap: bool = True, verify: bool = False) -
     graph = graph_of(stored, folder)
     names: dict[TypeName, NodeNames | None] = dict.fromkeys(graph._schema.nodes)
     if stored.kind == "graph":
-        return ArrayDataset(graph, name=as_path("The folder", folder).resolve().name, node_names=restore(names))
+        return ArrayDataset(graph, name=as_path("The folder", folder).resolve().name, node_names=from_typed(names))
     try:
         for i, entry in enumerate(stored.meta["node_names"]):
             names[entry["type"]] = _names(stored, f"node_names/{i}", entry["text"])
@@ -220,7 +220,7 @@ def load_dataset(folder: PathLike, *, mmap: bool = True, verify: bool = False) -
             tuple(e["key"]): _feature(stored, f"features/{i}", e, mmap) for i, e in enumerate(stored.meta["features"])
         }
         tasks = [_task(stored, f"tasks/{i}", entry) for i, entry in enumerate(stored.meta["tasks"])]
-        dataset = ArrayDataset(graph, features, tasks, name=stored.meta["name"], node_names=restore(names))
+        dataset = ArrayDataset(graph, features, tasks, name=stored.meta["name"], node_names=from_typed(names))
         dataset.notes = stored.meta["notes"]
     except (KeyError, TypeError, ValueError) as error:
         raise BadFileError(f"The dataset in {folder} is damaged ({error!r}). Copy or convert it again.") from error

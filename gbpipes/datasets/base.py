@@ -7,7 +7,7 @@ from typing import Any
 
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet, ItemSetDict
 from gbpipes.core.errors import BadValueError, describe
-from gbpipes.core.types import by_type
+from gbpipes.core.types import to_typed
 from gbpipes.features.base import FeatureStore
 
 OGB_SPLITS = ("train", "valid", "test")
@@ -107,7 +107,7 @@ def all_nodes_of(graph: Any, name: str = "seeds") -> ItemSet | HeteroItemSet:
     def counted(count: int) -> ItemSet:
         return ItemSet(graph.indices.new_tensor(count, device="cpu"), names=name)
 
-    return item_set_of({node_type: counted(count) for node_type, count in by_type(graph.num_nodes).items()})
+    return item_set_of({node_type: counted(count) for node_type, count in to_typed(graph.num_nodes).items()})
 
 
 def item_set_of(sets: dict[Any, ItemSet]) -> ItemSet | HeteroItemSet:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gbpipes.core.errors import BadValueError, as_path, check_choice, check_flag, check_int
-from gbpipes.core.types import TypeName, of_type, restore
+from gbpipes.core.types import TypeName, from_typed, of_type
 from gbpipes.datasets.array_dataset import (
     FEATURES,
     LABELS,
@@ -85,11 +85,11 @@ def convert_files(
             undirected=undirected,
             relabel=relabel,
             num_nodes=num_nodes,
-            nodes=restore(listed) if adding and listed else None,
+            nodes=from_typed(listed) if adding and listed else None,
             progress=show,
             scratch=writer.scratch,
         )
-        scan.by_node_type("nodes", restore(files) or None, list(scan.counts))
+        scan.by_node_type("nodes", from_typed(files) or None, list(scan.counts))
         parts = DatasetWriter(writer, as_path("The folder", folder).resolve().name if name is None else name)
         for node_type, names in scan.names.items():
             parts.add_names(node_type, names)

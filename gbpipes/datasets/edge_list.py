@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gbpipes.core.errors import check_flag
-from gbpipes.core.types import restore
+from gbpipes.core.types import from_typed
 from gbpipes.datasets.names import NodeNames
 from gbpipes.datasets.notes import Notes
 from gbpipes.graph.edges import from_edges
@@ -103,12 +103,12 @@ def read_edges(
         for spool in relation.ends:
             spool.discard()
     values = {
-        key: restore({name: _joined(relation.attributes[key], dtype) for name, relation in scan.relations.items()})
+        key: from_typed({name: _joined(relation.attributes[key], dtype) for name, relation in scan.relations.items()})
         for key, dtype in scan.attribute_dtypes.items()
     }
-    graph = from_edges(restore(edges), restore(scan.counts), undirected=undirected, edge_attributes=values)
+    graph = from_edges(from_typed(edges), from_typed(scan.counts), undirected=undirected, edge_attributes=values)
     names = {name: None if arrow is None else NodeNames(arrow) for name, arrow in scan.names.items()}
-    return EdgeList(graph, restore(names), notes.finish())
+    return EdgeList(graph, from_typed(names), notes.finish())
 
 
 def _joined(chunks: Iterable[Array], dtype: Any) -> Array:

@@ -9,7 +9,7 @@ import torch
 
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.core.errors import BadValueError, describe
-from gbpipes.core.types import as_id_vector, as_tensor, etype_tuple_to_str, of_type, restore
+from gbpipes.core.types import as_id_vector, as_tensor, etype_tuple_to_str, from_typed, of_type
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of, item_set_of, official_split
 from gbpipes.features.memory import BasicFeatureStore
 from gbpipes.graph.edges import build_graph
@@ -54,8 +54,8 @@ class LegacyDataset(Dataset):
         counts = {name if typed else None: graph.num_nodes(name) for name in graph.ntypes}
         edges = {name: graph.edges(order="eid", etype=each) for name, each in edge_types.items()}
         self._graph = build_graph(
-            restore(edges),
-            restore(counts),
+            from_typed(edges),
+            from_typed(counts),
             False,
             None if typed else dict(node_data[None]),
             None if typed else dict(edge_data[None]),
@@ -129,7 +129,7 @@ def _labelled(split: _Split, labels: _Split, counts: dict[Any, int]) -> ItemSet 
         ids, values = as_id_vector("A split", nodes), labels[node_type]
         if values.ndim == 0 or len(values) != counts.get(node_type):
             raise BadValueError(
-                f"legacy needs a label for each node of a type, but has the nodes {restore(counts)}, and its "
+                f"legacy needs a label for each node of a type, but has the nodes {from_typed(counts)}, and its "
                 f"labels{of_type(node_type)} are {describe(values)}."
             )
         cpu.check_ids(ids.cpu(), len(values), f"A split's node{of_type(node_type)}")

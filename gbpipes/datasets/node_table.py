@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_choice, check_flag, describe
-from gbpipes.core.types import by_type
+from gbpipes.core.types import to_typed
 from gbpipes.datasets.notes import Notes
 from gbpipes.datasets.splits import has_label
 from gbpipes.features.sparse import SparseFeature
@@ -105,7 +105,7 @@ def read_nodes(
     rows = read_rows(file, {**options, **text_options}, notes, check_flag("progress", progress), None)
     if graph is None:
         rows.keys = None
-    names = by_type(getattr(edges, "node_names", None)).get(node_type)
+    names = to_typed(getattr(edges, "node_names", None)).get(node_type)
     count = rows.count if graph is None else graph._schema.nodes[node_type].size
     join = Join(file, rows, node_type, None if names is None else names._arrow, count, policies, notes)
     table: Any = join.sparse_features()

@@ -9,7 +9,7 @@ import torch
 
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, describe, gb_warning
-from gbpipes.core.types import ORIGINAL_EDGE_ID, by_type, of_type
+from gbpipes.core.types import ORIGINAL_EDGE_ID, of_type, to_typed
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of, item_set_of
 from gbpipes.datasets.ondisk_graph import read_graph_file
 from gbpipes.datasets.ondisk_metadata import read_yaml
@@ -126,7 +126,7 @@ class OnDiskDataset(Dataset):
 def _check_row_counts(store: TorchBasedFeatureStore, graph: FusedCSCSamplingGraph) -> None:
     """GraphBolt accepts a feature of any length, but one that does not match was most likely made for another graph."""
     domains = {key.domain for key in store} - {"graph"}
-    counts = {domain: by_type(getattr(graph, f"num_{domain}s")) for domain in domains}
+    counts = {domain: to_typed(getattr(graph, f"num_{domain}s")) for domain in domains}
     for key in store:
         rows, needed = store[key].count(), counts.get(key.domain, {}).get(key.type)
         if needed not in (None, rows):

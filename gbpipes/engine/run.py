@@ -17,11 +17,11 @@ from typing import Any, Protocol
 
 import torch
 
-from gbpipes.core.keys import Ticket, current_ticket
+from gbpipes.core.keys import BatchContext, current_context
 from gbpipes.core.record import tensors_in
 from gbpipes.engine.threads import Job, Threads
 
-Flow = Iterator[tuple[Ticket, Any]]
+BatchStream = Iterator[tuple[BatchContext, Any]]
 """Batches, each with its ticket."""
 
 DROP: Any = object()
@@ -55,11 +55,11 @@ class Step(Protocol):
     @property
     def _is_users(self) -> bool: ...
 
-    def _apply(self, batch: Any, ticket: Ticket) -> Any: ...
+    def _apply(self, batch: Any, context: BatchContext) -> Any: ...
 
 
 @dataclasses.dataclass
-class Pace:
+class BatchTimes:
     """What a loader has seen of its batches' cost, kept from pass to pass."""
 
     cheap: bool = False
@@ -68,11 +68,11 @@ class Pace:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pass:
+class RunOptions:
     """What the consumer asks of one pass over a pipe."""
 
     workers: int = 0
-    pace: Pace | None = None
+    pace: BatchTimes | None = None
     """If given, leave the threads idle while batches are cheap."""
     cursor: Any = None
     """Resume after the batch whose ticket had this cursor."""
@@ -86,7 +86,9 @@ class Pass:
     """A later stage reads edge IDs, which the old dialect's layers otherwise have only if the graph does."""
 
 
-def run_stages(flow: Flow, stages: Sequence[Step], run: Pass) -> Generator[tuple[Ticket, Any], None, None]:
+def run_stages(
+    flow: BatchStream, stages: Sequence[Step], run: RunOptions
+) -> Generator[tuple[BatchContext, Any], None, None]:
     """Apply ``stages`` to each batch of ``flow`` and yield the results in order. Closing this closes ``flow``.
 
     A stage with a ``_fuse`` method may take over some of those after it. They then run on the consumer's thread,
@@ -114,7 +116,9 @@ def _joined(stages: Sequence[Step]) -> list[Step]:
     return steps
 
 
-def _run_each(flow: Flow, stages: Sequence[Step], run: Pass) -> Generator[tuple[Ticket, Any], None, None]:
+def _run_each(
+    flow: BatchStream, stages: Sequence[Step], run: RunOptions
+) -> Generator[tuple[BatchContext, Any], None, None]:
     stages = _joined(stages)
     pooled = next((i for i, stage in enumerate(stages) if stage._runs is Runs.ON_CALLER), len(stages))
     apply_rest = apply_all if pooled == len(stages) else _apply_on_caller
@@ -123,13 +127,13 @@ def _run_each(flow: Flow, stages: Sequence[Step], run: Pass) -> Generator[tuple[
     results = _Pool(stages[:pooled], run).map(flow) if pooled else flow
     rest = stages[pooled:]
     try:
-        for ticket, batch in results:
+        for context, batch in results:
             if rest:
-                batch = apply_rest(rest, batch, ticket)
-            while ticket.on_delivery and (batch is DROP or not run.buffered):
-                ticket.on_delivery.pop(0)()
+                batch = apply_rest(rest, batch, context)
+            while context.on_delivery and (batch is DROP or not run.buffered):
+                context.on_delivery.pop(0)()
             if batch is not DROP:
-                yield ticket, batch
+                yield context, batch
     finally:
         close(results)
         close(flow)
@@ -141,52 +145,52 @@ def close(iterator: Any) -> None:
         iterator.close()
 
 
-def apply_all(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
+def apply_all(stages: Sequence[Step], batch: Any, context: BatchContext) -> Any:
     """Run the stages on one batch, on this thread."""
     for stage in stages:
         if batch is DROP:
             break
-        batch = _apply(stage, batch, ticket)
+        batch = _apply(stage, batch, context)
     return batch
 
 
-def _apply_on_caller(stages: Sequence[Step], batch: Any, ticket: Ticket) -> Any:
+def _apply_on_caller(stages: Sequence[Step], batch: Any, context: BatchContext) -> Any:
     """`apply_all`, with the ticket on show, by which collectives check that the ranks are at the same batch."""
-    outer = current_ticket.get()
+    outer = current_context.get()
     try:
-        current_ticket.set(ticket)
-        return apply_all(stages, batch, ticket)
+        current_context.set(context)
+        return apply_all(stages, batch, context)
     finally:
-        current_ticket.set(outer)
+        current_context.set(outer)
 
 
-def _apply(stage: Step, batch: Any, ticket: Ticket) -> Any:
+def _apply(stage: Step, batch: Any, context: BatchContext) -> Any:
     if not stage._is_users:
-        return stage._apply(batch, ticket)
-    ticket.generator = None
-    outer = current_ticket.get()
+        return stage._apply(batch, context)
+    context.generator = None
+    outer = current_context.get()
     try:
-        current_ticket.set(ticket)
-        return stage._apply(batch, ticket)
+        current_context.set(context)
+        return stage._apply(batch, context)
     finally:
-        current_ticket.set(outer)
+        current_context.set(outer)
 
 
 class _Pool:
     """The threads of one pass. The source is read on the consumer's thread, and the stages run on these."""
 
-    def __init__(self, stages: Sequence[Step], run: Pass) -> None:
+    def __init__(self, stages: Sequence[Step], run: RunOptions) -> None:
         self._stages, self._run = stages, run
         self._ordered = [i for i, stage in enumerate(stages) if stage._runs is Runs.IN_ORDER]
-        self._pending: collections.deque[tuple[Ticket, Job]] = collections.deque()
+        self._pending: collections.deque[tuple[BatchContext, Job]] = collections.deque()
         self._last_gates: _Gates = {}
         self._one_at_a_time = threading.Lock()
         self._failed = [math.inf]  # no stage starts on a batch after the first of these
         self._window = min(run.workers, 2) + 1  # until a batch's size is known
-        self._pace = run.pace or Pace()
+        self._pace = run.pace or BatchTimes()
         self._modes = torch_modes()
 
-    def map(self, flow: Flow) -> Flow:
+    def map(self, flow: BatchStream) -> BatchStream:
         with Threads(self._run.workers) as threads:
             try:
                 counts = itertools.count()  # enumerate would hold on to the last result
@@ -199,12 +203,12 @@ class _Pool:
             finally:
                 self._failed.append(-1)
 
-    def _results(self, flow: Flow, threads: Threads) -> Flow:
+    def _results(self, flow: BatchStream, threads: Threads) -> BatchStream:
         for number in itertools.count():
             while self._pending and (self._pace.cheap or len(self._pending) >= self._window):
                 yield self._collect()
             try:
-                ticket, batch = next(flow)
+                context, batch = next(flow)
             except StopIteration:
                 break
             except Exception:  # the source's error takes its turn like any other
@@ -213,21 +217,21 @@ class _Pool:
                 raise
             if self._pace.cheap and not self._pending:
                 start = time.perf_counter()
-                batch = apply_all(self._stages, batch, ticket)
+                batch = apply_all(self._stages, batch, context)
                 self._pace.seconds.append(time.perf_counter() - start)
-                yield ticket, batch
+                yield context, batch
             else:
                 earlier, self._last_gates = self._last_gates, {i: threading.Event() for i in self._ordered}
-                work = functools.partial(self._work, number, batch, ticket, earlier, self._last_gates)
-                self._pending.append((ticket, threads.submit(functools.partial(contextvars.copy_context().run, work))))
+                work = functools.partial(self._work, number, batch, context, earlier, self._last_gates)
+                self._pending.append((context, threads.submit(functools.partial(contextvars.copy_context().run, work))))
         while self._pending:
             yield self._collect()
 
-    def _collect(self) -> tuple[Ticket, Any]:
-        ticket, job = self._pending.popleft()
-        return ticket, job.result()
+    def _collect(self) -> tuple[BatchContext, Any]:
+        context, job = self._pending.popleft()
+        return context, job.result()
 
-    def _work(self, number: int, batch: Any, ticket: Ticket, earlier: _Gates, gates: _Gates) -> Any:
+    def _work(self, number: int, batch: Any, context: BatchContext, earlier: _Gates, gates: _Gates) -> Any:
         """Run the stages. An ordered stage waits for the batch before to open its gate, and then opens its own."""
         start = time.perf_counter()
         try:
@@ -237,7 +241,7 @@ class _Pool:
                         earlier[i].wait()
                     if batch is not DROP and number < min(self._failed):
                         with self._one_at_a_time if i in gates else contextlib.nullcontext():
-                            batch = _apply(stage, batch, ticket)
+                            batch = _apply(stage, batch, context)
                     if i in gates:
                         gates[i].set()
         except BaseException:

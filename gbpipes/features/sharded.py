@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from gbpipes.core.errors import BadTypeError, BadValueError, describe
-from gbpipes.core.keys import current_ticket
+from gbpipes.core.keys import current_context
 from gbpipes.core.types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature
 from gbpipes.features.memory import ROW_ID, TorchBasedFeature
@@ -209,8 +209,8 @@ class ShardedFeature(Feature):
 
     def _agree(self, call: int, asked: list[int]) -> list[int]:
         """Swap counts, and check that all ranks are making the same call, for the same step of a pipe."""
-        ticket = current_ticket.get()
-        step = [call, -1, -1] if ticket is None else [call, ticket.epoch, ticket.position]
+        context = current_context.get()
+        step = [call, -1, -1] if context is None else [call, context.epoch, context.position]
         ones = [1] * len(asked)
         heard = self._exchange(torch.tensor([[count, *step] for count in asked], device="cpu"), ones, ones).tolist()
         for rank, (_, *theirs) in enumerate(heard):

@@ -11,7 +11,7 @@ import torch
 from gbpipes.core.errors import BadTypeError, check_int, gb_warning
 from gbpipes.core.keys import fresh_key
 from gbpipes.core.types import type_name
-from gbpipes.kernels.rules import Draw
+from gbpipes.kernels.rules import DrawOptions
 
 if TYPE_CHECKING:
     from gbpipes.batch.subgraph import SampledSubgraphImpl
@@ -176,7 +176,7 @@ class SamplingMethods:
         """All edges into ``nodes``."""
         from gbpipes.graph.one_hop import sample_once
 
-        return sample_once(self, nodes, -1, Draw(-1, False, 0, 0))
+        return sample_once(self, nodes, -1, DrawOptions(-1, False, 0, 0))
 
     def sample_negative_edges_uniform(self: Any, edge_type: Any, node_pairs: Any, negative_ratio: int) -> Any:
         """Give each pair's source ``negative_ratio`` uniformly random destinations, true edges not excepted.
@@ -206,7 +206,7 @@ def warn_if_untimed(node_attribute: str | None, edge_attribute: str | None) -> N
 
 
 def _temporal(
-    graph: Any, seeds: Any, times: Any, fanouts: Any, draw: Draw, windows: Any, names: list[Any]
+    graph: Any, seeds: Any, times: Any, fanouts: Any, draw: DrawOptions, windows: Any, names: list[Any]
 ) -> SampledSubgraphImpl:
     from gbpipes.graph.one_hop import sample_once
     from gbpipes.sampling.hop import attribute_filters

@@ -10,10 +10,10 @@ import torch
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
 from gbpipes.core.errors import BadValueError, check_flag, describe
 from gbpipes.core.keys import derive_key, fresh_key
-from gbpipes.core.types import Tensors, TypeName, as_id_vector, as_ids, by_type, of_type, restore
+from gbpipes.core.types import Tensors, TypeName, as_id_vector, as_ids, from_typed, of_type, to_typed
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
-from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.kernels.rules import DrawOptions, Filters
 from gbpipes.sampling.hop import (
     Eligibility,
     edge_ids_at,
@@ -31,7 +31,7 @@ def sample_once(
     graph: FusedCSCSamplingGraph,
     seeds: Any,
     fanouts: Any,
-    draw: Draw,
+    draw: DrawOptions,
     filters: Filters | None = None,
     times: Any = None,
     windows: Any = None,
@@ -39,7 +39,7 @@ def sample_once(
     """One hop from ``seeds``, which have ``times`` and ``windows`` of the same form if the filters need them."""
     if seeds is None:
         raise BadValueError("There are no seeds to sample from. Pass a tensor of node IDs, or a dict of them by type.")
-    given = {key: as_id_vector(f"Seeds{of_type(key)}", ids) for key, ids in by_type(seeds).items()}
+    given = {key: as_id_vector(f"Seeds{of_type(key)}", ids) for key, ids in to_typed(seeds).items()}
     limits = [
         None if value is None else _aligned(name, value, given)
         for name, value in (("time", times), ("window", windows))
@@ -58,18 +58,18 @@ def sample_once(
     picked = sample_hop(graph, frontier, parse_fanouts(graph, fanouts), draw, eligible)
     edges = {name: CSCFormatBase._of(indptr=chosen.indptr, indices=chosen.sources) for name, chosen in picked.items()}
     ids = edge_ids_at(graph, {name: chosen.positions for name, chosen in picked.items()})
-    layer = SampledSubgraphImpl._of(sampled_csc=restore(edges), original_edge_ids=restore(ids))
+    layer = SampledSubgraphImpl._of(sampled_csc=from_typed(edges), original_edge_ids=from_typed(ids))
     if ids_are_positions(graph):
         layer._ids_are_positions = True
     return layer
 
 
-def plain_draw(replace: bool) -> Draw:
+def plain_draw(replace: bool) -> DrawOptions:
     """Independent variates for each column, under a fresh key."""
-    return Draw(0, check_flag("replace", replace), fresh_key(), 0)
+    return DrawOptions(0, check_flag("replace", replace), fresh_key(), 0)
 
 
-def labor_draw(replace: bool, random_seed: Any, second_share: Any) -> Draw:
+def labor_draw(replace: bool, random_seed: Any, second_share: Any) -> DrawOptions:
     """LABOR's variates from one or two seeds, or under a fresh key."""
     seeds = [fresh_key()] if random_seed is None else as_ids("random_seed", random_seed).view(-1).tolist()
     if len(seeds) not in (1, 2):
@@ -79,11 +79,11 @@ def labor_draw(replace: bool, random_seed: Any, second_share: Any) -> Draw:
     if not isinstance(second_share, Real) or not 0 <= float(second_share) <= 1:
         raise BadValueError(f"seed2_contribution must be from 0 to 1, but is {describe(second_share)}.")
     share = float(second_share) if seeds[0] != seeds[-1] else 0.0
-    return Draw(0, check_flag("replace", replace), derive_key(seeds[0]), 0, True, derive_key(seeds[-1]), share)
+    return DrawOptions(0, check_flag("replace", replace), derive_key(seeds[0]), 0, True, derive_key(seeds[-1]), share)
 
 
 def _aligned(name: str, value: Any, seeds: Tensors) -> Tensors:
-    values = {key: checked_times(f"The seeds' {name}s", part) for key, part in by_type(value).items()}
+    values = {key: checked_times(f"The seeds' {name}s", part) for key, part in to_typed(value).items()}
     for key, ids in seeds.items():
         if key not in values or len(values[key]) != len(ids):
             raise BadValueError(

@@ -14,11 +14,11 @@ from gbpipes.core.record import tensors_in
 from gbpipes.core.types import (
     ORIGINAL_EDGE_ID,
     TypeName,
-    by_type,
     ends_of,
     etype_str_to_tuple,
     etype_tuple_to_str,
     id_dtype,
+    to_typed,
 )
 from gbpipes.graph.edges import build_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph
@@ -126,9 +126,9 @@ def _to_block(layer: SampledSubgraph, number: int) -> Any:
             f"A block needs a layer's rows and columns, but layer {number} has no original_row_node_ids or no "
             "original_column_node_ids. Compact it first, as compact_per_layer does."
         )
-    edges, rows = by_type(layer.sampled_csc), by_type(layer.original_row_node_ids)
+    edges, rows = to_typed(layer.sampled_csc), to_typed(layer.original_row_node_ids)
     num_rows: dict[TypeName, int] = {key: len(ids) for key, ids in rows.items()}
-    num_columns: dict[TypeName, int] = {key: len(ids) for key, ids in by_type(layer.original_column_node_ids).items()}
+    num_columns: dict[TypeName, int] = {key: len(ids) for key, ids in to_typed(layer.original_column_node_ids).items()}
     for name, csc in edges.items():
         source, destination = ends_of(name)
         num_rows.setdefault(source, 0)
@@ -146,7 +146,7 @@ def _to_block(layer: SampledSubgraph, number: int) -> Any:
         block = dgl.create_block(relations, num_rows, num_columns)
     for key, ids in rows.items() if number == 0 else ():
         (block.srcdata if key is None else block.srcnodes[key].data)[dgl.NID] = ids
-    for name, ids in by_type(layer.original_edge_ids).items():
+    for name, ids in to_typed(layer.original_edge_ids).items():
         if ids is not None:
             (block.edata if name is None else block.edges[etype_str_to_tuple(name)].data)[dgl.EID] = ids
     return block

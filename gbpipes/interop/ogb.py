@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_flag, describe, gb_warning, import_pyarrow
-from gbpipes.core.types import TypeName, as_id_vector, as_tensor, by_type, ends_of, of_type, restore, type_name
+from gbpipes.core.types import TypeName, as_id_vector, as_tensor, ends_of, from_typed, of_type, to_typed, type_name
 from gbpipes.graph.edges import from_edges, reverse_type
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None 
     found = _read_folder(as_path("dataset", dataset), split) if is_folder else _read_object(dataset, split)
     if undirected is None:
         undirected = is_folder and _is_stored_one_way(as_path("dataset", dataset))
-    graph = from_edges(restore(found.edges), restore(found.counts), undirected=undirected)
+    graph = from_edges(from_typed(found.edges), from_typed(found.counts), undirected=undirected)
     features = dict(found.features)
     for (domain, kind, name), values in found.features.items():
         if domain == "edge" and undirected and kind is not None and len(set(ends_of(kind))) == 2:
@@ -151,16 +151,16 @@ def _read_object(dataset: Any, split: str | None) -> _Contents:
         graph = {"num_nodes": None if "num_nodes_dict" in graph else graph.num_nodes, **graph.to_dict()}
         graph = {renamed.get(key, key): value for key, value in graph.items()}
         labels = graph.get("y_dict", graph.get("y"))
-    counts = by_type(graph.get("num_nodes_dict", graph.get("num_nodes")))
+    counts = to_typed(graph.get("num_nodes_dict", graph.get("num_nodes")))
     found.counts = {kind: int(count) for kind, count in counts.items()}
-    found.edges = {type_name(k): v for k, v in by_type(graph.get("edge_index_dict", graph.get("edge_index"))).items()}
+    found.edges = {type_name(k): v for k, v in to_typed(graph.get("edge_index_dict", graph.get("edge_index"))).items()}
     for key, value in graph.items():
         found.add(key, value)
-    found.labels = by_type(labels)
+    found.labels = to_typed(labels)
     for part, held in ("num_nodes", found.counts), ("edge_index", found.edges), ("labels", found.labels):
         if not held:
             raise BadValueError(f"The dataset's graph has no {part}. from_ogb takes OGB's datasets for node tasks.")
-    parts = [by_type(part) for part in official_split(dataset.get_idx_split(*([] if split is None else [split])))]
+    parts = [to_typed(part) for part in official_split(dataset.get_idx_split(*([] if split is None else [split])))]
     if any(part.keys() != parts[0].keys() or part.keys() - found.labels.keys() for part in parts):
         types = [list(part) for part in parts]
         raise BadValueError(f"The split's parts have the types {types}, but the labels have {list(found.labels)}.")

@@ -24,12 +24,12 @@ from gbpipes.core.errors import (
 )
 from gbpipes.core.types import (
     TypeName,
-    by_type,
     etype_str_to_tuple,
+    from_typed,
     is_compiling,
     map_tensors,
     of_type,
-    restore,
+    to_typed,
     type_name,
 )
 from gbpipes.features.memory import BasicFeatureStore
@@ -84,7 +84,7 @@ def from_pyg(
             raise BadValueError(f"The number of nodes{of_type(store._key)} is not known. Set num_nodes in the data.")
     graph = from_edges(
         edges if typed else edges.get(None, ([], [])),
-        restore(counts),
+        from_typed(counts),
         node_attributes=_chosen("node", node_attributes, tables),
         edge_attributes=_chosen("edge", edge_attributes, tables),
     )
@@ -119,7 +119,7 @@ def _chosen(domain: str, names: Iterable[str] | None, tables: Tables) -> dict[st
         if not pieces:
             known = sorted({key[2] for key in tables if key[0] == domain})
             raise UnknownNameError(f"The data has no {name!r} with a row for each {domain}. It has {known}.")
-        chosen[name] = restore(pieces)
+        chosen[name] = from_typed(pieces)
     return chosen or None
 
 
@@ -143,7 +143,7 @@ def to_pyg_data(batch: MiniBatch, merge_parallel_edges: bool | None = None) -> A
     renamed = []
 
     def put(name: str, values: Any) -> None:
-        for key, value in by_type(values).items():
+        for key, value in to_typed(values).items():
             store = data[_store_key(key)] if typed else data
             if name in store:
                 raise BadValueError(
@@ -161,7 +161,7 @@ def to_pyg_data(batch: MiniBatch, merge_parallel_edges: bool | None = None) -> A
                 renamed.append((kind, name, features[key]))
 
     put("n_id", map_tensors(torch.Tensor.long, batch.input_nodes))
-    put("num_nodes", {key: ids.shape[0] for key, ids in by_type(batch.input_nodes).items()})
+    put("num_nodes", {key: ids.shape[0] for key, ids in to_typed(batch.input_nodes).items()})
     put("nodes_mask", batch.input_nodes_mask)
     put_features(batch.node_features, "x")
     links = batch.compacted_seeds
@@ -178,13 +178,13 @@ def to_pyg_data(batch: MiniBatch, merge_parallel_edges: bool | None = None) -> A
         labels, mask = batch.node_pairs_with_labels[1], batch.node_pairs_with_labels_mask
         labels = map_tensors(torch.Tensor.float, labels) if batch.labels is None else labels
     if links is not None:
-        counts = {key: len(values) for key, values in by_type(labels).items()}  # old labels skip the negatives
-        put("edge_label_index", {key: ends[: counts.get(key)].T.long() for key, ends in by_type(links).items()})
+        counts = {key: len(values) for key, values in to_typed(labels).items()}  # old labels skip the negatives
+        put("edge_label_index", {key: ends[: counts.get(key)].T.long() for key, ends in to_typed(links).items()})
         put("edge_label", labels)
     if links is None or not typed:
         put("y", batch.labels)
     put("seeds_mask", mask)
-    sizes = {key: len(seeds) for key, seeds in by_type(batch.seeds).items()}
+    sizes = {key: len(seeds) for key, seeds in to_typed(batch.seeds).items()}
     put("batch_size", sizes if typed or not sizes else sum(sizes.values()))
     for kind, name, feature in renamed:
         if name not in (data[_store_key(kind)] if typed else data):

@@ -2,7 +2,7 @@
 
 Ordinarily a launcher reads its result's size and any fault from the card. While `current_bounds` is set it does
 neither. Each result then has a size that follows from its arguments' sizes, with the real entries first and
-`VACANT` in the rest. A vacant ID has no edges and no row. Whatever goes wrong, be it a bad ID or too little room,
+`PAD_ID` in the rest. A vacant ID has no edges and no row. Whatever goes wrong, be it a bad ID or too little room,
 lowers one number on the card, and the results are then meaningless but safe to compute with.
 """
 
@@ -15,7 +15,7 @@ import torch
 
 from gbpipes.core.errors import BadValueError
 
-VACANT = -1
+PAD_ID = -1
 NO_FAULT = 2**63 - 1
 MOST_FANOUT = 4096
 """A GPU thread block holds all of one column's uniform draws."""

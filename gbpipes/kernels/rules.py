@@ -14,7 +14,7 @@ COPY_SHIFT = 36
 """With ``split_parallel``, a source's k-th further edge into a column draws as node ``source + (k << COPY_SHIFT)``."""
 
 
-class Draw(NamedTuple):
+class DrawOptions(NamedTuple):
     """How to choose among the eligible edges of each column."""
 
     fanout: int

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, UnknownNameError, check_flag, describe
-from gbpipes.core.types import TypeName, as_id_vector, as_ids, as_tensor, by_type, of_type, type_name
+from gbpipes.core.types import TypeName, as_id_vector, as_ids, as_tensor, of_type, to_typed, type_name
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.packing.graph_columns import (
     EDGE,
@@ -78,7 +78,7 @@ def columns_from_arrays(
 
 
 def _typed(value: Any) -> dict[TypeName, Any]:
-    return {type_name(key): item for key, item in by_type(value).items()}
+    return {type_name(key): item for key, item in to_typed(value).items()}
 
 
 def _offsets(num_nodes: dict[TypeName, Any], num_edges: dict[TypeName, Any]) -> dict[Axis, Array]:

@@ -10,7 +10,7 @@ import torch
 
 from gbpipes.core.errors import BadGraphError, BadTypeError, BadValueError, UnknownNameError, describe
 from gbpipes.core.record import Record
-from gbpipes.core.types import TypeName, as_ids, by_type, of_type
+from gbpipes.core.types import TypeName, as_ids, of_type, to_typed
 from gbpipes.kernels.cpu.collate import split_edges
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.packing.graph_columns import (
@@ -85,12 +85,12 @@ class GraphBatch(Record):
     @property
     def num_nodes(self) -> int:
         """N, over all types and with padding."""
-        return sum(numbers.shape[-1] for numbers in by_type(self.batch).values())
+        return sum(numbers.shape[-1] for numbers in to_typed(self.batch).values())
 
     @property
     def num_edges(self) -> int:
         """E, over all types and with padding."""
-        return sum(edges.shape[-1] for edges in by_type(self.edge_index).values())
+        return sum(edges.shape[-1] for edges in to_typed(self.edge_index).values())
 
     def declare(self, **levels: str) -> GraphBatch:
         """Say whether attributes that you added belong to each ``"node"``, ``"edge"`` or ``"graph"``.
@@ -101,7 +101,7 @@ class GraphBatch(Record):
             if name not in vars(self) or name in RESERVED_NAMES:
                 raise UnknownNameError(f"This batch has no attribute {name!r} to declare. Set it first.")
             others = [field for field in self._layout if field.name != name]
-            self._layout = (*others, *(Field(name, owner, level) for owner in by_type(getattr(self, name))))
+            self._layout = (*others, *(Field(name, owner, level) for owner in to_typed(getattr(self, name))))
         return self
 
     def unstack(self) -> list[GraphBatch]:
@@ -138,7 +138,7 @@ class GraphBatch(Record):
         """The attributes as they are now: a stage may have added, replaced or removed some."""
         known = {(field.owner, field.name): field for field in self._layout}
         for name, value in vars(self).items():
-            for owner, tensor in () if name in RESERVED_NAMES else by_type(value).items():
+            for owner, tensor in () if name in RESERVED_NAMES else to_typed(value).items():
                 if not isinstance(tensor, torch.Tensor) or tensor.ndim == 0:
                     raise BadTypeError(
                         f"The attribute {name!r} must be a tensor with a row for each node, edge or graph, but is "
@@ -147,8 +147,8 @@ class GraphBatch(Record):
                 yield known.get((owner, name)) or self._new_field((owner, name), tensor.shape[0]), tensor
 
     def _new_field(self, key: Key, length: int) -> Field:
-        rows = {(NODE, name): numbers.shape[0] for name, numbers in by_type(self.batch).items()}
-        rows.update({(EDGE, name): edges.shape[1] for name, edges in by_type(self.edge_index).items()})
+        rows = {(NODE, name): numbers.shape[0] for name, numbers in to_typed(self.batch).items()}
+        rows.update({(EDGE, name): edges.shape[1] for name, edges in to_typed(self.edge_index).items()})
         rows[GRAPH, None] = self.num_graphs
         fitting = [level for level in LEVELS if rows.get((level, key[0])) == length]
         if not fitting:
@@ -176,8 +176,8 @@ def stack(packs: Sequence[GraphBatch]) -> GraphBatch:
     stacked = first._with()
     for name, value in vars(first).items():
         if name not in first._static:
-            parts = [by_type(getattr(pack, name)) for pack in packs]
-            setattr(stacked, name, spelled({key: torch.stack([p[key] for p in parts]) for key in by_type(value)}))
+            parts = [to_typed(getattr(pack, name)) for pack in packs]
+            setattr(stacked, name, spelled({key: torch.stack([p[key] for p in parts]) for key in to_typed(value)}))
     stacked._objects = {key: [pack._objects[key] for pack in packs] for key in first._objects}
     return stacked
 
@@ -187,13 +187,13 @@ def columns_of(batch: GraphBatch) -> Columns:
     if batch.graph_ids.ndim > 1:
         return concatenate([columns_of(pack) for pack in batch.unstack()])
     graph_ids = id_array("graph_ids", batch.graph_ids)
-    offsets = {(NODE, name): id_array("ptr", ptr) for name, ptr in by_type(batch.ptr).items()}
+    offsets = {(NODE, name): id_array("ptr", ptr) for name, ptr in to_typed(batch.ptr).items()}
     for ptr in offsets.values():
         if ptr.shape != (len(graph_ids) + 1,) or ptr[0] or (ptr[1:] < ptr[:-1]).any():
             raise BadGraphError(f"ptr must rise from 0 in {len(graph_ids) + 1} entries, but is {ptr}.")
     edges: dict[TypeName, Array] = {}
     orders: dict[Axis, Array | None] = {}
-    for name, ends in by_type(batch.edge_index).items():
+    for name, ends in to_typed(batch.edge_index).items():
         offsets[EDGE, name], edges[name], orders[EDGE, name] = _by_graph(name, id_array("edge_index", ends), offsets)
     offsets[GRAPHS] = np.arange(len(graph_ids) + 1, dtype=np.int64)
     columns = Columns(offsets, edges, {}, batch._objects, graph_ids)

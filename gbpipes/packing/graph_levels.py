@@ -136,7 +136,11 @@ def check_name(name: Any) -> str:
 
 
 def survey(
-    graphs: Iterable[RawGraph], levels: Mapping[Any, str], *, any_level: bool = False, earlier: Survey | None = None
+    graphs: Iterable[RawGraph],
+    levels: Mapping[Any, str],
+    *,
+    any_level: bool = False,
+    earlier: Survey | None = None,
 ) -> Survey:
     """Look at every graph once, keeping none.
 

@@ -127,11 +127,11 @@ class FixedSizeOptions:
 
         ``sample_limit`` has no effect, since only a look at every graph makes the sizes safe.
         """
-        from gbpipes.packing.sizing import measure, roomiest
+        from gbpipes.packing.sizing import measure, worst_case_options
 
         graphs = check_int("batch_size, which counts a padding graph,", batch_size, 2)
         progress = progress_bar is not None and check_flag("progress_bar", progress_bar)
-        return roomiest(*measure(dataset, progress), graphs)
+        return worst_case_options(*measure(dataset, progress), graphs)
 
     @staticmethod
     def from_loader(loader: Iterable[Any], sample_limit: int = 1000) -> FixedSizeOptions:

@@ -13,7 +13,7 @@ from gbpipes.packing.graph_padding import Padding
 from gbpipes.packing.options import OverSizeStrategy
 from gbpipes.packing.trim_graphs import trim
 
-Tally: TypeAlias = collections.Counter[str]
+StatsDelta: TypeAlias = collections.Counter[str]
 """What one batch adds to `PaddingStats` when it is delivered."""
 
 
@@ -45,18 +45,18 @@ def policy_of(on_overflow: str | OverSizeStrategy, choices: tuple[str, ...] = ("
     return Policy(name, (NODE, EDGE) if name == "trim" else ())
 
 
-def make_fit(graphs: Selection, padding: Padding, policy: Policy, what: str, tally: Tally) -> Selection | None:
+def make_fit(graphs: Selection, padding: Padding, policy: Policy, what: str, delta: StatsDelta) -> Selection | None:
     """Apply the policy to graphs that are too large together, and count it. ``None`` means that they are skipped."""
-    tally["overflows"] += 1
+    delta["overflows"] += 1
     if policy.name == "skip":
-        tally["skipped_graphs"] += len(graphs)
+        delta["skipped_graphs"] += len(graphs)
         return None
     columns = graphs.copied()
     room = dict(zip(padding.limits, padding.room.tolist()))
     trimmed = trim(columns, {axis: most for axis, most in room.items() if axis[0] in policy.trims})
     if any(trimmed.rows[axis] > most for axis, most in room.items()):
         raise too_large(what, columns.rows.values(), padding, policy)
-    count_trimmed(columns, trimmed, tally)
+    count_trimmed(columns, trimmed, delta)
     return select_all(trimmed)
 
 
@@ -66,16 +66,16 @@ def too_large(what: str, totals: Iterable[int], padding: Padding, policy: Policy
     return SizeOverflowError(f"{padding.excess(what, totals)} {remedy}")
 
 
-def count_batch(totals: Iterable[int], padding: Padding, tally: Tally) -> None:
+def count_batch(totals: Iterable[int], padding: Padding, delta: StatsDelta) -> None:
     """Count a padded batch that has these real rows."""
-    tally["batches"] += 1
+    delta["batches"] += 1
     for ((level, _), limit), total in zip(padding.limits.items(), totals):
-        tally[f"real_{level}s"] += total
-        tally[f"{level}_slots"] += limit
+        delta[f"real_{level}s"] += total
+        delta[f"{level}_slots"] += limit
 
 
-def count_trimmed(before: Columns, after: Columns, tally: Tally) -> None:
+def count_trimmed(before: Columns, after: Columns, delta: StatsDelta) -> None:
     """Count the rows that trimming removed."""
     for axis, rows in before.rows.items():
         if axis[0] != GRAPH:
-            tally[f"trimmed_{axis[0]}s"] += rows - after.rows[axis]
+            delta[f"trimmed_{axis[0]}s"] += rows - after.rows[axis]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, describe, import_extra
-from gbpipes.core.types import TypeName, as_ids, as_tensor, by_type, ends_of, etype_str_to_tuple, of_type, type_name
+from gbpipes.core.types import TypeName, as_ids, as_tensor, ends_of, etype_str_to_tuple, of_type, to_typed, type_name
 from gbpipes.kernels.cpu.collate import split_edges
 from gbpipes.packing.graph_batch import GraphBatch, id_array
 from gbpipes.packing.graph_columns import EDGE, GRAPH, GRAPHS, NODE, Axis, Columns, Key
@@ -183,7 +183,7 @@ def to_pyg_batch(batch: GraphBatch, model: Any = None, omit: Collection[str] = (
     is_typed = isinstance(batch.ptr, dict)
     base: Any = (pyg_data().HeteroData if is_typed else pyg_data().Data) if model is None else type(model)
     result = copy.copy(_empty_batch(base))
-    node_ptrs, edges = by_type(batch.ptr), by_type(batch.edge_index)
+    node_ptrs, edges = to_typed(batch.ptr), to_typed(batch.edge_index)
     bounds: dict[Axis, torch.Tensor | None] = {(NODE, name): ptr for name, ptr in node_ptrs.items()}
     bounds.update({(EDGE, name): _edge_ptr(name, ends, node_ptrs) for name, ends in edges.items()})
     bounds[GRAPHS] = steps = torch.arange(batch.num_graphs + 1, device=batch.graph_ids.device)
@@ -213,10 +213,10 @@ def to_pyg_batch(batch: GraphBatch, model: Any = None, omit: Collection[str] = (
     for (owner, name), objects in batch._objects.items():
         put(owner, name, objects, steps, None)
     for level in (NODE, EDGE, GRAPH):
-        for owner, mask in by_type(getattr(batch, f"{level}s_mask")).items():
+        for owner, mask in to_typed(getattr(batch, f"{level}s_mask")).items():
             put(owner, f"{level}s_mask", mask, bounds[level, owner])
     put(None, "graph_ids", batch.graph_ids, steps)
-    for owner, numbers in by_type(batch.batch).items():
+    for owner, numbers in to_typed(batch.batch).items():
         put(owner, "batch", numbers)
         put(owner, "ptr", node_ptrs[owner])
         if "num_nodes" not in omit and _states_its_nodes(batch, model, owner):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gbpipes.core.errors import BadValueError, check_fits_memory
-from gbpipes.core.types import by_type
+from gbpipes.core.types import to_typed
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import best_fit
 from gbpipes.kernels.cpu.random import permutation
@@ -41,7 +41,7 @@ def measure(dataset: Any, progress: bool = False) -> tuple[tuple[Axis, ...], Arr
     return dataset._axes, dataset._sizes()
 
 
-def roomiest(axes: Sequence[Axis], sizes: Array, slots: int) -> FixedSizeOptions:
+def worst_case_options(axes: Sequence[Axis], sizes: Array, slots: int) -> FixedSizeOptions:
     """Sizes for the largest graph in every slot but the padding graph's."""
     return options_for(dict(zip(axes, sizes.max(0) * (slots - 1) + 1)))
 
@@ -113,8 +113,8 @@ def _totals(graph: Any) -> dict[Axis, int]:
     """The rows of a graph or a batch, ours or PyG's."""
     if isinstance(graph, GraphBatch):
         batch = graph.unstack()[0]
-        nodes = {name: len(numbers) for name, numbers in by_type(batch.batch).items()}
-        edges = by_type(batch.edge_index)
+        nodes = {name: len(numbers) for name, numbers in to_typed(batch.batch).items()}
+        edges = to_typed(batch.edge_index)
     else:
         from gbpipes.packing.pyg_graphs import structure_of
 

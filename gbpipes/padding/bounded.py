@@ -9,7 +9,7 @@ import torch
 
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.subgraph import CSCFormatBase
-from gbpipes.core.types import TypeName, by_type, ends_of, restore
+from gbpipes.core.types import TypeName, ends_of, from_typed, to_typed
 from gbpipes.kernels import gpu_kernels
 from gbpipes.padding.fields import Path, fields_of, measure
 from gbpipes.padding.pad import _Padder, overflows, slots_of
@@ -73,7 +73,7 @@ class _BoundedPadder(_Padder):
         self.changes, self.real = {}, {}
         self.counts: dict[Place, torch.Tensor] = {}
         self._numbers: dict[int, torch.Tensor] = {}
-        nodes = by_type(batch.input_nodes)
+        nodes = to_typed(batch.input_nodes)
         self.device = next(iter(nodes.values())).device
         self.first_node = {key: ids[:1].clamp(min=0) if len(ids) else self.number(0) for key, ids in nodes.items()}
 
@@ -89,7 +89,7 @@ class _BoundedPadder(_Padder):
         return self.counts[f"nodes:{len(self.layers)}", node_type]
 
     def _set(self, path: Path, values: dict[TypeName, Any], axis: str) -> None:
-        self.changes[path] = restore(values)
+        self.changes[path] = from_typed(values)
         self.real |= {(path, key): self.counts[axis, key] for key in values}
 
     def pad_nodes(self) -> None:
@@ -97,7 +97,7 @@ class _BoundedPadder(_Padder):
         for i, frontier in enumerate(frontiers):
             axis, padded, masks = f"nodes:{i}", {}, {}
             for key, slots in self.slots[axis].items():
-                ids = by_type(frontier)[key]
+                ids = to_typed(frontier)[key]
                 count = self.counts[axis, key] = self.kernels.count_real(ids)
                 masks[key] = torch.empty(slots, dtype=torch.bool, device=self.device)
                 padded[key] = self.kernels.pad_ids(ids, count, slots, self.first_node[key], masks[key])
@@ -108,22 +108,22 @@ class _BoundedPadder(_Padder):
             uses += [(inner, "original_row_node_ids", "rows_mask")] if i < len(self.layers) else []
             for path, name, mask_name in uses:
                 self._set((*path, name), padded, axis)
-                self.changes[(*path, mask_name)] = restore(masks)
+                self.changes[(*path, mask_name)] = from_typed(masks)
 
     def pad_edges(self) -> None:
         for i, layer in enumerate(self.layers):
             axis, rows, columns, padded, masks = f"edges:{i}", f"nodes:{i}", f"nodes:{i + 1}", {}, {}
             for key in self.slots[axis]:
-                csc, (source, destination) = by_type(layer.sampled_csc)[key], ends_of(key)
+                csc, (source, destination) = to_typed(layer.sampled_csc)[key], ends_of(key)
                 self.counts[axis, key] = csc.indptr[-1:].long()
                 places = (axis, key), (columns, destination), (rows, source)
                 counts, slots = torch.cat([self.counts[p] for p in places]), [self.slots[a][k] for a, k in places]
                 indptr, indices, masks[key] = self.kernels.pad_csc(csc.indptr, csc.indices, counts, slots)
                 padded[key] = CSCFormatBase._of(indptr=indptr, indices=indices)
             self._set(("sampled_subgraphs", i, "sampled_csc"), padded, axis)
-            self.changes["sampled_subgraphs", i, "edges_mask"] = restore(masks)
+            self.changes["sampled_subgraphs", i, "edges_mask"] = from_typed(masks)
         if self.layers[0].original_edge_ids is not None:
-            self._pad_edge_ids([by_type(layer.original_edge_ids) for layer in self.layers])
+            self._pad_edge_ids([to_typed(layer.original_edge_ids) for layer in self.layers])
 
     def _pad_edge_ids(self, ids: list[dict[TypeName, torch.Tensor]]) -> None:
         first = dict.fromkeys(ids[0], self.number(0))  # that of the outermost layer that has one

@@ -13,7 +13,7 @@ import torch
 
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.core.errors import BadValueError
-from gbpipes.core.types import TypeName, by_type, column_types, ends_of, restore
+from gbpipes.core.types import TypeName, column_types, ends_of, from_typed, to_typed
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.padding.fields import (
     extras_of,
@@ -37,7 +37,7 @@ def safe_size(counts: Sequence[int]) -> int:
     return max(math.ceil(statistics.fmean(counts) + SIGMAS * spread), *counts)
 
 
-class Survey:
+class SizeEstimator:
     """What calibration learns from batches, without keeping them."""
 
     def __init__(self) -> None:
@@ -140,7 +140,7 @@ class Survey:
             nodes.insert(0, {key: _round_up(count + 1 + min(count // 32, 63)) for key, count in real.items()})
             inner = real
         edges = [{key: _round_up(needed.get(f"edges:{i}", {}).get(key, 0)) for key in edge_types} for i in range(depth)]
-        sizes = FixedSizes([*map(restore, nodes)], [*map(restore, edges)], restore(self._seeds))
+        sizes = FixedSizes([*map(from_typed, nodes)], [*map(from_typed, edges)], from_typed(self._seeds))
         extras = {name: self._axis_of(name) for name in sorted(self._axes)}
         blanks = {name: rows for name, rows in self._blanks.items() if extras.get(name) != "constant"}
         return dataclasses.replace(sizes, extras=extras, blanks=blanks)
@@ -160,7 +160,7 @@ class Survey:
 
 
 def _ends_in_a_row(batch: MiniBatch, key: TypeName, rows: int) -> Counts:
-    seeds: torch.Tensor = by_type(batch.seeds)[key]  # in the old dialect this has the negatives as further rows
+    seeds: torch.Tensor = to_typed(batch.seeds)[key]  # in the old dialect this has the negatives as further rows
     ends = [key] if seeds.ndim == 1 else column_types(key, seeds.shape[1])
     return {name: ends.count(name) * seeds.shape[0] // rows for name in ends}
 

@@ -11,7 +11,7 @@ import torch
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 from gbpipes.core.errors import BadTypeError, BadValueError, describe
 from gbpipes.core.record import Record
-from gbpipes.core.types import TypeName, by_type, ends_of, of_type, restore
+from gbpipes.core.types import TypeName, ends_of, from_typed, of_type, to_typed
 from gbpipes.padding.sizes import Axes, Counts, split_axis
 
 Path = tuple[Any, ...]
@@ -45,7 +45,7 @@ class Field(NamedTuple):
 
     def spelled(self, values: dict[TypeName, Any]) -> Any:
         """New ``values`` in the form that the batch holds."""
-        return next(iter(values.values())) if self.is_feature else restore(values)
+        return next(iter(values.values())) if self.is_feature else from_typed(values)
 
 
 def length_of(value: Any) -> int:
@@ -55,7 +55,7 @@ def length_of(value: Any) -> int:
 
 def seeds_of(batch: MiniBatch) -> dict[TypeName, Any]:
     """The field that defines the seeds' axis, by type."""
-    return by_type(batch.seeds if batch.node_pairs is None else batch.node_pairs)
+    return to_typed(batch.seeds if batch.node_pairs is None else batch.node_pairs)
 
 
 def is_node_batch(batch: MiniBatch) -> bool:
@@ -78,10 +78,12 @@ def measure(batch: MiniBatch) -> Axes:
         outer = used.setdefault(f"nodes:{i}", rows)
         if any(outer.get(key, 0) != rows.get(key, 0) for key in outer.keys() | rows.keys()):
             source = f"layer {i - 1} has columns" if i else "there are input_nodes"
-            raise BadValueError(f"Layer {i} has {restore(rows)} rows, but {source}: {restore(outer)}. They must agree.")
+            raise BadValueError(
+                f"Layer {i} has {from_typed(rows)} rows, but {source}: {from_typed(outer)}. They must agree."
+            )
         used[f"nodes:{i + 1}"] = {key: columns.get(key, 0) for key in rows | columns}
-        used[f"edges:{i}"] = {key: csc.indices.shape[0] for key, csc in by_type(layer.sampled_csc).items()}
-        for key, csc in by_type(layer.sampled_csc).items():
+        used[f"edges:{i}"] = {key: csc.indices.shape[0] for key, csc in to_typed(layer.sampled_csc).items()}
+        for key, csc in to_typed(layer.sampled_csc).items():
             if csc.indptr.shape[0] != columns.get(ends_of(key)[1], 0) + 1:
                 raise BadValueError(f"The indptr of layer {i}{of_type(key)} does not match the layer's columns.")
     return used
@@ -104,7 +106,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def _lengths(ids: Any) -> Counts:
-    return {key: value.shape[0] for key, value in by_type(ids).items()}
+    return {key: value.shape[0] for key, value in to_typed(ids).items()}
 
 
 def fields_of(batch: MiniBatch, used: Axes, extra_axes: Mapping[str, str]) -> list[Field]:
@@ -152,7 +154,7 @@ def _usual_axis(batch: MiniBatch, extra: Field, used: Axes) -> str:
 
 def follows_positives(batch: MiniBatch, extra: Field) -> bool:
     """Whether ``extra`` has a row for each positive of a batch whose seeds include negatives."""
-    indexes = by_type(vars(batch).get("indexes"))
+    indexes = to_typed(vars(batch).get("indexes"))
     if not extra.values.keys() <= indexes.keys():
         return False
     return all(len(value) == _num_positives(indexes[key], len(value)) for key, value in extra.values.items())
@@ -167,15 +169,15 @@ def _num_positives(indexes: torch.Tensor, likely: int) -> int:
 def own_fields_of(batch: MiniBatch) -> list[Field]:
     """The fields that the library knows, but for ``sampled_csc``."""
     held = vars(batch)
-    fields = [Field((name,), "seeds", by_type(held[name])) for name in SEED_FIELDS if held.get(name) is not None]
+    fields = [Field((name,), "seeds", to_typed(held[name])) for name in SEED_FIELDS if held.get(name) is not None]
     if batch.input_nodes is not None:
-        fields.append(Field(("input_nodes",), "nodes:0", by_type(batch.input_nodes)))
+        fields.append(Field(("input_nodes",), "nodes:0", to_typed(batch.input_nodes)))
     for i, layer in enumerate(batch.sampled_subgraphs or ()):
         axes = {"row_node": f"nodes:{i}", "column_node": f"nodes:{i + 1}", "edge": f"edges:{i}"}
         for kind, axis in axes.items():
             ids = getattr(layer, f"original_{kind}_ids")
             if ids is not None:
-                fields.append(Field(("sampled_subgraphs", i, f"original_{kind}_ids"), axis, by_type(ids)))
+                fields.append(Field(("sampled_subgraphs", i, f"original_{kind}_ids"), axis, to_typed(ids)))
     fields += features_of(batch)
     for field in fields:
         for value in field.values.values():

@@ -9,7 +9,7 @@ import torch
 
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 from gbpipes.core.errors import gb_warning
-from gbpipes.core.types import by_type
+from gbpipes.core.types import to_typed
 from gbpipes.padding.fields import Field, extras_of, length_of, possible_axes, role_of, seeds_of
 from gbpipes.padding.sizes import Axes
 
@@ -57,7 +57,7 @@ def _lengths(batch: MiniBatch) -> Axes:
     """`measure`, for layers in any state."""
     nodes = [batch.input_nodes, *(layer.original_column_node_ids for layer in batch.sampled_subgraphs or ())]
     used = {"seeds": {key: length_of(ids) for key, ids in seeds_of(batch).items()}}
-    used |= {f"nodes:{i}": {key: len(ids) for key, ids in by_type(own).items()} for i, own in enumerate(nodes)}
+    used |= {f"nodes:{i}": {key: len(ids) for key, ids in to_typed(own).items()} for i, own in enumerate(nodes)}
     for i, layer in enumerate(batch.sampled_subgraphs or ()):
-        used[f"edges:{i}"] = {key: len(csc.indices) for key, csc in by_type(layer.sampled_csc).items()}
+        used[f"edges:{i}"] = {key: len(csc.indices) for key, csc in to_typed(layer.sampled_csc).items()}
     return used

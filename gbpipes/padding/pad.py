@@ -12,7 +12,7 @@ from gbpipes.batch.links import links_of
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.subgraph import CSCFormatBase
 from gbpipes.core.errors import BadValueError, check_fits_memory
-from gbpipes.core.types import TypeName, by_type, column_types, ends_of, of_type, restore
+from gbpipes.core.types import TypeName, column_types, ends_of, from_typed, of_type, to_typed
 from gbpipes.padding.fields import (
     SEED_FIELDS,
     Field,
@@ -37,7 +37,7 @@ def slots_of(batch: MiniBatch, sizes: FixedSizes) -> Axes:
     """How long each axis of ``batch`` is once padded."""
     slots = sizes.axes()
     if sizes.nodes and is_node_batch(batch):
-        columns = by_type(sizes.nodes[-1])
+        columns = to_typed(sizes.nodes[-1])
         slots["seeds"] = {key: columns[key] for key in slots.get("seeds", columns) if key in columns}
     elif sizes.seeds is None:
         raise BadValueError("These batches have links as seeds, or no layers, so the FixedSizes need seeds.")
@@ -61,7 +61,7 @@ def overflows(batch: MiniBatch, used: Axes, sizes: FixedSizes) -> list[tuple[str
                 )
             most = slots[axis][key] - axis.startswith("nodes")
             if axis == "seeds" and sizes.seeds is not None:
-                most = min(most, by_type(sizes.seeds)[key])
+                most = min(most, to_typed(sizes.seeds)[key])
             if count > most:
                 found.append((axis, key, count, most))
     return found
@@ -95,7 +95,7 @@ def pad(
     if batch.input_nodes is not None:
         padder.changes["input_nodes_mask",] = padder.mask("nodes:0")
     for i, layer in enumerate(batch.sampled_subgraphs or ()):
-        padder.pad_layer(i, by_type(layer.sampled_csc))
+        padder.pad_layer(i, to_typed(layer.sampled_csc))
     return padder.finished()
 
 
@@ -111,12 +111,12 @@ class _Padder:
         self.batch, self.used, self.slots, self.sizes, self.pad_values = batch, used, slots, sizes, pad_values
         self.changes: dict[Path, Any] = {}
         self.real: dict[tuple[Path, TypeName], Any] = {}
-        nodes, self.device = by_type(batch.input_nodes), _some_ids(batch).device
+        nodes, self.device = to_typed(batch.input_nodes), _some_ids(batch).device
         self.first_node: dict[TypeName, Any] = {key: _first(ids) for key, ids in nodes.items() if ids.shape[0]}
         self.first_edge: dict[TypeName, int] = {}
         for layer in reversed(batch.sampled_subgraphs or ()):
             self.first_edge |= {
-                key: _first(ids) for key, ids in by_type(layer.original_edge_ids).items() if ids.shape[0]
+                key: _first(ids) for key, ids in to_typed(layer.original_edge_ids).items() if ids.shape[0]
             }
         self._masks: dict[str, Any] = {}
         self._padded_ids: dict[tuple[int, str, TypeName], torch.Tensor] = {}
@@ -137,7 +137,7 @@ class _Padder:
         if axis not in self._masks:
             counts = self.used[axis]
             masks = {key: prefix_mask(counts.get(key, 0), size, self.device) for key, size in self.slots[axis].items()}
-            self._masks[axis] = restore(masks)
+            self._masks[axis] = from_typed(masks)
         return self._masks[axis]
 
     def pad_field(self, field: Field) -> None:
@@ -198,7 +198,7 @@ class _Padder:
         name, role = field.name, role_of(self.batch, field)
         default = label_padding(dtype) if name == "labels" else -1 if role == "walks" else 0
         if role == "owners":  # one past the real seeds and links
-            default = sum(ids.shape[0] for ids in by_type(self.batch.seeds).values())
+            default = sum(ids.shape[0] for ids in to_typed(self.batch.seeds).values())
         if field.path[0] == "sampled_subgraphs" and not self.pad_values.keys() & {name, (key, name)}:
             name = field.path[2]  # one value for all layers
         return pad_value(self.pad_values, (key, name) if key else name, dtype, default)
@@ -246,7 +246,7 @@ class _Padder:
 
     def mask_seeds(self) -> None:
         """``seeds_mask`` is laid out like ``seeds``, and keeps what negatives drawn after sampling put there."""
-        batch, given = self.batch, by_type(self.batch.seeds_mask)
+        batch, given = self.batch, to_typed(self.batch.seeds_mask)
         old = batch.node_pairs is not None
         ratios = {key: links.ratio for key, links in links_of(replaced(batch, self.changes)).items()} if old else {}
         masks = {}
@@ -261,7 +261,7 @@ class _Padder:
             ]
             masks[key] = torch.cat(padded) if ratio else padded[0]
             self.real[("seeds_mask",), key] = real if key in given else ABSENT
-        self.changes["seeds_mask",] = restore(masks)
+        self.changes["seeds_mask",] = from_typed(masks)
 
     def pad_layer(self, i: int, edges: dict[TypeName, CSCFormatBase]) -> None:
         rows, columns, path = f"nodes:{i}", f"nodes:{i + 1}", ("sampled_subgraphs", i)
@@ -286,14 +286,14 @@ class _Padder:
                 "layers" in self.unseen,
             )
             padded[key] = CSCFormatBase._of(indptr=indptr, indices=indices)
-        self.changes[(*path, "sampled_csc")] = restore(padded)
+        self.changes[(*path, "sampled_csc")] = from_typed(padded)
         for name, axis in (("edges_mask", f"edges:{i}"), ("rows_mask", rows), ("columns_mask", columns)):
             self.changes[(*path, name)] = self.mask(axis)
 
 
 def _some_ids(batch: MiniBatch) -> torch.Tensor:
     """A tensor with the device and dtype of the batch's IDs."""
-    first = next(iter((by_type(batch.input_nodes) or seeds_of(batch)).values()), None)
+    first = next(iter((to_typed(batch.input_nodes) or seeds_of(batch)).values()), None)
     if first is None:
         raise BadValueError("A batch needs seeds or input_nodes to be padded, but this one has neither.")
     return first[0] if isinstance(first, (tuple, list)) else first

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_int, describe
-from gbpipes.core.types import TypeName, by_type, ends_of, of_type, restore, type_name
+from gbpipes.core.types import TypeName, ends_of, from_typed, of_type, to_typed, type_name
 
 FORMAT_VERSION = 1
 GROWTH = Fraction(5, 4)
@@ -65,15 +65,15 @@ class FixedSizes:
                 f"For {len(self.edges)} layers, nodes needs {len(self.edges) + 1} entries (the last is for the last "
                 f"layer's columns), but has {len(self.nodes)}."
             )
-        for i, (rows, columns) in enumerate(zip(map(by_type, self.nodes), map(by_type, self.nodes[1:]))):
+        for i, (rows, columns) in enumerate(zip(map(to_typed, self.nodes), map(to_typed, self.nodes[1:]))):
             if rows.keys() != columns.keys() or any(rows[key] < columns[key] for key in rows):
                 raise BadValueError(
-                    f"A layer's rows include its columns, so nodes[{i}] = {restore(rows)} must have the types of "
-                    f"nodes[{i + 1}] = {restore(columns)} and be at least as large. The outermost layer comes first."
+                    f"A layer's rows include its columns, so nodes[{i}] = {from_typed(rows)} must have the types of "
+                    f"nodes[{i + 1}] = {from_typed(columns)} and be at least as large. The outermost layer comes first."
                 )
         for i, edges in enumerate(self.edges):
-            for key in by_type(edges):
-                if not by_type(self.nodes[i]).keys() >= set(ends_of(key)):
+            for key in to_typed(edges):
+                if not to_typed(self.nodes[i]).keys() >= set(ends_of(key)):
                     raise BadValueError(
                         f"edges[{i}] has a size{of_type(key)}, but nodes[{i}] = {self.nodes[i]} has none for its ends. "
                         "Give ints for both, or dicts with every type."
@@ -96,9 +96,9 @@ class FixedSizes:
     def axes(self) -> Axes:
         """The sizes by axis and type."""
         axes = {
-            f"{name}:{i}": by_type(size) for name in ("nodes", "edges") for i, size in enumerate(getattr(self, name))
+            f"{name}:{i}": to_typed(size) for name in ("nodes", "edges") for i, size in enumerate(getattr(self, name))
         }
-        return axes if self.seeds is None else {"seeds": by_type(self.seeds), **axes}
+        return axes if self.seeds is None else {"seeds": to_typed(self.seeds), **axes}
 
     def _grown(self, steps: int) -> FixedSizes:
         """All sizes times 1.25 ** ``steps``, rounded up."""
@@ -106,7 +106,7 @@ class FixedSizes:
 
     def _mapped(self, function: Callable[[int], int]) -> FixedSizes:
         def apply(size: Any) -> Any:
-            return restore({key: function(count) for key, count in by_type(size).items()})
+            return from_typed({key: function(count) for key, count in to_typed(size).items()})
 
         seeds = None if self.seeds is None else apply(self.seeds)
         return dataclasses.replace(self, nodes=[*map(apply, self.nodes)], edges=[*map(apply, self.edges)], seeds=seeds)

@@ -8,7 +8,7 @@ import torch
 
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.subgraph import CSCFormatBase
-from gbpipes.core.types import TypeName, by_type, ends_of, map_tensors, restore
+from gbpipes.core.types import TypeName, ends_of, from_typed, map_tensors, to_typed
 from gbpipes.padding.fields import Path, fields_of, replaced
 from gbpipes.padding.sizes import Axes, FixedSizes, split_axis
 
@@ -29,7 +29,7 @@ def trim(batch: MiniBatch, used: Axes, sizes: FixedSizes) -> MiniBatch:
         kept[f"nodes:{i}"] = {key: slice(min(count, slots[f"nodes:{i}"][key] - 1)) for key, count in counts}
     for i, layer in enumerate(batch.sampled_subgraphs):
         kept[f"edges:{i}"] = {}
-        for key, csc in by_type(layer.sampled_csc).items():
+        for key, csc in to_typed(layer.sampled_csc).items():
             rows, columns = (kept[f"nodes:{i + j}"].get(end, slice(0)).stop for j, end in enumerate(ends_of(key)))
             inside = csc.indices[: int(csc.indptr[columns])] < rows
             kept[f"edges:{i}"][key] = inside.nonzero()[: slots[f"edges:{i}"][key], 0]
@@ -49,12 +49,12 @@ def _select(batch: MiniBatch, used: Axes, sizes: FixedSizes, kept: Kept) -> Mini
         changes[field.path] = field.spelled({key: _part(value, parts[key]) for key, value in field.values.items()})
     for i, layer in enumerate(batch.sampled_subgraphs or ()):
         edges = {}
-        for key, csc in by_type(layer.sampled_csc).items():
+        for key, csc in to_typed(layer.sampled_csc).items():
             columns = kept[f"nodes:{i + 1}"].get(ends_of(key)[1], slice(0)).stop
             positions = torch.arange(len(csc.indices), device=csc.indices.device)[kept[f"edges:{i}"][key]]
             indptr = torch.searchsorted(positions, csc.indptr[: columns + 1].long()).to(csc.indptr.dtype)
             edges[key] = CSCFormatBase._of(indptr=indptr, indices=csc.indices[positions])
-        changes["sampled_subgraphs", i, "sampled_csc"] = restore(edges)
+        changes["sampled_subgraphs", i, "sampled_csc"] = from_typed(edges)
     return replaced(batch, changes)
 
 

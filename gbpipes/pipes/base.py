@@ -11,8 +11,8 @@ from typing import Any, ClassVar, TypeVar
 from torch.utils.data import IterDataPipe
 
 from gbpipes.core.errors import BadTypeError, BadValueError, describe, gb_warning
-from gbpipes.core.keys import Ticket, current_ticket
-from gbpipes.engine.run import Flow, Pass, Runs, close, run_stages
+from gbpipes.core.keys import BatchContext, current_context
+from gbpipes.engine.run import BatchStream, RunOptions, Runs, close, run_stages
 from gbpipes.features.base import is_built_in
 from gbpipes.pipes import state as states
 from gbpipes.pipes.forms.flow import FlowForms
@@ -27,10 +27,10 @@ _C = TypeVar("_C", bound=Callable[..., Any])
 class Bridge:
     """Carries a pass up through code that only knows ``iter`` and ``next``, and tickets down through it."""
 
-    run: Pass
-    tickets: list[Ticket] = dataclasses.field(default_factory=list)
+    run: RunOptions
+    tickets: list[BatchContext] = dataclasses.field(default_factory=list)
     """Those of the batches that went into the foreign code since it last yielded."""
-    flows: list[Flow] = dataclasses.field(default_factory=list)
+    flows: list[BatchStream] = dataclasses.field(default_factory=list)
     reserved: dict[Epochs, int] = dataclasses.field(default_factory=dict)
     """The epochs that were set aside when the pass began, since foreign code opens its pipes only when it is read."""
 
@@ -69,7 +69,7 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
     _changes_batches = True
     """If not, a state can be loaded whether or not the pipeline has this stage."""
     _handles_shard = False
-    """Whether `_emit` heeds `Pass.shard` and `Pass.buffered`. If not, it sees neither, and its output is sharded."""
+    """Whether `_emit` heeds the shard and buffering. If not, its output is sharded."""
     _options: ClassVar[tuple[str, ...]] = ()
     """The attributes of this class, beside its bases', that a state must agree with. Saved states hold these names."""
     _progress: states.Progress | None = None
@@ -84,7 +84,7 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
             return bridge.open(self)
         shard = enter_worker(self)
         progress = states.begin(self)
-        batches = _deliver(self, self._flow(Pass(cursor=progress.cursor, shard=shard)), progress)
+        batches = _deliver(self, self._flow(RunOptions(cursor=progress.cursor, shard=shard)), progress)
         states.skip_used_epochs(self, progress)
         next(batches)  # so that it cleans up even if it is dropped unread
         return batches
@@ -104,7 +104,7 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
         """
         states.load(self, state_dict)
 
-    def _flow(self, run: Pass) -> Generator[tuple[Ticket, Any], None, None]:
+    def _flow(self, run: RunOptions) -> Generator[tuple[BatchContext, Any], None, None]:
         """Start a pass. The epoch is taken now, and nothing is read until the first batch is asked for."""
         source, stages = self._plan()
         for stage in stages:
@@ -127,7 +127,7 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
         """The nearest pipe upstream that does not work batch by batch, and the stages since."""
         return self, []
 
-    def _emit(self, run: Pass) -> Flow:
+    def _emit(self, run: RunOptions) -> BatchStream:
         """Start a pass over a source, or over a stage that regroups batches."""
         raise NotImplementedError(f"{type(self).__name__} must define __iter__.")
 
@@ -205,18 +205,18 @@ class Stage(Pipe):
     def __init__(self, datapipe: Iterable[Any]) -> None:
         self.datapipe = as_pipe(datapipe)
 
-    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+    def _apply(self, batch: Any, context: BatchContext) -> Any:
         """The result for one batch, or ``DROP``. It leaves ``batch`` as it was."""
         raise NotImplementedError
 
-    def _prepare(self, run: Pass) -> None:
+    def _prepare(self, run: RunOptions) -> None:
         """Get ready for a pass, on the consumer's thread."""
 
     def _keeping_edge_ids(self) -> Stage:
         """This stage, for a pass in which a later one reads edge IDs."""
         return self
 
-    def _warn_once(self, ticket: Ticket, message: str) -> None:
+    def _warn_once(self, context: BatchContext, message: str) -> None:
         """Issue a warning when this batch is delivered, unless the stage has done so before."""
         warned = vars(self).setdefault("_warned", set())
 
@@ -225,8 +225,8 @@ class Stage(Pipe):
                 warned.add(message)
                 gb_warning(message)
 
-        if message not in warned and not ticket.calibrating:
-            ticket.on_delivery.append(warn)
+        if message not in warned and not context.calibrating:
+            context.on_delivery.append(warn)
 
     @property
     def _runs(self) -> Runs:
@@ -282,12 +282,12 @@ def _chained(build: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _deliver(pipe: Pipe, flow: Flow, progress: states.Progress) -> Iterator[Any]:
+def _deliver(pipe: Pipe, flow: BatchStream, progress: states.Progress) -> Iterator[Any]:
     try:
         progress.is_open = True
         yield None
-        for ticket, batch in flow:
-            states.advance(pipe, progress, ticket.cursor)
+        for context, batch in flow:
+            states.advance(pipe, progress, context.cursor)
             yield batch
         progress.ended = True
     finally:
@@ -295,27 +295,27 @@ def _deliver(pipe: Pipe, flow: Flow, progress: states.Progress) -> Iterator[Any]
         close(flow)
 
 
-def _cross(flow: Flow, bridge: Bridge) -> Iterator[Any]:
+def _cross(flow: BatchStream, bridge: Bridge) -> Iterator[Any]:
     """Hand batches to foreign code, and their tickets to the pipe beyond it."""
     try:
         while True:
             token = current_bridge.set(None)  # pipes that a stage's own code iterates are no part of this pass
             try:
-                ticket, batch = next(flow)
+                context, batch = next(flow)
             except StopIteration:
                 return
             finally:
                 current_bridge.reset(token)
-            bridge.tickets.append(ticket)
+            bridge.tickets.append(context)
             if current_bridge.get() is bridge:  # so this context is the foreign code's own
-                ticket.generator = None
-                current_ticket.set(ticket)
+                context.generator = None
+                current_context.set(context)
             yield batch
     finally:
         close(flow)
 
 
-def _share(flow: Flow, worker: int, workers: int) -> Flow:
+def _share(flow: BatchStream, worker: int, workers: int) -> BatchStream:
     try:
         yield from (pair for pair in flow if pair[0].position % workers == worker)
     finally:

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from gbpipes.core.errors import BadTypeError, check_int, describe
-from gbpipes.core.keys import Ticket
-from gbpipes.engine.run import Flow, Pass, close, torch_modes
+from gbpipes.core.keys import BatchContext
+from gbpipes.engine.run import BatchStream, RunOptions, close, torch_modes
 from gbpipes.engine.threads import Job, Threads
 from gbpipes.pipes.base import Pipe, Stage, as_pipe
 
@@ -34,12 +34,12 @@ class Bufferer(Pipe):
     def __len__(self) -> int:
         return len(self.datapipe)  # type: ignore[arg-type]
 
-    def _emit(self, run: Pass) -> Flow:
+    def _emit(self, run: RunOptions) -> BatchStream:
         flow = self.datapipe._flow(dataclasses.replace(run, buffered=True))
         return flow if run.calibrating else self._ahead(flow)
 
-    def _ahead(self, flow: Flow) -> Flow:
-        held: collections.deque[tuple[Ticket, Any]] = collections.deque()
+    def _ahead(self, flow: BatchStream) -> BatchStream:
+        held: collections.deque[tuple[BatchContext, Any]] = collections.deque()
         try:
             for pair in flow:
                 held.append(pair)
@@ -60,15 +60,15 @@ class Prefetcher(Bufferer):
     def __init__(self, datapipe: Iterable[Any], buffer_size: int = 10) -> None:
         super().__init__(datapipe, buffer_size)
 
-    def _ahead(self, flow: Flow) -> Flow:
+    def _ahead(self, flow: BatchStream) -> BatchStream:
         return super()._ahead(flow) if self._stays_on_caller else self._in_background(flow)
 
-    def _in_background(self, flow: Flow) -> Flow:
+    def _in_background(self, flow: BatchStream) -> BatchStream:
         modes, context = torch_modes(), contextvars.copy_context()
         pending: collections.deque[Job] = collections.deque()
         thread, ended = Threads(1), False
 
-        def advance() -> tuple[Ticket, Any] | None:
+        def advance() -> tuple[BatchContext, Any] | None:
             nonlocal ended
             with modes():
                 pair = None if thread.stopped else next(flow, None)
@@ -103,7 +103,7 @@ class _Awaiting(Stage):
 class Waiter(_Awaiting):
     """Calls each item's ``wait()``, and yields the item. Functional form: ``wait``."""
 
-    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+    def _apply(self, batch: Any, ticket: BatchContext) -> Any:
         self._call(batch, "wait")
         return batch
 
@@ -111,7 +111,7 @@ class Waiter(_Awaiting):
 class FutureWaiter(_Awaiting):
     """Yields each item's ``result()``. Functional form: ``wait_future``."""
 
-    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+    def _apply(self, batch: Any, ticket: BatchContext) -> Any:
         return self._call(batch, "result")
 
 

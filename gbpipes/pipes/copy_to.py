@@ -9,7 +9,7 @@ import torch
 
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.core.errors import BadTypeError, check_device, check_flag, describe
-from gbpipes.core.keys import Ticket
+from gbpipes.core.keys import BatchContext
 from gbpipes.core.record import Record, mover
 from gbpipes.core.types import map_leaves
 from gbpipes.kernels import streams
@@ -50,7 +50,7 @@ class CopyTo(Stage):
         super().__init__(datapipe)
         self.non_blocking = non_blocking is not None and check_flag("non_blocking", non_blocking)
 
-    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+    def _apply(self, batch: Any, context: BatchContext) -> Any:
         move = mover(self.device, self.non_blocking)
         if not streams.is_gpu(self.device):
             return self._moved(batch, move)

@@ -9,7 +9,7 @@ from typing import Any
 from gbpipes.batch.itemset import HeteroItemSet
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.core.errors import check_flag
-from gbpipes.core.keys import Ticket
+from gbpipes.core.keys import BatchContext
 from gbpipes.core.types import TypeName
 from gbpipes.engine.run import Runs, Step
 from gbpipes.pipes.base import Pipe, Stage
@@ -38,7 +38,7 @@ class SeedEdgeExcluder(Stage):
         self.reverse_etypes_mapping = reverse_etypes_mapping
         self._seed_types = seed_types_of(self.datapipe)
 
-    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
         copy = check_minibatch(batch, "exclude_seed_edges")._with()
         exclude_seed_edges(copy, self.include_reverse_edges, self.reverse_etypes_mapping)
         if copy.sampled_subgraphs:
@@ -83,6 +83,6 @@ class SampleAndExclude:
         plain = isinstance(reverse, bool) and others.pop("reverse_etypes_mapping") is None and not others
         return cls(sampler, following, reverse) if plain else None
 
-    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
-        batch = self._sampler._apply(batch, ticket)
-        return batch if drop_seed_links(batch, self._include_reverse) else self._excluder._apply(batch, ticket)
+    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
+        batch = self._sampler._apply(batch, context)
+        return batch if drop_seed_links(batch, self._include_reverse) else self._excluder._apply(batch, context)

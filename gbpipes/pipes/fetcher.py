@@ -10,8 +10,8 @@ import torch
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import SampledSubgraph
 from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, describe, gb_warning
-from gbpipes.core.keys import Ticket
-from gbpipes.core.types import TypeName, by_type, type_name
+from gbpipes.core.keys import BatchContext
+from gbpipes.core.types import TypeName, to_typed, type_name
 from gbpipes.engine.run import Runs
 from gbpipes.features.base import FeatureStore, requires_grad
 from gbpipes.kernels.cpu.buffers import room_to_extend
@@ -91,13 +91,13 @@ class FeatureFetcher(MiniBatchTransformer):
     def _runs(self) -> Runs:
         return Runs.ON_CALLER if self._collective or self._trained else super()._runs
 
-    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
         check_minibatch(batch, "fetch_feature")
-        if tuple((ticket.pad_values or {}).items()) != (held := vars(batch).get("_pad_values", ())):
-            ticket.pad_values = dict(held) or ticket.pad_values  # the batch was padded in another pipe
-        nodes = self._read("node", 0, batch.input_nodes, batch.input_nodes_mask, ticket)
+        if tuple((context.pad_values or {}).items()) != (held := vars(batch).get("_pad_values", ())):
+            context.pad_values = dict(held) or context.pad_values  # the batch was padded in another pipe
+        nodes = self._read("node", 0, batch.input_nodes, batch.input_nodes_mask, context)
         edges = [
-            self._read("edge", i, _edge_ids(layer), layer.edges_mask, ticket, vars(layer).get("_out_edges", False))
+            self._read("edge", i, _edge_ids(layer), layer.edges_mask, context, vars(layer).get("_out_edges", False))
             if self._keys["edge"]
             else {}
             for i, layer in enumerate(batch.sampled_subgraphs or ())
@@ -105,17 +105,17 @@ class FeatureFetcher(MiniBatchTransformer):
         return batch._with(node_features=nodes, edge_features=edges)
 
     def _read(
-        self, domain: str, layer: int, ids: Any, masks: Any, ticket: Ticket, turned: bool = False
+        self, domain: str, layer: int, ids: Any, masks: Any, context: BatchContext, turned: bool = False
     ) -> dict[Any, torch.Tensor]:
         """The features at ``ids``. A ``turned`` layer holds out-edges, under their types' reversed names."""
-        ids, masks, features = by_type(ids), by_type(masks), {}
+        ids, masks, features = to_typed(ids), to_typed(masks), {}
         ids = {type_name(key): value for key, value in ids.items()}
         for kind, name in self._keys[domain]:
             if ids and (kind is None) != (None in ids):
                 wanted = "a list of names, as the batch has no types" if None in ids else f"a dict by type: {list(ids)}"
                 raise BadTypeError(f"{domain}_feature_keys must be {wanted}.")
             held = reversed_name(kind) if turned else kind
-            if ids.get(held) is None or (ticket.calibrating and (domain, kind, name) in self._collective):
+            if ids.get(held) is None or (context.calibrating and (domain, kind, name) in self._collective):
                 self._check_exists(domain, kind, name)
                 continue
             key, wanted_ids = name if kind is None else (held, name), ids[held]
@@ -127,7 +127,7 @@ class FeatureFetcher(MiniBatchTransformer):
             with room_to_extend(count, wanted_ids.shape[0]):
                 real = self.feature_store.read(domain, kind, name, wanted_ids[:count])
             features[key] = pad_rows(
-                real, wanted_ids.shape[0], pad_value(ticket.pad_values or {}, key, real.dtype), not self._is_users
+                real, wanted_ids.shape[0], pad_value(context.pad_values or {}, key, real.dtype), not self._is_users
             )
         return features
 

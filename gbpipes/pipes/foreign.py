@@ -12,9 +12,9 @@ from torch.utils.data import IterableDataset, IterDataPipe, RandomSampler, Subse
 
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.core.errors import BadTypeError, BadValueError, describe
-from gbpipes.core.keys import Ticket, derive_key, seed_or_fresh
+from gbpipes.core.keys import BatchContext, derive_key, seed_or_fresh
 from gbpipes.core.record import Record
-from gbpipes.engine.run import Flow, Pass, close
+from gbpipes.engine.run import BatchStream, RunOptions, close
 from gbpipes.pipes.base import Bridge, Pipe, as_pipe, current_bridge
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
 from gbpipes.pipes.torch_loader import Epochs, datapipes_in, is_sharder
@@ -81,7 +81,7 @@ class ForeignPipe(Source):
     def __len__(self) -> int:
         return len(self.iterable)  # type: ignore[arg-type]
 
-    def _emit(self, run: Pass) -> Flow:
+    def _emit(self, run: RunOptions) -> BatchStream:
         if run.calibrating:
             return self._tickets(run, -1, {}) if self._ours else self._look_ahead()
         if run.cursor and _shuffles_for_itself(self.iterable):
@@ -95,12 +95,12 @@ class ForeignPipe(Source):
             epochs.upcoming += 1
         return self._tickets(run, self._take_epoch(), reserved)
 
-    def _look_ahead(self) -> Flow:
+    def _look_ahead(self) -> BatchStream:
         """Calibrate on the next pass's first items and keep them for it, so that the source is read only once."""
         self._seed_shufflers(self._epochs.upcoming)
         for position, item in enumerate(self._stream.peek(CALIBRATION_BATCHES)):
             copy = item._mapped(lambda leaf: leaf) if isinstance(item, Record) else item  # stages may assign to it
-            yield Ticket(self.seed, -1, position, calibrating=True), copy
+            yield BatchContext(self.seed, -1, position, calibrating=True), copy
 
     def _seed_shufflers(self, epoch: int) -> None:
         """Torch's ``shuffle`` would draw from the global generator, and so differ after resuming."""
@@ -108,7 +108,7 @@ class ForeignPipe(Source):
             if hasattr(type(datapipe), "set_shuffle") and hasattr(type(datapipe), "set_seed"):
                 datapipe.set_seed(derive_key(self.seed, epoch, "foreign shuffle", i))
 
-    def _tickets(self, run: Pass, epoch: int, reserved: dict[Epochs, int]) -> Flow:
+    def _tickets(self, run: RunOptions, epoch: int, reserved: dict[Epochs, int]) -> BatchStream:
         worker, workers = run.shard or (0, 1)
         # By torch's rules, a sharding filter and a dataset that is no datapipe pick a worker's share themselves.
         is_dataset = isinstance(self.iterable, IterableDataset) and not isinstance(self.iterable, IterDataPipe)
@@ -117,7 +117,7 @@ class ForeignPipe(Source):
         # Foreign code may hold batches back, so resuming replays the pass up to the cursor.
         bridge = Bridge(dataclasses.replace(run, cursor=None, shard=upstream, buffered=False), reserved=reserved)
         self._seed_shufflers(epoch)
-        drawn: Ticket | None = None
+        drawn: BatchContext | None = None
         repeat = 0
         context = contextvars.copy_context()
         context.run(current_bridge.set, bridge)
@@ -134,7 +134,7 @@ class ForeignPipe(Source):
                 is_share = filtered or is_dataset or (upstream is not None and bool(bridge.flows))
                 if position >= (run.cursor or 0) and (is_share or position % workers == worker):
                     number = position * workers + worker if is_share else position
-                    fresh = Ticket(self.seed, epoch, number, calibrating=run.calibrating)
+                    fresh = BatchContext(self.seed, epoch, number, calibrating=run.calibrating)
                     ticket = fresh if drawn is None else _heir(drawn, repeat)
                     ticket.cursor = position + 1
                     yield ticket, item
@@ -152,7 +152,7 @@ def _shuffles_for_itself(iterable: Any) -> bool:
     return getattr(iterable, "randomize", None) is True or any(isinstance(sampler, kinds) for sampler in samplers)
 
 
-def _heir(drawn: Ticket, repeat: int) -> Ticket:
+def _heir(drawn: BatchContext, repeat: int) -> BatchContext:
     """The ticket of an item that foreign code yields after drawing a batch, and ``repeat`` other items."""
     # Cantor's pairing keeps the repeats of two such stages in a row apart.
     paired = (drawn.repeat + repeat) * (drawn.repeat + repeat + 1) // 2 + repeat

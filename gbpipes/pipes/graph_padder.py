@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gbpipes.core.errors import BadTypeError, describe, gb_warning
-from gbpipes.core.keys import Ticket
+from gbpipes.core.keys import BatchContext
 from gbpipes.engine.run import DROP
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.packing.collate import Selection
@@ -18,7 +18,7 @@ from gbpipes.packing.graph_batch import GraphBatch, on_device
 from gbpipes.packing.graph_columns import GRAPHS, Axis
 from gbpipes.packing.graph_padding import Padding, padding_for
 from gbpipes.packing.options import FixedSizeOptions, options_for
-from gbpipes.packing.overflow import Policy, Tally, count_batch, make_fit
+from gbpipes.packing.overflow import Policy, StatsDelta, count_batch, make_fit
 from gbpipes.packing.sizing import likely_case, worst_case
 from gbpipes.padding.calibrate import safe_size
 from gbpipes.padding.stats import ShapeCounter
@@ -55,7 +55,7 @@ class GraphPadder:
                 f"graph. Set it to {count + 1}."
             )
 
-    def pad(self, batch: Any, ticket: Ticket, tally: Tally) -> Any:
+    def pad(self, batch: Any, context: BatchContext, delta: StatsDelta) -> Any:
         """The padded batch, or ``DROP``."""
         if not isinstance(batch, (GraphBatch, Selection)):
             raise BadTypeError(
@@ -67,19 +67,19 @@ class GraphPadder:
         padding.check_axes(graphs.columns)
         if not padding.holds(graphs.totals):
             if self._policy.name == "grow":
-                tally["overflows"] += 1
+                delta["overflows"] += 1
                 padding = padding.grown_to_fit(graphs.totals)
-                if not ticket.calibrating:
+                if not context.calibrating:
                     sizes = tuple(padding.limits.values())
-                    ticket.on_delivery.append(lambda: self._shapes.add_grown(sizes))
+                    context.on_delivery.append(lambda: self._shapes.add_grown(sizes))
             else:
-                what = f"Batch {ticket.position} of epoch {ticket.epoch}"
-                fitted = make_fit(graphs, padding, self._policy, what, tally)
-                tally["skipped_batches"] += fitted is None
-                if fitted is None and ticket.world_size == 1:
+                what = f"Batch {context.position} of epoch {context.epoch}"
+                fitted = make_fit(graphs, padding, self._policy, what, delta)
+                delta["skipped_batches"] += fitted is None
+                if fitted is None and context.world_size == 1:
                     return DROP
                 graphs = graphs[:0] if fitted is None else fitted
-        count_batch(graphs.totals, padding, tally)
+        count_batch(graphs.totals, padding, delta)
         return on_device(graphs.collate(padding), device)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.core.errors import BadTypeError, describe
-from gbpipes.engine.run import Pass
+from gbpipes.engine.run import RunOptions
 from gbpipes.packing.collate import Selection, select_all
 from gbpipes.packing.graph_batch import GraphBatch, columns_of
 from gbpipes.packing.graph_columns import EDGE
@@ -65,7 +65,7 @@ def graphs_in(batch: Any) -> tuple[Selection, torch.device]:
 
 def sample_of_graphs(pipe: Pipe) -> Iterator[tuple[Selection, torch.device]]:
     """`graphs_in` some batches like an epoch's. This uses up no epoch."""
-    with contextlib.closing(pipe._flow(Pass(calibrating=True))) as flow:
+    with contextlib.closing(pipe._flow(RunOptions(calibrating=True))) as flow:
         for _, batch in itertools.islice(flow, 2 * CALIBRATION_BATCHES):
             yield graphs_in(batch)
 

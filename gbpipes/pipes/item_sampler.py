@@ -14,9 +14,9 @@ import torch
 
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet
 from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, check_int, describe, gb_warning
-from gbpipes.core.keys import Ticket, derive_key, seed_or_fresh
+from gbpipes.core.keys import BatchContext, derive_key, seed_or_fresh
 from gbpipes.core.types import CANONICAL_ETYPE_DELIMITER, TypeName, of_type
-from gbpipes.engine.run import Flow, Pass
+from gbpipes.engine.run import BatchStream, RunOptions
 from gbpipes.kernels.cpu.buffers import release_with
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.random import permutation
@@ -112,28 +112,28 @@ class ItemSampler(Source):
     def _plan(self) -> tuple[Pipe, list[Stage]]:
         return self, [_Minibatcher(self)] if self._is_users else []
 
-    def _emit(self, run: Pass) -> Flow:
+    def _emit(self, run: RunOptions) -> BatchStream:
         if run.calibrating:
             samples = map(self._take, self._sample_indexes()) if self._indexed else self._look_ahead()
-            return (self._finish(g, Ticket(self.seed, -1, i, calibrating=True)) for i, g in enumerate(samples))
+            return (self._finish(g, BatchContext(self.seed, -1, i, calibrating=True)) for i, g in enumerate(samples))
         read = self._index_through if self._indexed else self._iterate_through
         return read(self._take_epoch(), run.cursor or 0, *run.shard or (0, 1))
 
-    def _index_through(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
+    def _index_through(self, epoch: int, start: int, worker: int, workers: int) -> BatchStream:
         length = len(self)
         places = self._order(epoch)
         plain = None if self._is_users else PlainColumns.of(self._item_set)
         for position in range(start + (worker - start) % workers, length, workers):
-            ticket = Ticket(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
+            context = BatchContext(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
             span = self._span(position)
             if span.start == span.stop:
-                yield self._finish(self._take(span), ticket)
+                yield self._finish(self._take(span), context)
             elif plain is None:
-                yield self._finish(self._take(torch.from_numpy(places(span))), ticket)
+                yield self._finish(self._take(torch.from_numpy(places(span))), context)
             else:
-                batch, ticket.items = plain.read(places(span))
-                ticket.batch_size = self._batch_size
-                yield ticket, batch
+                batch, context.items = plain.read(places(span))
+                context.batch_size = self._batch_size
+                yield context, batch
 
     def _span(self, position: int) -> slice:
         """The places, in the epoch's order, of the items of this rank's batch at ``position``."""
@@ -178,15 +178,15 @@ class ItemSampler(Source):
             return {None: items._take(index)}, {None: count}
         return {None: _emptied(items._take(torch.zeros(1, dtype=torch.int64, device="cpu")))}, {None: 0}
 
-    def _finish(self, taken: Taken, ticket: Ticket) -> tuple[Ticket, Any]:
-        groups, ticket.items = taken
-        ticket.batch_size = self._batch_size
+    def _finish(self, taken: Taken, context: BatchContext) -> tuple[BatchContext, Any]:
+        groups, context.items = taken
+        context.batch_size = self._batch_size
         groups = {key: _collated(columns) for key, columns in groups.items()}
         batch = groups.get(None, groups)
         # A GraphSet makes its own batches, and a user's minibatcher is a stage.
         if self._minibatcher is minibatcher_default and isinstance(self._item_set, (ItemSet, HeteroItemSet)):
             batch = minibatcher_default(batch, self._item_set.names)
-        return ticket, batch
+        return context, batch
 
     def _describe(self) -> dict[str, Any]:
         items = self._item_set
@@ -224,7 +224,7 @@ class ItemSampler(Source):
         # Short batches show every type, and tell what grows with the items from what has a constant size.
         yield from (slice(first, min(first + max(size // 3, 1), end)) for first, end in spans)
 
-    def _iterate_through(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
+    def _iterate_through(self, epoch: int, start: int, worker: int, workers: int) -> BatchStream:
         items = self._stream.open(resuming=start > 0)
         try:
             length, window = len(self), self._window or sys.maxsize
@@ -238,7 +238,7 @@ class ItemSampler(Source):
             for i in range(self._batches_in(len(run))):
                 if position >= start and position % workers == worker:
                     batch = self._grouped(run[i * self._batch_size : (i + 1) * self._batch_size])
-                    yield self._finish(batch, Ticket(self.seed, epoch, position, length, cursor=position + 1))
+                    yield self._finish(batch, BatchContext(self.seed, epoch, position, length, cursor=position + 1))
                 position += 1
         check_replayed(position, start)
 
@@ -271,7 +271,7 @@ class _Minibatcher(Stage):
         self._function, self._names = sampler._minibatcher, getattr(sampler._item_set, "names", None)
         self._by_keyword = _takes_names_by_keyword_only(self._function)
 
-    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+    def _apply(self, batch: Any, context: BatchContext) -> Any:
         return self._function(batch, names=self._names) if self._by_keyword else self._function(batch, self._names)
 
 

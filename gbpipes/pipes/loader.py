@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from gbpipes.core.errors import BadTypeError, check_int, describe
 from gbpipes.engine.ranks import usable_cores
-from gbpipes.engine.run import Flow, Pace, Pass
+from gbpipes.engine.run import BatchStream, BatchTimes, RunOptions
 from gbpipes.packing.graph_set import GraphSet
 from gbpipes.pipes.base import Pipe, as_pipe
 
@@ -54,12 +54,12 @@ class DataLoader(Pipe):
             )
         self.datapipe = as_pipe(datapipe)
         self.num_workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
-        self._pace = Pace()
+        self._pace = BatchTimes()
 
     def __len__(self) -> int:
         return len(self.datapipe)  # type: ignore[arg-type]
 
-    def _emit(self, run: Pass) -> Flow:
+    def _emit(self, run: RunOptions) -> BatchStream:
         workers = self._cores() if self.num_workers is None else self.num_workers
         pace = self._pace if self.num_workers is None else None
         return self.datapipe._flow(dataclasses.replace(run, workers=workers, pace=pace))

@@ -14,7 +14,7 @@ from gbpipes.batch.itemset import HeteroItemSet, ItemSet, _Counted, indexes_for_
 from gbpipes.batch.links import pair_ends
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 from gbpipes.core.errors import BadTypeError, gb_warning, import_extra
-from gbpipes.core.types import TypeName, restore
+from gbpipes.core.types import TypeName, from_typed
 
 _UNDERSTOOD = FIELDS | {"timestamp"}
 _NUMPY_IDS: dict[torch.dtype, Any] = {torch.int32: np.int32, torch.int64: np.int64}
@@ -44,7 +44,7 @@ def minibatcher_default(batch: Any, names: Sequence[str | None] | None) -> Any:
         values = {key: columns[i] if len(names) > 1 else columns for key, columns in groups.items()}
         if name == "node_pairs":
             values = {key: tuple(end.contiguous() for end in pair_ends(name, v)) for key, v in values.items()}
-        fields[name] = restore(values)
+        fields[name] = from_typed(values)
     return MiniBatch._of(**fields)
 
 

@@ -13,15 +13,15 @@ import torch
 from gbpipes.batch.links import pair_ends, typed_pairs
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
-from gbpipes.core.keys import Ticket, derive_key, fresh_key
-from gbpipes.core.types import TypeName, as_tensor, by_type, ends_of, of_type, restore, type_name
+from gbpipes.core.keys import BatchContext, derive_key, fresh_key
+from gbpipes.core.types import TypeName, as_tensor, ends_of, from_typed, of_type, to_typed, type_name
 from gbpipes.graph.edges import from_edges
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.pipes.subgraph_sampler import call_with_accepted, overrides
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling import negatives
-from gbpipes.sampling.excluded_pairs import Edges, Listed, Loops, Taboo
+from gbpipes.sampling.excluded_pairs import Edges, ExcludedPairs, PairList, SelfLoops
 from gbpipes.sampling.negatives import DESTINATION, SOURCE, labels_and_indexes, stack_negatives
 from gbpipes.sampling.pools import Pools, host_ids, seed_rows
 from gbpipes.sampling.reverse import on_host
@@ -66,11 +66,11 @@ class NegativeSampler(MiniBatchTransformer):
         """
         raise NotImplementedError(f"{type(self).__name__} must override _sample_with_etype.")
 
-    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
         fields = vars(check_minibatch(batch, type(self).__name__))
         if fields.keys().isdisjoint(("labels", "negative_srcs", "negative_dsts")) or "input_nodes_mask" in fields:
-            return self._add_negatives(batch, ticket)
-        old, labels = batch.node_pairs is not None, by_type(batch.labels)
+            return self._add_negatives(batch, context)
+        old, labels = batch.node_pairs is not None, to_typed(batch.labels)
         if old:
             repeated = batch.negative_srcs is not None or batch.negative_dsts is not None
         else:
@@ -81,23 +81,23 @@ class NegativeSampler(MiniBatchTransformer):
                 "The batch already has negatives, which this stage would relabel or replace. Draw them once: to "
                 "replace sources and destinations, pass corrupt='either'."
             )
-        result = self._add_negatives(batch, ticket)
+        result = self._add_negatives(batch, context)
         if not old and self.keep_labels and labels:
-            rows = {key: len(own) for key, own in by_type(result.labels).items()}
+            rows = {key: len(own) for key, own in to_typed(result.labels).items()}
             kept = {key: as_tensor("labels", own) for key, own in labels.items()}
             kept = {
                 key: torch.cat([own, own.new_zeros(rows[key] - len(own), *own.shape[1:])]) for key, own in kept.items()
             }
-            result.labels = restore(kept)
+            result.labels = from_typed(kept)
         elif not old and informative and self.keep_labels is None:
             self._warn_once(
-                ticket,
+                context,
                 "The links' own labels are replaced by 1, and so a given negative becomes a positive. Pass "
                 "keep_labels=True to keep them, or keep_labels=False if that is what you want.",
             )
         return result
 
-    def _add_negatives(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
+    def _add_negatives(self, batch: MiniBatch, context: BatchContext) -> MiniBatch:
         pairs = self._pairs(batch)
         if batch.sampled_subgraphs is not None:
             raise BadValueError(
@@ -109,7 +109,7 @@ class NegativeSampler(MiniBatchTransformer):
             return _with_negatives(batch, {name: self._sides(results[name], len(pairs[name][0])) for name in pairs})
         stacked = {name: self._stacked(results[name], torch.stack(pairs[name], 1)) for name in pairs}
         fields = enumerate(("seeds", "labels", "indexes"))
-        return batch._with(**{field: restore({name: stacked[name][i] for name in pairs}) for i, field in fields})
+        return batch._with(**{field: from_typed({name: stacked[name][i] for name in pairs}) for i, field in fields})
 
     def _pairs(self, batch: Any) -> dict[TypeName, Ends]:
         if check_minibatch(batch, type(self).__name__).input_nodes_mask is not None:
@@ -238,10 +238,10 @@ class UniformNegativeSampler(NegativeSampler):
         stacked = self._stacked(drawn, torch.stack(ends, 1))
         return stacked[0] if use_seeds else stacked
 
-    def _add_negatives(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
+    def _add_negatives(self, batch: MiniBatch, context: BatchContext) -> MiniBatch:
         if self._customised:
-            return super()._add_negatives(batch, ticket)
-        key, fields = ticket.next_key("negative"), vars(batch)
+            return super()._add_negatives(batch, context)
+        key, fields = context.next_key("negative"), vars(batch)
         if self._plain and fields.keys().isdisjoint(("node_pairs", "sampled_subgraphs", "input_nodes_mask")):
             ratio = self.negative_ratio
             stacked = negatives.with_uniform_negatives(self.graph, fields.get("seeds"), ratio, key, _stream(None))
@@ -249,8 +249,8 @@ class UniformNegativeSampler(NegativeSampler):
                 return batch._with(seeds=stacked[0], labels=stacked[1], indexes=stacked[2])
         pairs = self._pairs(batch)
         if batch.sampled_subgraphs is not None:
-            return self._borrow(batch, pairs, key, ticket)
-        times = by_type(vars(batch).get("timestamp"))
+            return self._borrow(batch, pairs, key, context)
+        times = to_typed(vars(batch).get("timestamp"))
         return _with_negatives(batch, {name: self._draw(name, pairs[name], key, times.get(name)) for name in pairs})
 
     def _draw(self, name: TypeName, pairs: Ends, key: int, timestamp: Any) -> _Drawn:
@@ -272,7 +272,7 @@ class UniformNegativeSampler(NegativeSampler):
         chosen = {end: (pools[end].nodes_at(places[end]), pools[end].size) for end in pools}
         return _as_drawn(chosen, places, ends, pairs, ratio)
 
-    def _borrow(self, batch: MiniBatch, pairs: dict[TypeName, Ends], key: int, ticket: Ticket) -> MiniBatch:
+    def _borrow(self, batch: MiniBatch, pairs: dict[TypeName, Ends], key: int, context: BatchContext) -> MiniBatch:
         self._check_borrowable(batch)
         old, ratio = batch.node_pairs is not None, self.negative_ratio
         compacted = typed_pairs("The compacted seeds", batch.compacted_node_pairs if old else batch.compacted_seeds)
@@ -300,10 +300,10 @@ class UniformNegativeSampler(NegativeSampler):
             drawn_rows[name] = _as_drawn(nodes, places, rows[name], compacted[name], ratio)
             mask = np.concatenate([np.ones(len(ends[0]), np.bool_), _found(places)])
             masks[name], masked = torch.from_numpy(mask).to(pairs[name][0].device), masked + len(mask) - mask.sum()
-        if masked and not ticket.calibrating:
-            ticket.on_delivery.append(functools.partial(self._count_masked, int(masked)))
+        if masked and not context.calibrating:
+            context.on_delivery.append(functools.partial(self._count_masked, int(masked)))
         fields = _negative_fields(batch, drawn_rows, "compacted_")
-        return _with_negatives(batch, drawn)._with(**fields, seeds_mask=restore(masks))
+        return _with_negatives(batch, drawn)._with(**fields, seeds_mask=from_typed(masks))
 
     def _check_borrowable(self, batch: MiniBatch) -> None:
         remedy = "Put sample_uniform_negative before the subgraph sampler."
@@ -318,12 +318,12 @@ class UniformNegativeSampler(NegativeSampler):
     def _count_masked(self, count: int) -> None:
         self._masked += count
 
-    def _taboos(self, name: TypeName, ends: list[Array], borrowed: bool) -> list[Taboo]:
-        taboos: list[Taboo] = []
+    def _taboos(self, name: TypeName, ends: list[Array], borrowed: bool) -> list[ExcludedPairs]:
+        taboos: list[ExcludedPairs] = []
         if (borrowed or self.exclude_self_loops) and len(set(ends_of(name))) == 1:
-            taboos.append(Loops())
+            taboos.append(SelfLoops())
         if borrowed or self.strict:
-            taboos.append(Listed(*ends))
+            taboos.append(PairList(*ends))
         if self.strict:
             taboos.append(Edges(on_host(self.graph), name))
         if self.known_positives is not None and name in self.known_positives._schema.edges:
@@ -353,7 +353,7 @@ def _as_graph(pairs: Any, graph: FusedCSCSamplingGraph) -> FusedCSCSamplingGraph
         graph._schema.edge_type(name)  # a misspelt type would filter nothing
     if not edges:
         raise BadValueError("known_positives is an empty dict. Leave it out.")
-    return from_edges(restore(edges), graph.num_nodes)
+    return from_edges(from_typed(edges), graph.num_nodes)
 
 
 def _all_ones(labels: Any) -> bool:
@@ -380,15 +380,15 @@ def _as_drawn(
 def _negative_fields(batch: MiniBatch, drawn: dict[TypeName, _Drawn], prefix: str) -> dict[str, Any]:
     """The fields that hold the negatives, in the batch's dialect."""
     if batch.node_pairs is None:
-        given = by_type(getattr(batch, f"{prefix}seeds")).values()
+        given = to_typed(getattr(batch, f"{prefix}seeds")).values()
         pairs = (torch.stack(p, 1) if isinstance(p, (tuple, list)) else as_tensor("seeds", p) for p in given)
         stacked = {name: stack_negatives(p, d.destinations, d.sources) for p, (name, d) in zip(pairs, drawn.items())}
-        return {f"{prefix}seeds": restore(stacked)}
+        return {f"{prefix}seeds": from_typed(stacked)}
     fields = {}
     for end, field in enumerate(("negative_srcs", "negative_dsts")):
         sides = {name: ends[end] for name, ends in drawn.items()}
         unused = prefix and all(ids is None for ids in sides.values())  # as the subgraph samplers leave it
-        fields[prefix + field] = None if unused else restore(sides)
+        fields[prefix + field] = None if unused else from_typed(sides)
     return fields
 
 
@@ -399,5 +399,5 @@ def _with_negatives(batch: MiniBatch, drawn: dict[TypeName, _Drawn]) -> MiniBatc
         for name, sides in drawn.items():
             ids = next(ids for ids in sides if ids is not None)
             labels[name], indexes[name] = labels_and_indexes(ids.shape[0], ids.shape[1], ids.device)
-        fields.update(labels=restore(labels), indexes=restore(indexes))
+        fields.update(labels=from_typed(labels), indexes=from_typed(indexes))
     return batch._with(**fields)

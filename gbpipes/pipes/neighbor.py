@@ -11,12 +11,12 @@ import torch
 from gbpipes.batch.links import is_old
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
-from gbpipes.core.keys import Ticket, current_ticket, derive_key, fresh_key
-from gbpipes.core.types import TypeName, by_type, restore
+from gbpipes.core.keys import BatchContext, current_context, derive_key, fresh_key
+from gbpipes.core.types import TypeName, from_typed, to_typed
 from gbpipes.engine.run import Step
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.graph.methods import warn_if_untimed
-from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.kernels.rules import DrawOptions, Filters
 from gbpipes.padding.following import ready_for_layers, with_attribute
 from gbpipes.pipes.base import Stage
 from gbpipes.pipes.copy_to import check_gpu_fanouts
@@ -30,7 +30,7 @@ from gbpipes.sampling.reverse import reversed_graph, reversed_pairs
 from gbpipes.sampling.reverse_types import check_reverse_types
 from gbpipes.sampling.seeds import Seeds, find_seeds
 
-_ALL_EDGES = Draw(-1, False, 0, 0)
+_ALL_EDGES = DrawOptions(-1, False, 0, 0)
 
 
 class NeighborSampler(SubgraphSampler):
@@ -172,7 +172,7 @@ class NeighborSampler(SubgraphSampler):
         if seeds_pre_time_window is not None:
             raise BadValueError("A stage has one window for all seeds: pass window= to a temporal sampler.")
         batch = MiniBatch._of(seeds=seeds, timestamp=seeds_timestamp)
-        batch = self._sample(batch, current_ticket.get() or Ticket(fresh_key(), 0, 0))
+        batch = self._sample(batch, current_context.get() or BatchContext(fresh_key(), 0, 0))
         return batch.input_nodes, batch.sampled_subgraphs
 
     def _describe(self) -> dict[str, Any]:
@@ -196,37 +196,37 @@ class NeighborSampler(SubgraphSampler):
             return None
         return SampleAndExclude.of(self, following)
 
-    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
         if self._customised:
-            return super()._apply(batch, ticket)
-        return self._sample(check_minibatch(batch, type(self).__name__), ticket)
+            return super()._apply(batch, context)
+        return self._sample(check_minibatch(batch, type(self).__name__), context)
 
-    def _sample(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
+    def _sample(self, batch: MiniBatch, context: BatchContext) -> MiniBatch:
         graph = self.graph
         seeds, layout = find_seeds(batch, graph, self.disjoint), self._layout(batch)
         batch, filters = ready_for_layers(batch), self._filters()
-        warn_of_ignored(self, batch, ticket, self.ignore_timestamp or isinstance(self, TemporalNeighborSampler))
+        warn_of_ignored(self, batch, context, self.ignore_timestamp or isinstance(self, TemporalNeighborSampler))
         if self.excludes_seed_edges:
             reverses = self.include_reverse_edges, self.reverse_etypes_mapping
             links = seed_edges(batch, *reverses, self._edge_types, layout.owned)
             banned = banned_edges(graph, reversed_pairs(links) if self.direction == "out" else links)
             filters = (filters or Filters())._replace(banned=banned)
         if graph._schema.typed:
-            self._note_dead_ends(seeds.nodes, ticket)
-        layers = self._layers(seeds, self._draw(ticket), layout, filters)
-        batch = batch._with(**seeds.fields, sampled_subgraphs=layers.subgraphs, input_nodes=restore(layers.rows))
+            self._note_dead_ends(seeds.nodes, context)
+        layers = self._layers(seeds, self._draw(context), layout, filters)
+        batch = batch._with(**seeds.fields, sampled_subgraphs=layers.subgraphs, input_nodes=from_typed(layers.rows))
         if layers.owners is not None:
             batch._per_seed = True
-            batch = with_attribute(batch, "owners", restore(layers.owners)) if self.disjoint else batch
+            batch = with_attribute(batch, "owners", from_typed(layers.owners)) if self.disjoint else batch
         return batch
 
-    def _layers(self, seeds: Seeds, draw: Draw, layout: Layout, filters: Filters | None) -> Layers:
+    def _layers(self, seeds: Seeds, draw: DrawOptions, layout: Layout, filters: Filters | None) -> Layers:
         graph, window = self.graph, self.window
         layers = sample_layers(graph, seeds, self.fanouts, draw, layout, filters, window, self.layer_dependency)
         if self.induced:
             everyone = seeds._replace(nodes=layers.rows, owners=layers.owners)
             (hop,) = sample_layers(graph, everyone, [(-1,)], _ALL_EDGES, layout, filters, window).subgraphs
-            columns = by_type(layers.subgraphs[-1].original_column_node_ids)
+            columns = to_typed(layers.subgraphs[-1].original_column_node_ids)
             layers = layers._replace(subgraphs=induced_layers(hop, columns, len(self.fanouts)))
         if self.direction == "out":
             for layer in layers.subgraphs:
@@ -247,24 +247,24 @@ class NeighborSampler(SubgraphSampler):
             self.graph, self.prob_name, self.node_timestamp_attr_name, self.edge_timestamp_attr_name
         )
 
-    def _draw(self, ticket: Ticket) -> Draw:
+    def _draw(self, context: BatchContext) -> DrawOptions:
         if not self._labor:
-            return Draw(0, self.replace, ticket.next_key("neighbor"), 0, latest=self.strategy == "last")
+            return DrawOptions(0, self.replace, context.next_key("neighbor"), 0, latest=self.strategy == "last")
         period = self.batch_dependency
-        if period == 1 or (ticket.calibrating and period):
-            return Draw(0, self.replace, ticket.next_key("labor"), 0, True)
-        key = functools.partial(derive_key, ticket.seed, ticket.rank, "labor", ticket.next_ordinal("labor"))
+        if period == 1 or (context.calibrating and period):
+            return DrawOptions(0, self.replace, context.next_key("labor"), 0, True)
+        key = functools.partial(derive_key, context.seed, context.rank, "labor", context.next_ordinal("labor"))
         if period == 0:
-            return Draw(0, self.replace, key(), 0, True)
+            return DrawOptions(0, self.replace, key(), 0, True)
         # A source of unknown length gives each epoch a stretch of its own.
-        turn, step = divmod(ticket.epoch * (ticket.length or period << 40) + ticket.position, period)
-        return Draw(0, self.replace, key(turn), 0, True, key(turn + 1), step / period)
+        turn, step = divmod(context.epoch * (context.length or period << 40) + context.position, period)
+        return DrawOptions(0, self.replace, key(turn), 0, True, key(turn + 1), step / period)
 
-    def _note_dead_ends(self, nodes: Mapping[TypeName, torch.Tensor], ticket: Ticket) -> None:
+    def _note_dead_ends(self, nodes: Mapping[TypeName, torch.Tensor], context: BatchContext) -> None:
         for name in nodes:
             if not self.graph._schema.edges_into[name] and self.fanouts:
                 self._warn_once(
-                    ticket,
+                    context,
                     f"The node type {name!r} has no {self.direction}-edges, so its seeds get no neighbours. "
                     "Add reverse edge types, as from_edges(..., undirected=True) does.",
                 )
@@ -355,13 +355,13 @@ class TemporalNeighborSampler(NeighborSampler):
         warn_if_untimed(node_timestamp_attr_name, edge_timestamp_attr_name)
         super().__init__(datapipe, graph, fanouts, replace, prob_name, disjoint, disjoint=disjoint, **options)
 
-    def _sample(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
+    def _sample(self, batch: MiniBatch, context: BatchContext) -> MiniBatch:
         if vars(batch).get("timestamp") is None:
             raise BadValueError("Temporal sampling needs each seed's time. Add an ItemSet column named 'timestamp'.")
-        return super()._sample(batch, ticket)
+        return super()._sample(batch, context)
 
-    def _draw(self, ticket: Ticket) -> Draw:
-        return super()._draw(ticket)._replace(split_parallel=self._labor)
+    def _draw(self, context: BatchContext) -> DrawOptions:
+        return super()._draw(context)._replace(split_parallel=self._labor)
 
 
 class TemporalLayerNeighborSampler(TemporalNeighborSampler):
@@ -378,15 +378,17 @@ class InSubgraphSampler(NeighborSampler):
     ) -> None:
         super().__init__(datapipe, graph, [-1], ignore_timestamp=ignore_timestamp)
 
-    def _draw(self, ticket: Ticket) -> Draw:
+    def _draw(self, context: BatchContext) -> DrawOptions:
         return _ALL_EDGES
 
     def _layout(self, batch: MiniBatch) -> Layout:
         return super()._layout(batch)._replace(positions_as_ids=True)
 
-    def _sample(self, batch: MiniBatch, ticket: Ticket) -> MiniBatch:
-        batch = super()._sample(batch, ticket)
+    def _sample(self, batch: MiniBatch, context: BatchContext) -> MiniBatch:
+        batch = super()._sample(batch, context)
         (layer,) = batch.sampled_subgraphs
-        columns = by_type(layer.original_column_node_ids)  # GraphBolt lists only the seeds' types here
-        layer.original_column_node_ids = restore({key: ids for key, ids in columns.items() if key is None or len(ids)})
+        columns = to_typed(layer.original_column_node_ids)  # GraphBolt lists only the seeds' types here
+        layer.original_column_node_ids = from_typed(
+            {key: ids for key, ids in columns.items() if key is None or len(ids)}
+        )
         return batch

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, check_int, check_probability, describe
-from gbpipes.core.keys import Ticket, derive_key
-from gbpipes.core.types import by_type
+from gbpipes.core.keys import BatchContext, derive_key
+from gbpipes.core.types import to_typed
 from gbpipes.kernels.cpu.collate import redraw
 from gbpipes.packing.graph_batch import GraphBatch, spelled
 from gbpipes.packing.graph_columns import Field, attribute_key
@@ -56,17 +56,17 @@ class FeatureCorrupter(Stage):
             for key, sizes in vocabularies.items()
         }
 
-    def _apply(self, batch: Any, ticket: Ticket) -> GraphBatch:
+    def _apply(self, batch: Any, context: BatchContext) -> GraphBatch:
         if not isinstance(batch, GraphBatch):
             raise BadTypeError(f"corrupt_features needs GraphBatches, but got {describe(batch)}.")
         tensors = dict(batch._tensors())
         check_known("vocabularies", self.vocabularies, [*tensors])
-        key, result = ticket.next_key("noise"), batch._with()
+        key, result = context.next_key("noise"), batch._with()
         for field, clean in tensors.items():
             vocabulary = self.vocabularies.get((field.owner, field.name), self.vocabularies.get(field.name))
             if vocabulary is None:
                 continue
-            real = by_type(getattr(batch, f"{field.level}s_mask")).get(field.axis[1])
+            real = to_typed(getattr(batch, f"{field.level}s_mask")).get(field.axis[1])
             if real is None:
                 real = torch.ones(len(clean), dtype=torch.bool, device=clean.device)
             own_key = derive_key(key, field.name, str(field.owner))
@@ -103,4 +103,4 @@ def with_padding(values: torch.Tensor, real: torch.Tensor, pad_value: float) -> 
 
 
 def _set(batch: GraphBatch, field: Field, tensor: torch.Tensor) -> None:
-    setattr(batch, field.name, spelled({**by_type(vars(batch).get(field.name)), field.owner: tensor}))
+    setattr(batch, field.name, spelled({**to_typed(vars(batch).get(field.name)), field.owner: tensor}))

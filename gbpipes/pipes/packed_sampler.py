@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gbpipes.core.errors import check_flag, check_int
-from gbpipes.core.keys import Ticket, derive_key, seed_or_fresh
-from gbpipes.engine.run import Flow, Pass
+from gbpipes.core.keys import BatchContext, derive_key, seed_or_fresh
+from gbpipes.engine.run import BatchStream, RunOptions
 from gbpipes.kernels.cpu.buffers import release_with
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import Plan, Trader, best_fit, split_packs
@@ -19,7 +19,7 @@ from gbpipes.packing.graph_batch import GraphBatch, stack
 from gbpipes.packing.graph_padding import padding_for
 from gbpipes.packing.graph_set import GraphSet, check_graph_set
 from gbpipes.packing.options import FixedSizeOptions, OverSizeStrategy, check_options
-from gbpipes.packing.overflow import Tally, count_batch, make_fit, policy_of, too_large
+from gbpipes.packing.overflow import StatsDelta, count_batch, make_fit, policy_of, too_large
 from gbpipes.padding.stats import PaddingStats
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source
 from gbpipes.pipes.state import fingerprint
@@ -91,7 +91,7 @@ class PackedSampler(Source):
         self._skipped = len(too_many) if self._policy.name == "skip" else 0
         if not self._skipped:
             for graph in too_many.tolist():
-                self._counts[graph] = self._fitted(graph, Tally()).totals
+                self._counts[graph] = self._fitted(graph, StatsDelta()).totals
         super().__init__(seed_or_fresh(seed))
         release_with(self)
 
@@ -144,47 +144,49 @@ class PackedSampler(Source):
             return np.arange(count, dtype=np.int64)
         return permutation(derive_key(self.seed, epoch, kind), count).numpy()
 
-    def _emit(self, run: Pass) -> Flow:
+    def _emit(self, run: RunOptions) -> BatchStream:
         if run.calibrating:
             packs = self._packs_of(-1)
             steps = range(min(CALIBRATION_BATCHES, self._steps(packs.plan)))
-            return ((Ticket(self.seed, -1, i, calibrating=True), self._step(packs, i, Tally())) for i in steps)
+            return (
+                (BatchContext(self.seed, -1, i, calibrating=True), self._step(packs, i, StatsDelta())) for i in steps
+            )
         return self._epoch(self._take_epoch(), run.cursor or 0, *run.shard or (0, 1))
 
-    def _epoch(self, epoch: int, start: int, worker: int, workers: int) -> Flow:
+    def _epoch(self, epoch: int, start: int, worker: int, workers: int) -> BatchStream:
         packs = self._packs_of(epoch)
         length = self._steps(packs.plan)
         if start == worker == self.rank == 0:
             self.stats._add(overflows=self._skipped, skipped_graphs=self._skipped)
         for position in range(start + (worker - start) % workers, length, workers):
-            ticket = Ticket(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
-            tally = Tally()
-            step = self._step(packs, position * self.world_size + self.rank, tally)
-            ticket.on_delivery.append(functools.partial(self.stats._add, **tally))
-            yield ticket, step
+            context = BatchContext(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
+            delta = StatsDelta()
+            step = self._step(packs, position * self.world_size + self.rank, delta)
+            context.on_delivery.append(functools.partial(self.stats._add, **delta))
+            yield context, step
 
-    def _step(self, packs: _Epoch, number: int, tally: Tally) -> GraphBatch:
+    def _step(self, packs: _Epoch, number: int, delta: StatsDelta) -> GraphBatch:
         if self.packs_per_step is None:
-            return self._pack(packs, number, tally)
-        return stack([self._pack(packs, number * self.packs_per_step + k, tally) for k in range(self.packs_per_step)])
+            return self._pack(packs, number, delta)
+        return stack([self._pack(packs, number * self.packs_per_step + k, delta) for k in range(self.packs_per_step)])
 
-    def _pack(self, packs: _Epoch, number: int, tally: Tally) -> GraphBatch:
+    def _pack(self, packs: _Epoch, number: int, delta: StatsDelta) -> GraphBatch:
         plan, order = packs
         graphs = plan.graphs[:0]
         if number < len(order):
             graphs = plan.graphs[plan.bounds[order[number]] : plan.bounds[order[number] + 1]]
         chosen = self.graph_set._select(graphs)
         if self._policy.trims and self._is_too_large[graphs].any():
-            chosen = join([self._fitted(graph, tally) for graph in graphs])
-        count_batch(chosen.totals, self._padding, tally)
+            chosen = join([self._fitted(graph, delta) for graph in graphs])
+        count_batch(chosen.totals, self._padding, delta)
         return chosen.collate(self._padding)
 
-    def _fitted(self, graph: int, tally: Tally) -> Selection:
+    def _fitted(self, graph: int, delta: StatsDelta) -> Selection:
         """One graph, trimmed if it is too large."""
         whole = self.graph_set._select(np.array([graph], np.int64))
         if not self._is_too_large[graph]:
             return whole
-        return make_fit(whole, self._padding, self._policy, f"Graph {graph}", tally) or whole[:0]
+        return make_fit(whole, self._padding, self._policy, f"Graph {graph}", delta) or whole[:0]
 
     def _save(self) -> dict[str, Any]:
         saved = super()._save()

@@ -15,15 +15,15 @@ import torch
 import torch.distributed as dist
 
 from gbpipes.core.errors import BadValueError, check_flag, check_int, gb_warning
-from gbpipes.core.keys import Ticket
-from gbpipes.engine.run import Flow, Pass, close
+from gbpipes.core.keys import BatchContext
+from gbpipes.engine.run import BatchStream, RunOptions, close
 from gbpipes.kernels.cpu.packing import fill_in_order
 from gbpipes.packing.collate import Selection, join
 from gbpipes.packing.graph_batch import GraphBatch, on_device, stack
 from gbpipes.packing.graph_columns import Columns, check_alike
 from gbpipes.packing.graph_padding import Padding, padding_for
 from gbpipes.packing.options import FixedSizeOptions, OverSizeStrategy, check_options, saved_limits, with_saved_limits
-from gbpipes.packing.overflow import Tally, count_batch, make_fit, policy_of
+from gbpipes.packing.overflow import StatsDelta, count_batch, make_fit, policy_of
 from gbpipes.padding.stats import PaddingStats
 from gbpipes.pipes.base import Pipe, as_pipe
 from gbpipes.pipes.graph_sources import graphs_in, padding_for_stream, sample_of_graphs, without_copying
@@ -39,10 +39,10 @@ class _Reader:
     """From which the upstream pipe yields the batch that is being read."""
     used: int
     """The number of that batch's graphs that are in closed packs, or were skipped."""
-    ticket: Ticket | None = None
+    context: BatchContext | None = None
     graphs: Selection | None = None
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
-    tally: Tally = dataclasses.field(default_factory=Tally)
+    delta: StatsDelta = dataclasses.field(default_factory=StatsDelta)
     """Since the last step."""
 
 
@@ -126,13 +126,13 @@ class GraphPacker(Pipe):
     def _restore(self, saved: dict[str, Any]) -> None:
         self._sizes, self._padding = with_saved_limits(self._sizes, saved["sizes"]), None
 
-    def _emit(self, run: Pass) -> Flow:
+    def _emit(self, run: RunOptions) -> BatchStream:
         self._derive_edge_limit()
         position, cursor, used = run.cursor or (0, None, 0)
         flow = without_copying(self.datapipe)._flow(dataclasses.replace(run, cursor=cursor))
         source: Any = next(part for part in self.datapipe._upstream() if part._is_source)
         epoch = -1 if run.calibrating else source._epochs.upcoming - 1
-        blank = Ticket(source.seed, epoch, 0, None, source.rank, source.world_size, calibrating=run.calibrating)
+        blank = BatchContext(source.seed, epoch, 0, None, source.rank, source.world_size, calibrating=run.calibrating)
         return self._steps(flow, _Reader(cursor, used), blank, position)
 
     def _derive_edge_limit(self) -> None:
@@ -150,7 +150,7 @@ class GraphPacker(Pipe):
             self._use(padding)
         return padding
 
-    def _steps(self, flow: Flow, reader: _Reader, blank: Ticket, start: int) -> Flow:
+    def _steps(self, flow: BatchStream, reader: _Reader, blank: BatchContext, start: int) -> BatchStream:
         count = self.packs_per_step or 1
         with contextlib.closing(self._packs(flow, reader)) as packs:
             try:
@@ -159,24 +159,24 @@ class GraphPacker(Pipe):
                     if not (bool(step) if blank.calibrating else self._anyone_has(bool(step))):
                         break
                     step += [self._empty_pack(reader) for _ in range(count - len(step))]
-                    last = reader.ticket or blank
-                    ticket = Ticket(last.seed, last.epoch, position, None, last.rank, last.world_size)
-                    ticket.cursor = [position + 1, reader.cursor, reader.used]
-                    ticket.calibrating, ticket.draws = blank.calibrating, dict(last.draws)
+                    last = reader.context or blank
+                    context = BatchContext(last.seed, last.epoch, position, None, last.rank, last.world_size)
+                    context.cursor = [position + 1, reader.cursor, reader.used]
+                    context.calibrating, context.draws = blank.calibrating, dict(last.draws)
                     if not blank.calibrating:
-                        ticket.on_delivery.append(functools.partial(self.stats._add, **reader.tally))
-                    reader.tally = Tally()
-                    yield ticket, on_device(step[0] if self.packs_per_step is None else stack(step), reader.device)
+                        context.on_delivery.append(functools.partial(self.stats._add, **reader.delta))
+                    reader.delta = StatsDelta()
+                    yield context, on_device(step[0] if self.packs_per_step is None else stack(step), reader.device)
             finally:
                 close(flow)
         if not blank.calibrating:
-            self.stats._add(**reader.tally)  # graphs that were skipped after the last pack
+            self.stats._add(**reader.delta)  # graphs that were skipped after the last pack
 
-    def _packs(self, flow: Flow, reader: _Reader) -> Generator[GraphBatch, None, None]:
+    def _packs(self, flow: BatchStream, reader: _Reader) -> Generator[GraphBatch, None, None]:
         """Whenever this yields, ``reader`` is at the first graph that is in no pack."""
         pieces: list[Selection] = []
         room = None
-        for reader.ticket, batch in flow:
+        for reader.context, batch in flow:
             graphs, reader.device = graphs_in(batch)
             if reader.graphs is not None and reader.graphs.columns is not graphs.columns:
                 check_alike(reader.graphs.columns, graphs.columns)
@@ -190,21 +190,21 @@ class GraphPacker(Pipe):
                     continue
                 is_too_large = (sizes[stop] > padding.room).any()
                 if pieces and not (is_too_large and self._policy.name == "skip"):
-                    yield self._pack(pieces, padding, reader.tally)
+                    yield self._pack(pieces, padding, reader.delta)
                     pieces, room = [], padding.room
                 if is_too_large:
                     what = f"Graph {graphs.graph_ids[stop]}"
-                    fitted = make_fit(graphs[stop : stop + 1], padding, self._policy, what, reader.tally)
+                    fitted = make_fit(graphs[stop : stop + 1], padding, self._policy, what, reader.delta)
                     if fitted is not None:
                         pieces, room = [fitted], room - fitted.sizes()[0]
                     reader.used += 1
-            reader.cursor, reader.used = reader.ticket.cursor, 0
+            reader.cursor, reader.used = reader.context.cursor, 0
         if pieces:
-            yield self._pack(pieces, padding, reader.tally)
+            yield self._pack(pieces, padding, reader.delta)
 
-    def _pack(self, pieces: list[Selection], padding: Padding, tally: Tally) -> GraphBatch:
+    def _pack(self, pieces: list[Selection], padding: Padding, delta: StatsDelta) -> GraphBatch:
         graphs = join(pieces)
-        count_batch(graphs.totals, padding, tally)
+        count_batch(graphs.totals, padding, delta)
         return graphs.collate(padding)
 
     def _empty_pack(self, reader: _Reader) -> GraphBatch:
@@ -212,7 +212,7 @@ class GraphPacker(Pipe):
             reader.graphs, reader.device = next(sample_of_graphs(self.datapipe), (None, reader.device))
         if reader.graphs is None:
             raise BadValueError("This rank has no graphs from which to learn a pack's attributes. Give it some.")
-        return self._pack([reader.graphs[:0]], self._settle(reader.graphs.columns), reader.tally)
+        return self._pack([reader.graphs[:0]], self._settle(reader.graphs.columns), reader.delta)
 
     def _anyone_has(self, has_pack: bool) -> bool:
         if self._group is None:

@@ -9,14 +9,14 @@ from typing import Any
 
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.core.errors import BadTypeError, BadValueError, SizeOverflowError, check_choice, describe, gb_warning
-from gbpipes.core.keys import Ticket
-from gbpipes.core.types import by_type, of_type
-from gbpipes.engine.run import DROP, Pace, Pass
+from gbpipes.core.keys import BatchContext
+from gbpipes.core.types import of_type, to_typed
+from gbpipes.engine.run import DROP, BatchTimes, RunOptions
 from gbpipes.packing.collate import Selection
 from gbpipes.packing.graph_batch import GraphBatch, columns_of
 from gbpipes.packing.options import FixedSizeOptions, OverSizeStrategy, saved_limits, with_saved_limits
-from gbpipes.packing.overflow import Tally, policy_of
-from gbpipes.padding.calibrate import Survey
+from gbpipes.packing.overflow import StatsDelta, policy_of
+from gbpipes.padding.calibrate import SizeEstimator
 from gbpipes.padding.fields import measure
 from gbpipes.padding.pad import check_sizes_fit_memory, grow_to_fit, id_bytes, overflows, pad
 from gbpipes.padding.rows import PadValues
@@ -86,7 +86,7 @@ class FixedSizePadder(Stage):
     @property
     def sizes(self) -> Any:
         """The sizes in use, calibrated now if need be. ``None`` if there is no batch to calibrate on."""
-        self._prepare(Pass())
+        self._prepare(RunOptions())
         return self._sizes if self._graphs is None else self._graphs.options
 
     @sizes.setter
@@ -142,7 +142,7 @@ class FixedSizePadder(Stage):
             )
         return sampler
 
-    def _prepare(self, run: Pass) -> None:
+    def _prepare(self, run: RunOptions) -> None:
         if self._sizes is None and (sampler := sampler_of_graphs(self.datapipe)) is not None:
             self.sizes = options_for_set(sampler, self._method == "worst_case")
         elif self._sizes is None:
@@ -153,7 +153,7 @@ class FixedSizePadder(Stage):
         makers = {"features": FeatureFetcher, "layers": neighbor.NeighborSampler}
         self._unseen = [name for name, maker in makers.items() if any(isinstance(part, maker) for part in unseen)]
 
-    def _calibrate(self, run: Pass) -> None:
+    def _calibrate(self, run: RunOptions) -> None:
         upstream: Pipe = self.datapipe
         while type(upstream) in (FeatureFetcher, CopyTo):  # these change no count
             upstream = upstream.datapipe
@@ -163,14 +163,14 @@ class FixedSizePadder(Stage):
                 f"To choose fixed sizes, your own code in {', '.join(users)} runs on a few dozen extra batches now. "
                 "If it has side effects, pass saved sizes instead."
             )
-        survey, graphs = Survey(), []
-        for ticket, batch in upstream._flow(Pass(run.workers, run.pace and Pace(), calibrating=True)):
+        survey, graphs = SizeEstimator(), []
+        for context, batch in upstream._flow(RunOptions(run.workers, run.pace and BatchTimes(), calibrating=True)):
             if isinstance(batch, GraphBatch):
-                columns, items = columns_of(batch), sum((ticket.items or {}).values())
-                full = len(columns) * ticket.batch_size // items if items and ticket.batch_size else len(columns)
+                columns, items = columns_of(batch), sum((context.items or {}).values())
+                full = len(columns) * context.batch_size // items if items and context.batch_size else len(columns)
                 graphs.append(([*columns.offsets], columns.sizes(), full))
             else:
-                survey.add(check_minibatch(batch, "pad_to_fixed_size"), ticket.items, ticket.batch_size)
+                survey.add(check_minibatch(batch, "pad_to_fixed_size"), context.items, context.batch_size)
         if graphs:
             self.sizes = options_for_sample(graphs)
         elif survey.samples and self._sampler is not None:
@@ -180,12 +180,12 @@ class FixedSizePadder(Stage):
         elif survey.samples:
             self.sizes = survey.likely_sizes()
 
-    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+    def _apply(self, batch: Any, context: BatchContext) -> Any:
         if self._graphs is not None:
-            tally = Tally()
-            batch = self._graphs.pad(batch, ticket, tally)
-            if not ticket.calibrating:
-                ticket.on_delivery.append(functools.partial(self.stats._add, **tally))
+            delta = StatsDelta()
+            batch = self._graphs.pad(batch, context, delta)
+            if not context.calibrating:
+                context.on_delivery.append(functools.partial(self.stats._add, **delta))
             return batch
         if isinstance(batch, (GraphBatch, Selection)):
             raise BadTypeError("A FixedSizes is for sampled batches. For small graphs pass 'auto' or FixedSizeOptions.")
@@ -198,43 +198,45 @@ class FixedSizePadder(Stage):
             counts["overflows"] = 1
             if self.on_overflow == "grow":
                 sizes = grow_to_fit(batch, used, sizes)
-                if not ticket.calibrating:
-                    ticket.on_delivery.append(functools.partial(self._shapes.add_grown, repr(sizes.axes())))
+                if not context.calibrating:
+                    context.on_delivery.append(functools.partial(self._shapes.add_grown, repr(sizes.axes())))
             elif self.on_overflow == "skip":
                 counts |= {"skipped_batches": 1, "skipped_seeds": sum(used["seeds"].values())}
-                batch = emptied(batch, used, sizes) if ticket.world_size > 1 else DROP
+                batch = emptied(batch, used, sizes) if context.world_size > 1 else DROP
             else:
-                batch = self._trimmed(batch, used, excess, ticket, counts)
+                batch = self._trimmed(batch, used, excess, context, counts)
         if batch is not DROP:
             used = measure(batch) if excess else used
             (nodes, edges), (node_slots, edge_slots) = _totals(used), _totals(sizes.axes())
             counts.update(batches=1, real_nodes=nodes, real_edges=edges, node_slots=node_slots, edge_slots=edge_slots)
             batch = pad(batch, used, sizes, self.pad_values, self._unseen)
-            self._check_labels(batch, ticket)
-        ticket.pad_values = self.pad_values
-        if not ticket.calibrating:
-            ticket.on_delivery.append(functools.partial(self.stats._add, **counts))
+            self._check_labels(batch, context)
+        context.pad_values = self.pad_values
+        if not context.calibrating:
+            context.on_delivery.append(functools.partial(self.stats._add, **counts))
             if self.pad_values.unused and batch is not DROP:
-                ticket.on_delivery.append(self.pad_values.warn_of_unused)
+                context.on_delivery.append(self.pad_values.warn_of_unused)
         return batch
 
-    def _check_labels(self, batch: MiniBatch, ticket: Ticket) -> None:
-        for key, labels in by_type(batch.labels).items():
+    def _check_labels(self, batch: MiniBatch, context: BatchContext) -> None:
+        for key, labels in to_typed(batch.labels).items():
             if not labels.dtype.is_signed and self.pad_values.keys().isdisjoint(("labels", (key, "labels"))):
                 self._warn_once(
-                    ticket,
+                    context,
                     f"Labels of dtype {labels.dtype} have no spare value, so they are padded with 0, which a loss "
                     "without seeds_mask counts as real. Convert them with .long() or .float(), or pass "
                     "pad_values={'labels': 0} and always use the mask.",
                 )
 
-    def _trimmed(self, batch: MiniBatch, used: Axes, excess: list[Any], ticket: Ticket, counts: Any) -> MiniBatch:
+    def _trimmed(
+        self, batch: MiniBatch, used: Axes, excess: list[Any], context: BatchContext, counts: Any
+    ) -> MiniBatch:
         seed_axes = "seeds", f"nodes:{batch.num_layers()}"
         fatal = [entry for entry in excess if self.on_overflow == "error" or entry[0] in seed_axes]
         if fatal:
             axis, key, count, most = fatal[0]
             raise SizeOverflowError(
-                f"Batch {ticket.position} of epoch {ticket.epoch} has {count} along {axis}{of_type(key)}, but the "
+                f"Batch {context.position} of epoch {context.epoch} has {count} along {axis}{of_type(key)}, but the "
                 f"fixed sizes hold {most}{', and seeds are never trimmed' if self.on_overflow == 'trim' else ''}. "
                 "Raise the sizes, or pass on_overflow='grow'."
             )

@@ -9,8 +9,8 @@ from typing import Any
 from gbpipes.batch.links import is_old
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, describe
-from gbpipes.core.keys import Ticket
-from gbpipes.core.types import by_type, restore
+from gbpipes.core.keys import BatchContext
+from gbpipes.core.types import from_typed, to_typed
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.padding.following import ready_for_layers
 from gbpipes.pipes.base import Pipe, Stage, as_pipe
@@ -49,11 +49,11 @@ class SubgraphSampler(MiniBatchTransformer):
         """
         return as_pipe(datapipe).transform(self._sample_started)
 
-    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
         if not self._staged:
             batch = self._sample_started(_start(batch))
         fields = {name: value for name, value in vars(batch).items() if name not in ("_seed_nodes", "_seeds_timestamp")}
-        warn_of_ignored(self, batch, ticket, True)
+        warn_of_ignored(self, batch, context, True)
         if fields.get("timestamp") is not None and all(map(_is_forest, batch.sampled_subgraphs or ())):
             fields["_per_seed"] = True
         return type(batch)._of(**fields)
@@ -106,13 +106,13 @@ class SamplePerLayer(Stage):
     def _is_users(self) -> bool:
         return True  # the sampler finds its key through the current ticket, and may be anyone's
 
-    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
         if "_seed_nodes" not in vars(check_minibatch(batch, "sample_per_layer")):
             batch = _start(batch)
         layer = self.sampler(batch._seed_nodes, self.fanout, self.replace, self.prob_name)
         graph = getattr(self.sampler, "__self__", None)
         if isinstance(graph, FusedCSCSamplingGraph):
-            warn_of_ignored(self, batch, ticket, False)
+            warn_of_ignored(self, batch, context, False)
             if is_old(batch) and not graph._has_edge_ids:
                 layer = layer._with(original_edge_ids=None)
         if batch.node_features or batch.edge_features:  # of nodes and layers that are about to change
@@ -129,25 +129,29 @@ class CompactPerLayer(Stage):
         super().__init__(datapipe)
         self.deduplicate = check_flag("deduplicate", deduplicate)
 
-    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
         layers = check_minibatch(batch, "compact_per_layer").sampled_subgraphs
         if not layers or layers[0].original_row_node_ids is not None:
             raise BadValueError("compact_per_layer needs a layer in node IDs. Put it after sample_per_layer.")
-        seeds = by_type(batch._seed_nodes)
+        seeds = to_typed(batch._seed_nodes)
         rows, edges = compact_layer(layers[0].sampled_csc, batch._seed_nodes, self.deduplicate, is_old(batch))
         columns = {key: seeds.get(key, ids[:0]) for key, ids in rows.items()}
         layer = layers[0]._with(
-            sampled_csc=restore(edges), original_column_node_ids=restore(columns), original_row_node_ids=restore(rows)
+            sampled_csc=from_typed(edges),
+            original_column_node_ids=from_typed(columns),
+            original_row_node_ids=from_typed(rows),
         )
-        return batch._with(sampled_subgraphs=[layer, *layers[1:]], input_nodes=restore(rows), _seed_nodes=restore(rows))
+        return batch._with(
+            sampled_subgraphs=[layer, *layers[1:]], input_nodes=from_typed(rows), _seed_nodes=from_typed(rows)
+        )
 
 
 def _start(batch: Any) -> MiniBatch:
     seeds = find_seeds(check_minibatch(batch, "A subgraph sampler"))
     times = None
     if seeds.times is not None and seeds.owners is not None:
-        times = restore({key: seeds.times[owners] for key, owners in seeds.owners.items()})
-    nodes = restore(seeds.nodes)
+        times = from_typed({key: seeds.times[owners] for key, owners in seeds.owners.items()})
+    nodes = from_typed(seeds.nodes)
     return ready_for_layers(batch)._with(
         **seeds.fields, _seed_nodes=nodes, _seeds_timestamp=times, input_nodes=nodes, sampled_subgraphs=[]
     )
@@ -156,31 +160,31 @@ def _start(batch: Any) -> MiniBatch:
 def _is_forest(layer: Any) -> bool:
     """Whether every edge of a layer brought a row of its own."""
     rows, columns = (
-        sum(map(len, by_type(ids).values())) for ids in (layer.original_row_node_ids, layer.original_column_node_ids)
+        sum(map(len, to_typed(ids).values())) for ids in (layer.original_row_node_ids, layer.original_column_node_ids)
     )
-    return rows > 0 and rows == columns + sum(len(csc.indices) for csc in by_type(layer.sampled_csc).values())
+    return rows > 0 and rows == columns + sum(len(csc.indices) for csc in to_typed(layer.sampled_csc).values())
 
 
-def warn_of_ignored(stage: Stage, batch: MiniBatch, ticket: Ticket, times_are_handled: bool) -> None:
+def warn_of_ignored(stage: Stage, batch: MiniBatch, context: BatchContext, times_are_handled: bool) -> None:
     """Warn of columns that look as if a sampler would use them, where it does not."""
     fields = vars(batch)
     if not times_are_handled and fields.get("timestamp") is not None:
         stage._warn_once(
-            ticket,
+            context,
             f"The batch has a timestamp, but {type(stage).__name__} also samples edges from after it. Use a temporal "
             "sampler, such as temporal_sample_neighbor, or if the times are not meant for it, ignore_timestamp=True.",
         )
     if batch.node_pairs is None and (batch.negative_srcs is not None or batch.negative_dsts is not None):
         stage._warn_once(
-            ticket,
+            context,
             "negative_srcs and negative_dsts go with node_pairs, so beside seeds they get no neighbours. Name the "
             "pairs 'node_pairs', or list the negatives as rows of seeds, with labels.",
         )
     if isinstance(batch.node_pairs, dict):
         for name in ("negative_srcs", "negative_dsts"):
-            having = [key for key, ids in by_type(fields.get(name)).items() if ids is not None]
+            having = [key for key, ids in to_typed(fields.get(name)).items() if ids is not None]
             if having and batch.node_pairs.keys() - having:
-                stage._warn_once(ticket, f"Only some types have {name}, so none of them is used. Give all types some.")
+                stage._warn_once(context, f"Only some types have {name}, so none of them is used. Give all types some.")
 
 
 def overrides(stage: object, method: str) -> bool:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
 from gbpipes.core.errors import gb_warning
-from gbpipes.core.keys import current_ticket, derive_key
+from gbpipes.core.keys import current_context, derive_key
 from gbpipes.pipes import state as states
 
 if TYPE_CHECKING:
@@ -54,10 +54,10 @@ class Epochs(IterDataPipe):
 
 
 def enter_worker(pipe: Pipe) -> tuple[int, int] | None:
-    """Get ready for a pass in a worker of torch's loader, if this is one, and return the `Pass.shard`."""
+    """Get ready for a pass in a worker of torch's loader, if this is one, and return the `RunOptions.shard`."""
     worker = get_worker_info()
     # A pipe that a stage, or an item of a map-style dataset, iterates for its own ends is no part of the loader's pass.
-    if worker is None or not isinstance(worker.dataset, IterableDataset) or current_ticket.get() is not None:
+    if worker is None or not isinstance(worker.dataset, IterableDataset) or current_context.get() is not None:
         return None
     sources: list[Any] = [part for part in pipe._parts() if part._is_source]
     for source in sources:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.core.errors import BadTypeError, check_flag, describe
-from gbpipes.core.keys import Ticket
+from gbpipes.core.keys import BatchContext
 from gbpipes.engine.run import DROP, Runs
 from gbpipes.packing.graph_batch import GraphBatch
 from gbpipes.pipes.base import Stage, is_built_in
@@ -35,7 +35,7 @@ class Mapper(Stage):
     def _runs(self) -> Runs:
         return Runs.ANYWHERE if self._thread_safe else super()._runs
 
-    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+    def _apply(self, batch: Any, context: BatchContext) -> Any:
         return self.fn(batch)
 
 
@@ -44,7 +44,7 @@ class Filter(Mapper):
 
     _drops_batches = True
 
-    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+    def _apply(self, batch: Any, context: BatchContext) -> Any:
         return batch if self.fn(batch) else DROP
 
 
@@ -69,7 +69,7 @@ class MiniBatchTransformer(Mapper):
         super().__init__(datapipe, _unchanged if transformer is None else transformer, thread_safe=thread_safe)
         self.transformer = self.fn
 
-    def _apply(self, batch: Any, ticket: Ticket) -> Any:
+    def _apply(self, batch: Any, context: BatchContext) -> Any:
         result = self.transformer(batch._with() if isinstance(batch, (MiniBatch, GraphBatch)) else batch)
         if not isinstance(result, (MiniBatch, GraphBatch)):
             raise BadTypeError(

@@ -10,16 +10,16 @@ import torch
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
 from gbpipes.core.errors import BadValueError, check_choice, check_flag, check_int, check_probability
-from gbpipes.core.keys import Ticket, derive_key
-from gbpipes.core.types import Tensors, TypeName, as_tensor, by_type, of_type, restore
+from gbpipes.core.keys import BatchContext, derive_key
+from gbpipes.core.types import Tensors, TypeName, as_tensor, from_typed, of_type, to_typed
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.kernels.cpu.visits import most_visited
-from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.kernels.rules import DrawOptions, Filters
 from gbpipes.padding.following import with_attribute
 from gbpipes.pipes.neighbor import NeighborSampler
 from gbpipes.pipes.subgraph_sampler import warn_of_ignored
 from gbpipes.pipes.transform import MiniBatchTransformer
-from gbpipes.sampling.compaction import add_rows
+from gbpipes.sampling.compaction import relabel
 from gbpipes.sampling.hop import attribute_filters, node_ids, with_every_type
 from gbpipes.sampling.layers import Layers, Layout
 from gbpipes.sampling.reverse import reversed_graph
@@ -76,13 +76,13 @@ class RandomWalkSampler(MiniBatchTransformer):
         attribute_filters(graph, prob_name)  # refuses a bad attribute now
         self.graph = reversed_graph(graph, [prob_name]) if outward else graph
 
-    def _apply(self, batch: Any, ticket: Ticket) -> MiniBatch:
+    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
         if check_minibatch(batch, "sample_random_walk").seeds_mask is not None:
             raise BadValueError("Walks start from unpadded node seeds. Put pad_to_fixed_size after this stage.")
-        seeds = {name: as_tensor("seeds", ids) for name, ids in by_type(batch.seeds).items()}
+        seeds = {name: as_tensor("seeds", ids) for name, ids in to_typed(batch.seeds).items()}
         if batch.seeds is None or any(ids.ndim != 1 for ids in seeds.values()):
             raise BadValueError("Walks start from nodes, so the batch needs seeds of shape (N,).")
-        key, filters, walks = ticket.next_key("walk"), attribute_filters(self.graph, self.prob_name), {}
+        key, filters, walks = context.next_key("walk"), attribute_filters(self.graph, self.prob_name), {}
         for name, ids in seeds.items():
             starts = node_ids(self.graph, name, ids)
             if name not in self._paths:
@@ -92,8 +92,8 @@ class RandomWalkSampler(MiniBatchTransformer):
             shape, own = (self.num_walks, self.length), derive_key(key, str(name))
             steps = random_walks(self.graph, starts, self._paths[name], shape, 1, self.stop_prob, own, filters)
             walks[name] = torch.cat([starts[:, None, None].expand(-1, self.num_walks, 1), steps], 2)
-        warn_of_ignored(self, batch, ticket, self.ignore_timestamp)
-        return with_attribute(batch, "walks", restore(walks))
+        warn_of_ignored(self, batch, context, self.ignore_timestamp)
+        return with_attribute(batch, "walks", from_typed(walks))
 
 
 class RandomWalkNeighborSampler(NeighborSampler):
@@ -160,13 +160,13 @@ class RandomWalkNeighborSampler(NeighborSampler):
     def _bounded_by_fanouts(self) -> bool:
         return False
 
-    def _note_dead_ends(self, nodes: Mapping[TypeName, torch.Tensor], ticket: Ticket) -> None:
-        super()._note_dead_ends({name: ids for name, ids in nodes.items() if name in self._paths}, ticket)
+    def _note_dead_ends(self, nodes: Mapping[TypeName, torch.Tensor], context: BatchContext) -> None:
+        super()._note_dead_ends({name: ids for name, ids in nodes.items() if name in self._paths}, context)
 
-    def _draw(self, ticket: Ticket) -> Draw:
-        return Draw(0, False, ticket.next_key("walk_neighbor"), 0)
+    def _draw(self, context: BatchContext) -> DrawOptions:
+        return DrawOptions(0, False, context.next_key("walk_neighbor"), 0)
 
-    def _layers(self, seeds: Seeds, draw: Draw, layout: Layout, filters: Filters | None) -> Layers:
+    def _layers(self, seeds: Seeds, draw: DrawOptions, layout: Layout, filters: Filters | None) -> Layers:
         graph = self.graph
         columns = with_every_type(graph, seeds.nodes, graph.indices.dtype)
         layers: list[SampledSubgraphImpl] = []
@@ -180,7 +180,7 @@ class RandomWalkNeighborSampler(NeighborSampler):
                 name = None if node_type is None else f"{node_type}:visits:{node_type}"
                 indptr, nodes, counts[name] = (tensor.to(starts.device) for tensor in found)
                 size = graph._schema.nodes[node_type].size
-                rows[node_type], (indices,) = add_rows(starts, [nodes], True, size, layout.last_copy)
+                rows[node_type], (indices,) = relabel(starts, [nodes], True, size, layout.last_copy)
                 edges[name] = CSCFormatBase._of(indptr=indptr, indices=indices)
             layers.insert(0, _visit_layer(edges, counts, rows, columns))
             columns = rows
@@ -191,8 +191,8 @@ def _visit_layer(
     edges: dict[TypeName, CSCFormatBase], counts: Tensors, rows: Tensors, columns: Tensors
 ) -> SampledSubgraphImpl:
     return SampledSubgraphImpl._of(
-        sampled_csc=restore(edges),
-        original_column_node_ids=restore(columns),
-        original_row_node_ids=restore(rows),
-        visit_counts=restore(counts),
+        sampled_csc=from_typed(edges),
+        original_column_node_ids=from_typed(columns),
+        original_row_node_ids=from_typed(rows),
+        visit_counts=from_typed(counts),
     )

@@ -29,7 +29,7 @@ from gbpipes.packing.graph_levels import (
 )
 from gbpipes.packing.graph_padding import Padding
 from gbpipes.packing.options import FixedSizeOptions, check_options
-from gbpipes.packing.overflow import Tally, count_batch, count_trimmed
+from gbpipes.packing.overflow import StatsDelta, count_batch, count_trimmed
 from gbpipes.packing.pyg_graphs import check_keys, pyg_data, raw_graphs, to_pyg_batch
 from gbpipes.packing.trim_graphs import trim
 from gbpipes.padding.stats import PaddingStats
@@ -124,8 +124,8 @@ class FixedSizeCollater(Collater):
         self._padding: Padding | None = None
 
     def __call__(self, graphs: Any) -> Any:
-        batch, tally = self._padded(graphs)
-        self.stats._add(**tally)
+        batch, delta = self._padded(graphs)
+        self.stats._add(**delta)
         return batch
 
     def _survey(self, graphs: Iterable[RawGraph]) -> Survey:
@@ -145,18 +145,18 @@ class FixedSizeCollater(Collater):
         self._padding = Padding(self.fixed_size_options, axes, sizes, is_even=True)
         return self._padding
 
-    def _padded(self, graphs: Any) -> tuple[Any, Tally]:
+    def _padded(self, graphs: Any) -> tuple[Any, StatsDelta]:
         chosen, model = graphs if isinstance(graphs, Chosen) else self._in_columns(graphs)
-        padding, tally = self._padding or self._settle_on_first(chosen.columns), Tally()
+        padding, delta = self._padding or self._settle_on_first(chosen.columns), StatsDelta()
         padding.check_axes(chosen.columns)
         if not self._fits(chosen):
             whole = chosen.copied()
             trimmed = self._trimmed(whole, padding)
-            chosen, tally["overflows"] = select_all(trimmed), 1
-            count_trimmed(whole, trimmed, tally)
-        count_batch(chosen.totals, padding, tally)
+            chosen, delta["overflows"] = select_all(trimmed), 1
+            count_trimmed(whole, trimmed, delta)
+        count_batch(chosen.totals, padding, delta)
         batch = chosen.collate(padding)
-        return self._to_pyg(batch, model, () if self.add_masks_to_batch else _MASKS), tally
+        return self._to_pyg(batch, model, () if self.add_masks_to_batch else _MASKS), delta
 
     def _fits(self, graphs: Selection) -> bool:
         padding = self._padding

@@ -17,9 +17,9 @@ from gbpipes.packing.graph_columns import Axis, Field
 from gbpipes.packing.graph_levels import UnbatchableError, check_indexable, check_known, gather
 from gbpipes.packing.graph_set import GraphSet, without_subset
 from gbpipes.packing.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy, check_options
-from gbpipes.packing.overflow import Tally, policy_of
+from gbpipes.packing.overflow import StatsDelta, policy_of
 from gbpipes.packing.pyg_graphs import pyg_data, raw_graphs
-from gbpipes.packing.sizing import roomiest
+from gbpipes.packing.sizing import worst_case_options
 from gbpipes.padding.stats import PaddingStats
 from gbpipes.pyg.collaters import Chosen, Collater, FixedSizeCollater, combine
 from gbpipes.pyg.stream_packing import TypedStreamPackingSampler
@@ -166,11 +166,11 @@ class DataLoader(torch.utils.data.DataLoader):
 class _Counted:
     """A batch and its tally, which travel together so that worker processes count too."""
 
-    def __init__(self, batch: Any, tally: Tally) -> None:
-        self.batch, self.tally = batch, tally
+    def __init__(self, batch: Any, delta: StatsDelta) -> None:
+        self.batch, self.delta = batch, delta
 
     def pin_memory(self) -> _Counted:
-        return _Counted(self.batch.pin_memory(), self.tally)
+        return _Counted(self.batch.pin_memory(), self.delta)
 
 
 class _FixedStepCollater:
@@ -178,7 +178,7 @@ class _FixedStepCollater:
         self._collater, self._count, self._skips = collater, count, skips
 
     def __call__(self, step: list[Any]) -> _Counted:
-        collater, total = self._collater, Tally()
+        collater, total = self._collater, StatsDelta()
         chosen = [part if isinstance(part, Chosen) else collater._in_columns(part) for part in step]
         nothing = chosen[0]._replace(graphs=chosen[0].graphs[:0])
         batches = []
@@ -186,9 +186,9 @@ class _FixedStepCollater:
             if self._skips and not collater._fits(part.graphs):
                 total.update(overflows=1, skipped_batches=1, skipped_graphs=len(part.graphs))
                 part = nothing
-            batch, tally = collater._padded(part)
+            batch, delta = collater._padded(part)
             batches.append(batch)
-            total.update(tally)
+            total.update(delta)
         return _Counted(combine(batches), total)
 
 
@@ -261,7 +261,7 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
         check_known("pad_values", options.pad_values, graphs._fields)
         if fixed_size_options is None:
             # A row for each slot, or the reserve would refuse a batch of graphs that have no edges.
-            collater.fixed_size_options = roomiest(axes, np.maximum(sizes, 1), batch_size)
+            collater.fixed_size_options = worst_case_options(axes, np.maximum(sizes, 1), batch_size)
         padding = collater._settle(axes, sizes)
         padding.check_memory(self.device_iterations)
         self.fixed_size_options, self.stats = padding.options, PaddingStats()
@@ -286,7 +286,7 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
         return map(self._delivered, super().__iter__())
 
     def _delivered(self, counted: _Counted) -> Any:
-        self.stats._add(**counted.tally)
+        self.stats._add(**counted.delta)
         return counted.batch
 
 

@@ -9,13 +9,23 @@ import torch
 
 from gbpipes.batch.subgraph import CSCFormatBase, as_requested
 from gbpipes.core.errors import BadTypeError, BadValueError, check_int, describe
-from gbpipes.core.types import Tensors, TypeName, as_id_vector, as_ids, as_tensor, by_type, ends_of, of_type, restore
+from gbpipes.core.types import (
+    Tensors,
+    TypeName,
+    as_id_vector,
+    as_ids,
+    as_tensor,
+    ends_of,
+    from_typed,
+    of_type,
+    to_typed,
+)
 from gbpipes.kernels import backend
 from gbpipes.kernels.rules import bad_offsets
 from gbpipes.kernels.vectors import converted, count_up, ids_and_owners, join, with_owners
 
 
-def add_rows(
+def relabel(
     columns: torch.Tensor,
     sources: Sequence[torch.Tensor],
     deduplicate: bool,
@@ -34,19 +44,19 @@ def add_rows(
     return rows, [places] if len(sources) == 1 else places.split([ids.shape[0] for ids in sources])
 
 
-def add_owned_rows(
+def relabel_per_seed(
     columns: torch.Tensor,
     column_owners: torch.Tensor,
     sources: Sequence[torch.Tensor],
     owners: Sequence[torch.Tensor],
     deduplicate: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, Sequence[torch.Tensor]]:
-    """`add_rows`, where nodes with different int64 owners are different rows. Also returns the rows' owners."""
+    """`relabel`, where nodes with different int64 owners are different rows. Also returns the rows' owners."""
     if not deduplicate:
-        rows, places = add_rows(columns, sources, False)
+        rows, places = relabel(columns, sources, False)
         return rows, join([column_owners, *owners]), places
     known, *new = map(with_owners, [columns, *sources], [column_owners, *owners])
-    both, places = add_rows(known, new, True)
+    both, places = relabel(known, new, True)
     return *ids_and_owners(both, columns.dtype), [converted(place, columns.dtype) for place in places]
 
 
@@ -70,7 +80,7 @@ def unique_and_compact(
                 f"nodes{of_type(key)} must be a list of at least one tensor, but is {describe(tensors)}."
             )
         ids = _of_one_dtype([as_ids("nodes", tensor) for tensor in tensors])
-        unique[key], places = add_rows(ids[0].new_empty(0), [tensor.view(-1) for tensor in ids], True)
+        unique[key], places = relabel(ids[0].new_empty(0), [tensor.view(-1) for tensor in ids], True)
         compacted[key] = [place.view(tensor.shape) for place, tensor in zip(places, ids)]
     return _results(unique, compacted, rank, world_size, async_op)
 
@@ -97,9 +107,9 @@ def compact_csc_format(csc_formats: Any, dst_nodes: Any, dst_timestamps: Any = N
     """
     rows, edges = compact_layer(csc_formats, dst_nodes, False)
     if dst_timestamps is None:
-        return restore(rows), restore(edges)
-    given = {key: torch.atleast_1d(as_tensor("dst_timestamps", t)) for key, t in by_type(dst_timestamps).items()}
-    for key, nodes in by_type(dst_nodes).items():
+        return from_typed(rows), from_typed(edges)
+    given = {key: torch.atleast_1d(as_tensor("dst_timestamps", t)) for key, t in to_typed(dst_timestamps).items()}
+    for key, nodes in to_typed(dst_nodes).items():
         if len(given.get(key, ())) != len(nodes):
             raise BadValueError(f"dst_timestamps needs a time for each of the {len(nodes)} nodes{of_type(key)}.")
     times = {key: [value] for key, value in given.items()}
@@ -109,15 +119,15 @@ def compact_csc_format(csc_formats: Any, dst_nodes: Any, dst_timestamps: Any = N
             raise bad_offsets(int(falls[0]))
         inherited = given.get(destination, csc.indptr.new_empty(0, dtype=torch.int64))
         times.setdefault(source, []).append(inherited.repeat_interleave(csc.indptr.diff(), dim=0))
-    return restore(rows), restore(edges), restore({key: torch.cat(parts) for key, parts in times.items()})
+    return from_typed(rows), from_typed(edges), from_typed({key: torch.cat(parts) for key, parts in times.items()})
 
 
 def compact_layer(
     csc_formats: Any, dst_nodes: Any, deduplicate: bool, last_copy: bool = False
 ) -> tuple[Tensors, dict[TypeName, CSCFormatBase]]:
     """Check and compact a hop that a user made."""
-    edges = by_type(csc_formats)
-    columns = {key: as_id_vector("The destination nodes", ids) for key, ids in by_type(dst_nodes).items()}
+    edges = to_typed(csc_formats)
+    columns = {key: as_id_vector("The destination nodes", ids) for key, ids in to_typed(dst_nodes).items()}
     if isinstance(csc_formats, dict) != isinstance(dst_nodes, dict) or not all(
         hasattr(c, "indptr") for c in edges.values()
     ):
@@ -140,7 +150,7 @@ def compact_layer(
         sources = [as_id_vector("indices", edges[name].indices) for name in names]
         known = columns[key] if key in columns else sources[0].new_empty(0)
         known, *sources = _of_one_dtype([known, *sources])
-        rows[key], found = add_rows(known, sources, deduplicate, None, last_copy)
+        rows[key], found = relabel(known, sources, deduplicate, None, last_copy)
         places.update(zip(names, found))
     return rows, {name: CSCFormatBase._of(indptr=csc.indptr, indices=places[name]) for name, csc in edges.items()}
 
@@ -159,7 +169,7 @@ def _results(rows: Tensors, compacted: Mapping[TypeName, Any], rank: Any, world_
             f"Cooperative sampling across GPUs is not supported, so rank and world_size must be 0 and 1, "
             f"but are {rank} and {world_size}."
         )
-    results: tuple[Any, ...] = restore(rows), restore(compacted)
+    results: tuple[Any, ...] = from_typed(rows), from_typed(compacted)
     if rank is not None or world_size is not None:
-        results += (restore({key: torch.tensor([0, len(ids)]) for key, ids in rows.items()}),)
+        results += (from_typed({key: torch.tensor([0, len(ids)]) for key, ids in rows.items()}),)
     return as_requested(results, async_op)

@@ -13,13 +13,13 @@ from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.negatives import are_in_ranges, are_listed
 from gbpipes.kernels.cpu.pairs import pair_set
-from gbpipes.kernels.rules import Draw
+from gbpipes.kernels.rules import DrawOptions
 from gbpipes.sampling.reverse import edge_ranges, reversed_edges, reversed_name
 
 _LONGEST_SCAN = 1 << 17  # in-edges of one node; beyond it, bisecting the reversed graph pays for building it
 
 
-class Taboo(Protocol):
+class ExcludedPairs(Protocol):
     """A set of (source, destination) pairs."""
 
     def holds(self, sources: Array, destinations: Array) -> Array:
@@ -29,7 +29,7 @@ class Taboo(Protocol):
         """Its pairs that have one of the ascending ``anchors`` opposite ``end``: the anchor's index, and that end."""
 
 
-class Loops:
+class SelfLoops:
     """Every node with itself."""
 
     def holds(self, sources: Array, destinations: Array) -> Array:
@@ -39,7 +39,7 @@ class Loops:
         return np.arange(len(anchors)), anchors
 
 
-class Listed:
+class PairList:
     """A batch's worth of pairs."""
 
     def __init__(self, sources: Array, destinations: Array) -> None:
@@ -71,7 +71,7 @@ class Edges:
 
     def partners(self, anchors: Array, end: int) -> tuple[Array, Array]:
         ranges, indices = self._lists(anchors, end)
-        everything = Draw(-1, False, 0, 0)
+        everything = DrawOptions(-1, False, 0, 0)
         nodes = cpu.pick_edges(torch.from_numpy(ranges), indices, everything, None, *self.nodes[end], torch.int64)[2]
         return np.repeat(np.arange(len(anchors)), ranges[1] - ranges[0]), nodes.numpy()
 

@@ -18,10 +18,10 @@ from gbpipes.core.types import (
     Tensors,
     TypeName,
     as_id_vector,
-    by_type,
     ends_of,
+    from_typed,
     of_type,
-    restore,
+    to_typed,
     type_name,
 )
 from gbpipes.graph.fused import FusedCSCSamplingGraph
@@ -47,8 +47,8 @@ def add_reverse_edges(edges: Any, reverse_etypes_mapping: Mapping[str, str] | No
     [[0, 1], [2, 3], [1, 0], [3, 2]]
     """
     both = _with_reverses(typed_pairs("edges", edges), _checked(reverse_etypes_mapping))
-    as_tuples = any(isinstance(pairs, (tuple, list)) for pairs in by_type(edges).values())
-    return restore({key: ends if as_tuples else torch.stack(ends, 1) for key, ends in both.items()})
+    as_tuples = any(isinstance(pairs, (tuple, list)) for pairs in to_typed(edges).values())
+    return from_typed({key: ends if as_tuples else torch.stack(ends, 1) for key, ends in both.items()})
 
 
 add_reverse_edges_2 = add_reverse_edges
@@ -97,11 +97,11 @@ def seed_edges(
         raise BadValueError("reverse_etypes_mapping has no effect unless include_reverse_edges=True. Pass that too.")
     pairs = typed_pairs("seeds", batch.seeds if batch.node_pairs is None else batch.node_pairs)
     if batch.node_pairs is None and batch.seeds_mask is not None:  # negatives drawn after sampling stay
-        for key, rows in by_type(batch.indexes).items():
+        for key, rows in to_typed(batch.indexes).items():
             positive = rows == torch.arange(len(rows), device=rows.device)
             pairs[key] = pairs[key][0].long().where(positive, -1), pairs[key][1]
     if per_seed:
-        rows = by_type(batch.indexes) if batch.node_pairs is not None else {}  # old negatives go by their positive
+        rows = to_typed(batch.indexes) if batch.node_pairs is not None else {}  # old negatives go by their positive
         pairs = {key: (s[rows[key]], d[rows[key]]) if key in rows else (s, d) for key, (s, d) in pairs.items()}
         numbers = _link_numbers(pairs)
         pairs = {key: (with_owners(s, numbers[key]), with_owners(d, numbers[key])) for key, (s, d) in pairs.items()}
@@ -118,13 +118,13 @@ def _link_numbers(pairs: Pairs) -> Tensors:
 
 def _row_owners(batch: MiniBatch) -> Tensors:
     """For each of ``input_nodes``, the number of the link in whose subgraph it is, or -1 if it is cut off."""
-    nodes, links = by_type(batch.input_nodes), typed_pairs("compacted_seeds", batch.compacted_seeds)
+    nodes, links = to_typed(batch.input_nodes), typed_pairs("compacted_seeds", batch.compacted_seeds)
     owners = {key: torch.full(ids.shape, -1, dtype=torch.int64, device=ids.device) for key, ids in nodes.items()}
     for key, numbers in _link_numbers(links).items():
         for node_type, rows in zip(ends_of(key), links[key]):
             owners[node_type].scatter_reduce_(0, rows.long(), numbers, "amax")
     for layer in reversed(batch.sampled_subgraphs):
-        for key, csc in by_type(layer.sampled_csc).items():
+        for key, csc in to_typed(layer.sampled_csc).items():
             (source, destination), (rows, columns) = ends_of(key), edge_index_of(csc)
             if len(rows):
                 owners[source].scatter_reduce_(0, rows, owners[destination][columns], "amax")
@@ -205,7 +205,7 @@ def edge_types_of(batch: MiniBatch) -> dict[TypeName, None]:
     return {
         unreversed(name) if layer._out_edges else name: None
         for layer in batch.sampled_subgraphs
-        for name in by_type(layer.sampled_csc)
+        for name in to_typed(layer.sampled_csc)
     }
 
 
@@ -224,7 +224,7 @@ def _with_edge_attributes(before: MiniBatch, after: MiniBatch, removals: list[Te
             )
         if removed and axes[0].startswith("edges"):
             kept = {key: backend(found).delete_rows(extra.values[key], found) for key, found in removed.items()}
-            changes[extra.path] = restore(extra.values | kept)
+            changes[extra.path] = from_typed(extra.values | kept)
     return replaced(after, changes) if changes else after
 
 
@@ -266,18 +266,18 @@ def _without(layer: SampledSubgraph, pairs: Pairs, owners: Tensors | None = None
     """The layer without ``pairs``, and the positions that they had, by type. With ``owners``, pairs carry theirs."""
     if layer.edges_mask is not None:
         raise BadValueError(_PADDED)
-    edges = dict(by_type(layer.sampled_csc))
+    edges = dict(to_typed(layer.sampled_csc))
     if pairs and (None in pairs) != (None in edges):
         typed, untyped = ("layer", "edges") if None in pairs else ("edges", "layer")
         raise BadValueError(
             f"The layer and the edges must both be typed or both untyped, but only the {typed} is, not the {untyped}."
         )
-    rows, columns = by_type(layer.original_row_node_ids), by_type(layer.original_column_node_ids)
+    rows, columns = to_typed(layer.original_row_node_ids), to_typed(layer.original_column_node_ids)
     if owners is not None:
         rows, columns = (
             {key: with_owners(ids, owners[key][: len(ids)]) for key, ids in own.items()} for own in (rows, columns)
         )
-    ids, removed = dict(by_type(layer.original_edge_ids)), {}
+    ids, removed = dict(to_typed(layer.original_edge_ids)), {}
     for name in edges.keys() & pairs.keys():
         source, destination = ends_of(name)
         indptr, indices = as_id_vector("indptr", edges[name].indptr), as_id_vector("indices", edges[name].indices)
@@ -292,7 +292,10 @@ def _without(layer: SampledSubgraph, pairs: Pairs, owners: Tensors | None = None
         if ids.get(name) is not None:
             ids[name] = _delete(ids[name], removed[name], layer, (name, "original_edge_ids"))
         edges[name] = CSCFormatBase._of(indptr=indptr, indices=backend(indices).delete_rows(indices, removed[name]))
-    changes = {"sampled_csc": restore(edges), "original_edge_ids": restore(ids) if ids else layer.original_edge_ids}
+    changes = {
+        "sampled_csc": from_typed(edges),
+        "original_edge_ids": from_typed(ids) if ids else layer.original_edge_ids,
+    }
     if isinstance(getattr(type(layer), "sampled_csc", None), property):  # a user's subclass, with its own constructor
         ends = layer.original_column_node_ids, layer.original_row_node_ids
         return type(layer)(changes["sampled_csc"], *ends, changes["original_edge_ids"]), removed  # type: ignore[call-arg]
@@ -303,7 +306,7 @@ def _delete(values: torch.Tensor, positions: torch.Tensor | None, layer: Sampled
     if positions is None:
         return values
     edge_type, name = key if isinstance(key, tuple) else (None, key)
-    count = by_type(layer.sampled_csc)[edge_type].indices.shape[0]
+    count = to_typed(layer.sampled_csc)[edge_type].indices.shape[0]
     if values.shape[0] != count:
         raise BadValueError(f"{name} has {len(values)} rows for the layer's {count} edges{of_type(edge_type)}.")
     return backend(positions).delete_rows(values, positions)

@@ -12,7 +12,7 @@ from gbpipes.core.types import ORIGINAL_EDGE_ID, Tensors, TypeName, as_id_vector
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.ranges import all_in_time, is_sorted_by_time, time_ranges
-from gbpipes.kernels.rules import STREAMS_PER_HOP, Draw, Filters
+from gbpipes.kernels.rules import STREAMS_PER_HOP, DrawOptions, Filters
 from gbpipes.kernels.vectors import with_owners
 
 Fanouts = tuple[int, ...]
@@ -43,7 +43,11 @@ class Eligibility(NamedTuple):
 
 
 def sample_hop(
-    graph: FusedCSCSamplingGraph, frontier: Tensors, fanouts: Fanouts, draw: Draw, eligible: Eligibility | None = None
+    graph: FusedCSCSamplingGraph,
+    frontier: Tensors,
+    fanouts: Fanouts,
+    draw: DrawOptions,
+    eligible: Eligibility | None = None,
 ) -> dict[TypeName, Picked]:
     """Sample the edges into ``frontier``, which has every node type, in the dtype of the graph's ``indices``.
 
@@ -73,10 +77,10 @@ def sample_hop(
     return {name: picked[name] for name in schema.edges}
 
 
-def _for(draw: Draw, fanout: int, edge_type: int) -> Draw:
+def _for(draw: DrawOptions, fanout: int, edge_type: int) -> DrawOptions:
     """LABOR shares a source's variate between edge types. Plain sampling gives each its own stream."""
     stream = draw.stream if draw.labor else draw.stream * STREAMS_PER_HOP + edge_type
-    return Draw(fanout, draw.replace, draw.key, stream, *draw[4:])
+    return DrawOptions(fanout, draw.replace, draw.key, stream, *draw[4:])
 
 
 def _column_filters(
@@ -97,7 +101,7 @@ def _column_filters(
 def _pick(
     graph: FusedCSCSamplingGraph,
     ranges: torch.Tensor,
-    draw: Draw,
+    draw: DrawOptions,
     filters: Filters | None,
     sources: tuple[int, int],
     across_types: bool,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
-from gbpipes.core.types import Tensors, TypeName, by_type, ends_of, restore
+from gbpipes.core.types import Tensors, TypeName, ends_of, from_typed, to_typed
 
 
 def induced_layers(hop: SampledSubgraphImpl, seeds: Tensors, num_layers: int) -> list[SampledSubgraphImpl]:
@@ -13,9 +13,9 @@ def induced_layers(hop: SampledSubgraphImpl, seeds: Tensors, num_layers: int) ->
 
     All have every node as a row. The last has only the seeds as columns, since only their outputs are read.
     """
-    nodes, ids = by_type(hop.original_column_node_ids), by_type(hop.original_edge_ids)
+    nodes, ids = to_typed(hop.original_column_node_ids), to_typed(hop.original_edge_ids)
     whole, whole_ids, last, last_ids = {}, {}, {}, {}
-    for name, csc in by_type(hop.sampled_csc).items():
+    for name, csc in to_typed(hop.sampled_csc).items():
         source, destination = ends_of(name)
         inside = (csc.indices < nodes[source].shape[0]).nonzero()[:, 0]
         indptr, indices = torch.searchsorted(inside, csc.indptr.long()).to(csc.indptr.dtype), csc.indices[inside]
@@ -29,10 +29,10 @@ def induced_layers(hop: SampledSubgraphImpl, seeds: Tensors, num_layers: int) ->
 
     def layer(edges: dict[TypeName, CSCFormatBase], edge_ids: Tensors, columns: Tensors) -> SampledSubgraphImpl:
         return hop._with(
-            sampled_csc=restore({name: csc._with() for name, csc in edges.items()}),
-            original_row_node_ids=restore(dict(nodes)),
-            original_column_node_ids=restore(dict(columns)),
-            original_edge_ids=restore(dict(edge_ids)) if ids else None,
+            sampled_csc=from_typed({name: csc._with() for name, csc in edges.items()}),
+            original_row_node_ids=from_typed(dict(nodes)),
+            original_column_node_ids=from_typed(dict(columns)),
+            original_edge_ids=from_typed(dict(edge_ids)) if ids else None,
         )
 
     return [*(layer(whole, whole_ids, nodes) for _ in range(num_layers - 1)), layer(last, last_ids, seeds)]

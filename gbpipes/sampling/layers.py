@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
-from gbpipes.core.types import Tensors, TypeName, restore
+from gbpipes.core.types import Tensors, TypeName, from_typed
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.hops import Hop, sample_hops
-from gbpipes.kernels.rules import Draw, Filters
-from gbpipes.sampling.compaction import add_owned_rows, add_rows
+from gbpipes.kernels.rules import DrawOptions, Filters
+from gbpipes.sampling.compaction import relabel, relabel_per_seed
 from gbpipes.sampling.hop import (
     Eligibility,
     Fanouts,
@@ -52,7 +52,7 @@ def sample_layers(
     graph: FusedCSCSamplingGraph,
     seeds: Seeds,
     fanouts: Sequence[Fanouts],
-    draw: Draw,
+    draw: DrawOptions,
     layout: Layout,
     filters: Filters | None = None,
     window: int | None = None,
@@ -80,7 +80,7 @@ def sample_layers(
             before = {name: backend(owned).take_rows(seeds.times, owned) for name, owned in owners.items()}
             after = None if window is None else {name: window_start(times, window) for name, times in before.items()}
         eligible = None if filters is None else Eligibility(filters, before, after, owners)
-        hop_draw = draw if same_stream or not hop else Draw(0, draw.replace, draw.key, hop, *draw[4:])
+        hop_draw = draw if same_stream or not hop else DrawOptions(0, draw.replace, draw.key, hop, *draw[4:])
         picked = sample_hop(graph, columns, hop_fanouts, hop_draw, eligible)
         layer, columns, owners = _compact(graph, picked, columns, owners, layout)
         subgraphs.insert(0, layer)
@@ -107,7 +107,7 @@ def _compact(
         sources = [picked[edge_type.name].sources for edge_type in edge_types]
         if owners is None:
             bound = schema.nodes[node_type].size
-            rows[node_type], places = add_rows(nodes, sources, layout.deduplicate, bound, layout.last_copy)
+            rows[node_type], places = relabel(nodes, sources, layout.deduplicate, bound, layout.last_copy)
         else:
             inherited = [
                 backend(ids).repeat_by_column(
@@ -115,14 +115,14 @@ def _compact(
                 )
                 for edge_type, ids in zip(edge_types, sources)
             ]
-            rows[node_type], row_owners[node_type], places = add_owned_rows(
+            rows[node_type], row_owners[node_type], places = relabel_per_seed(
                 nodes, owners[node_type], sources, inherited, layout.deduplicate
             )
         for edge_type, found in zip(edge_types, places):
             indices[edge_type.name] = found
     edges = {name: CSCFormatBase._of(indptr=chosen.indptr, indices=indices[name]) for name, chosen in picked.items()}
     positions = {name: chosen.positions for name, chosen in picked.items()}
-    layer = _layer(graph, restore(edges), restore(columns), restore(rows), positions, layout)
+    layer = _layer(graph, from_typed(edges), from_typed(columns), from_typed(rows), positions, layout)
     return layer, rows, None if owners is None else row_owners
 
 
@@ -140,7 +140,7 @@ def _layer(
 ) -> SampledSubgraphImpl:
     layer = SampledSubgraphImpl._of(sampled_csc=edges, original_column_node_ids=columns, original_row_node_ids=rows)
     if layout.positions_as_ids or graph._has_edge_ids:
-        layer.original_edge_ids = restore(edge_ids_at(graph, positions))
+        layer.original_edge_ids = from_typed(edge_ids_at(graph, positions))
         if ids_are_positions(graph):
             layer._ids_are_positions = True
     return layer

@@ -19,7 +19,7 @@ from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.negatives import choose_free, propose, stack_uniform
-from gbpipes.sampling.excluded_pairs import Taboo, find_sorted
+from gbpipes.sampling.excluded_pairs import ExcludedPairs, find_sorted
 from gbpipes.sampling.hop import node_ids
 
 SOURCE, DESTINATION = 0, 1
@@ -75,7 +75,7 @@ class Rules(NamedTuple):
     stream: int
     pools: dict[int, Pool]
     """By end."""
-    taboos: Sequence[Taboo]
+    taboos: Sequence[ExcludedPairs]
 
 
 def corrupt(rules: Rules, mode: str, pairs: Sequence[Array], ratio: int, times: Array | None) -> dict[int, Array]:

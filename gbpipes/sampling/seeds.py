@@ -15,16 +15,16 @@ from gbpipes.core.types import (
     TypeName,
     as_ids,
     as_tensor,
-    by_type,
     column_types,
     ends_of,
+    from_typed,
     of_type,
-    restore,
+    to_typed,
 )
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels.cpu.relabel import compact_arrays
 from gbpipes.kernels.vectors import converted
-from gbpipes.sampling.compaction import add_owned_rows, add_rows
+from gbpipes.sampling.compaction import relabel, relabel_per_seed
 from gbpipes.sampling.hop import BadDtypeError, node_ids
 
 
@@ -81,10 +81,10 @@ def find_seeds(batch: MiniBatch, graph: FusedCSCSamplingGraph | None = None, dis
         flat = [converted(ids[i] if ids[i].ndim == 1 else ids[i].view(-1), dtype) for i in members]
         if owners is None:
             bound = None if graph is None else graph._schema.nodes[node_type].size
-            nodes[node_type], found = add_rows(flat[0][:0], flat, True, bound)
+            nodes[node_type], found = relabel(flat[0][:0], flat, True, bound)
         else:
             own = [owners[i] for i in members]
-            nodes[node_type], node_owners[node_type], found = add_owned_rows(
+            nodes[node_type], node_owners[node_type], found = relabel_per_seed(
                 flat[0][:0], own[0][:0], flat, own, disjoint
             )
         places.update(zip(members, found))
@@ -113,7 +113,7 @@ def _pieces(seeds: Any) -> tuple[list[_Piece], dict[TypeName, int]]:
             "The batch has no seeds to sample from. Name an ItemSet column 'seeds' (or 'seed_nodes' or 'node_pairs')."
         )
     pieces, rows = [], {}
-    for key, given in by_type(seeds).items():
+    for key, given in to_typed(seeds).items():
         ids = as_tensor("seeds", given)
         if ids.ndim == 1:
             pieces.append(_Piece(key, "nodes", key, ids))
@@ -166,7 +166,7 @@ def _owners(pieces: list[_Piece], rows: dict[TypeName, int]) -> list[torch.Tenso
 
 def _times(timestamp: Any, rows: dict[TypeName, int]) -> torch.Tensor:
     """A time for every row. Rows past the given times are negatives, equally many for each positive."""
-    given, parts = by_type(timestamp), []
+    given, parts = to_typed(timestamp), []
     for key, count in rows.items():
         if key not in given:
             raise BadValueError(f"timestamp must have the types of the seeds, {list(rows)}, but has {list(given)}.")
@@ -203,6 +203,6 @@ def _fields(pieces: list[_Piece], compacted: list[torch.Tensor]) -> dict[str, An
         return torch.stack(parts, 1) if field == "seeds" and key is not None else parts[0]
 
     return {
-        f"compacted_{field}": restore({key: assemble(field, key, parts) for key, parts in by_key.items()})
+        f"compacted_{field}": from_typed({key: assemble(field, key, parts) for key, parts in by_key.items()})
         for field, by_key in grouped.items()
     }

@@ -13,7 +13,7 @@ from gbpipes.core.schema import EdgeType
 from gbpipes.core.types import TypeName, type_name
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
-from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.kernels.rules import DrawOptions, Filters
 from gbpipes.sampling.hop import Eligibility, sample_hop, with_every_type
 
 Path = list[EdgeType]
@@ -79,7 +79,7 @@ def random_walks(
         relation = path[step % len(path)]
         frontier = with_every_type(graph, {relation.destination: nodes}, nodes.dtype)
         fanouts = tuple(int(i == relation.id) for i in range(len(names)))
-        draw = Draw(0, filters is not None, key, step)  # one weighted draw is cheaper with replacement
+        draw = DrawOptions(0, filters is not None, key, step)  # one weighted draw is cheaper with replacement
         picked = sample_hop(graph, frontier, fanouts, draw, eligible)[names[relation.id]]
         nodes = picked.sources
         if nodes.shape[0] < walkers.shape[0]:

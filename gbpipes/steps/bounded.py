@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from gbpipes.batch.minibatch import MiniBatch
-from gbpipes.core.keys import Ticket
-from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName, by_type
+from gbpipes.core.keys import BatchContext
+from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName, to_typed
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
 from gbpipes.kernels import gpu_kernels, streams
-from gbpipes.kernels.bounds import NO_FAULT, VACANT, Bounds, current_bounds
+from gbpipes.kernels.bounds import NO_FAULT, PAD_ID, Bounds, current_bounds
 from gbpipes.padding.bounded import Place, pad_bounded
 from gbpipes.padding.rows import pad_value
 from gbpipes.padding.sizes import FixedSizes
@@ -44,7 +44,7 @@ class Sampled(NamedTuple):
         return report[0] == NO_FAULT and all(count <= limit for count, limit in zip(report[1:], self.limits))
 
 
-class _DeviceTicket(Ticket):
+class _DeviceTicket(BatchContext):
     """A ticket whose keys are tensors on the card."""
 
     key_of: Callable[[str], torch.Tensor]
@@ -98,14 +98,14 @@ class BoundedStages:
         """The options that a recording has built in."""
         return [[stage._describe() for stage in self.stages], self.padder._sizes, dict(self.padder.pad_values)]
 
-    def sample(self, batch: MiniBatch, ticket: Ticket, key_of: Callable[[str], torch.Tensor]) -> Sampled | None:
+    def sample(self, batch: MiniBatch, context: BatchContext, key_of: Callable[[str], torch.Tensor]) -> Sampled | None:
         """Sample and pad a batch that is on the card. Returns ``None`` if only the stages themselves can."""
-        own = _DeviceTicket(ticket.seed, ticket.epoch, ticket.position, on_delivery=ticket.on_delivery)
+        own = _DeviceTicket(context.seed, context.epoch, context.position, on_delivery=context.on_delivery)
         own.key_of = key_of
         sizes, fault = self.padder._sizes, torch.full((1,), NO_FAULT, dtype=torch.int64, device=self.device)
-        edges = max(sum(by_type(size).values()) for size in sizes.edges)
+        edges = max(sum(to_typed(size).values()) for size in sizes.edges)
         edges *= 2 if any(map(_excludes, self.stages)) else 1  # the sizes count only the edges that stay
-        token = current_bounds.set(Bounds(edges, max(by_type(sizes.nodes[0]).values()), fault))
+        token = current_bounds.set(Bounds(edges, max(to_typed(sizes.nodes[0]).values()), fault))
         try:
             for stage in self.stages:
                 if stage is not self.fetcher and stage is not self.padder:
@@ -125,10 +125,10 @@ class BoundedStages:
             if domain == "edge":
                 holders = [(i, s.original_edge_ids, s.edges_mask) for i, s in enumerate(batch.sampled_subgraphs)]
             for layer, ids, masks in holders:
-                if kind in by_type(ids):
-                    found[layer, kind] = by_type(ids)[kind].masked_fill(~by_type(masks)[kind], VACANT)
+                if kind in to_typed(ids):
+                    found[layer, kind] = to_typed(ids)[kind].masked_fill(~to_typed(masks)[kind], PAD_ID)
                     if domain == "edge":  # these are the user's numbers, which must not pass for vacant
-                        fault.masked_fill_((by_type(ids)[kind] < 0).any(), 0)
+                        fault.masked_fill_((to_typed(ids)[kind] < 0).any(), 0)
         return found
 
     def fetch(self, batch: MiniBatch, sampled: Sampled, tables: dict[Any, torch.Tensor]) -> MiniBatch:
@@ -153,7 +153,7 @@ class BoundedStages:
             current_bounds.reset(token)
         return batch._with(node_features=features.pop(None), edge_features=[*features.values()])
 
-    def count(self, sampled: Sampled, report: list[int], ticket: Ticket) -> None:
+    def count(self, sampled: Sampled, report: list[int], context: BatchContext) -> None:
         """Do to the ticket what the padder does for a batch that fits."""
         counts = {"batches": 1, "real_nodes": 0, "node_slots": 0, "real_edges": 0, "edge_slots": 0}
         for (axis, _), count, limit in zip(sampled.places, report[1:], sampled.limits):
@@ -163,9 +163,9 @@ class BoundedStages:
             elif axis.startswith("edges"):
                 counts["real_edges"] += count
                 counts["edge_slots"] += limit
-        ticket.pad_values = self.padder.pad_values
-        self.padder._check_labels(sampled.batch, ticket)
-        ticket.on_delivery.append(functools.partial(self.padder.stats._add, **counts))
+        context.pad_values = self.padder.pad_values
+        self.padder._check_labels(sampled.batch, context)
+        context.on_delivery.append(functools.partial(self.padder.stats._add, **counts))
 
 
 def _is_bounded(sampler: Any) -> bool:

@@ -19,9 +19,9 @@ from torch.utils import _pytree as pytree
 
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.core.errors import gb_warning
-from gbpipes.core.keys import Ticket
+from gbpipes.core.keys import BatchContext
 from gbpipes.core.record import tensors_in
-from gbpipes.engine.run import Flow, apply_all, close
+from gbpipes.engine.run import BatchStream, apply_all, close
 from gbpipes.kernels import streams
 from gbpipes.steps.bounded import BoundedStages, Sampled
 
@@ -38,7 +38,7 @@ class _Graph:
         self._keys = torch.zeros((len(kinds), 2), dtype=torch.int64, device=bounded.device)
         keys, batch = iter(self._keys), pytree.tree_unflatten(inputs, signature[-1])
         self._replay, sampled = streams.record(
-            lambda: bounded.sample(batch, Ticket(0, 0, 0), lambda _: next(keys)[:1]),
+            lambda: bounded.sample(batch, BatchContext(0, 0, 0), lambda _: next(keys)[:1]),
             streams.side(bounded.device, "record"),
         )
         assert sampled is not None  # the batch before had this signature
@@ -46,12 +46,12 @@ class _Graph:
         self._leaves, self._structure = pytree.tree_flatten(sampled.batch)
         self._outputs = tensors_in(self._leaves)
 
-    def run(self, leaves: list[Any], ticket: Ticket) -> MiniBatch:
+    def run(self, leaves: list[Any], context: BatchContext) -> MiniBatch:
         """Replay, and return a copy of the batch, which the next replay leaves alone."""
         for own, leaf in zip(self._inputs, leaves):
             if isinstance(leaf, torch.Tensor):
                 streams.upload(leaf, own)
-        streams.upload(torch.tensor([[ticket.next_key(kind), 0] for kind in self._kinds], device="cpu"), self._keys)
+        streams.upload(torch.tensor([[context.next_key(kind), 0] for kind in self._kinds], device="cpu"), self._keys)
         self._replay()
         copies = [torch.empty_like(tensor) for tensor in self._outputs]
         streams.copy_all(copies, self._outputs)
@@ -80,7 +80,7 @@ class _Flight(NamedTuple):
     """A batch that the card is working on."""
 
     batch: MiniBatch
-    ticket: Ticket
+    context: BatchContext
     sampled: Sampled
     report: torch.Tensor
     done: Any
@@ -98,20 +98,20 @@ class Replayer:
         self._settings = bounded.settings()
         self._versions: Any = None
 
-    def map(self, flow: Flow, ahead: int) -> Flow:
+    def map(self, flow: BatchStream, ahead: int) -> BatchStream:
         """The stages' results for ``flow``, with up to ``ahead`` further batches under way."""
-        pending: collections.deque[tuple[Ticket, Any, Any]] = collections.deque()
+        pending: collections.deque[tuple[BatchContext, Any, Any]] = collections.deque()
         try:
             while True:
                 try:
-                    ticket, batch = next(flow)
+                    context, batch = next(flow)
                 except StopIteration:
                     break
                 except Exception:  # the source's error takes its turn like any other
                     while pending:
                         yield self._finish(*pending.popleft())
                     raise
-                pending.append((ticket, batch, self._start(batch, ticket, in_step=not ahead)))
+                pending.append((context, batch, self._start(batch, context, in_step=not ahead)))
                 if len(pending) > ahead:
                     yield self._finish(*pending.popleft())
             while pending:
@@ -122,7 +122,7 @@ class Replayer:
                     flight.done.synchronize()  # before what it reads can be freed
             close(flow)
 
-    def _start(self, batch: Any, ticket: Ticket, in_step: bool) -> _Flight | Exception | None:
+    def _start(self, batch: Any, context: BatchContext, in_step: bool) -> _Flight | Exception | None:
         """Set the card going. Anything but a flight leaves the batch to the stages themselves."""
         memory, tables = self._memory, self._bounded.tables()
         if memory.given_up or tables is None or not _is_fresh(batch):
@@ -132,15 +132,15 @@ class Replayer:
             return None
         try:
             with memory.lock:
-                flight, maker = self._launch(leaves, structure, tables, _copy_of(ticket), in_step)
+                flight, maker = self._launch(leaves, structure, tables, _copy_of(context), in_step)
             if flight is not None and not maker.checked:
-                maker.checked = self._check(flight, batch, ticket)
+                maker.checked = self._check(flight, batch, context)
         except Exception as error:  # most likely bad input, of which the stages tell when the batch's turn comes
             return error
         return flight
 
     def _launch(
-        self, leaves: list[Any], structure: Any, tables: dict[Any, torch.Tensor], ticket: Ticket, in_step: bool
+        self, leaves: list[Any], structure: Any, tables: dict[Any, torch.Tensor], context: BatchContext, in_step: bool
     ) -> tuple[_Flight | None, _Graph | _Memory]:
         bounded, memory, graph_tensors = self._bounded, self._memory, self._bounded.graph_tensors()
         settings = self._settings, [(tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in graph_tensors]
@@ -159,40 +159,42 @@ class Replayer:
                 graph = _Graph(bounded, signature, self._uploaded(leaves), memory.last[1])
                 memory.graphs.append(graph)
             if graph is not None:
-                sampled, batch, memory.last = graph.sampled, graph.run(leaves, ticket), (None, [])
+                sampled, batch, memory.last = graph.sampled, graph.run(leaves, context), (None, [])
             else:
                 kinds: list[str] = []
                 given = pytree.tree_unflatten(self._uploaded(leaves), structure)
-                found = bounded.sample(given, ticket, self._key_maker(ticket, kinds))
+                found = bounded.sample(given, context, self._key_maker(context, kinds))
                 if found is None:
                     return None, memory
                 sampled, batch, memory.last = found, found.batch, (signature, kinds)
             batch = bounded.fetch(batch, sampled, tables)
             report = streams.pinned(tuple(sampled.report.shape), torch.int64).copy_(sampled.report, non_blocking=True)
-        return _Flight(batch, ticket, sampled, report, self._stream.record_event(), held), graph or memory
+        return _Flight(batch, context, sampled, report, self._stream.record_event(), held), graph or memory
 
     def _uploaded(self, leaves: list[Any]) -> list[Any]:
         return [None if leaf is None else streams.uploaded(leaf, self._bounded.device) for leaf in leaves]
 
-    def _key_maker(self, ticket: Ticket, kinds: list[str]) -> Callable[[str], torch.Tensor]:
+    def _key_maker(self, context: BatchContext, kinds: list[str]) -> Callable[[str], torch.Tensor]:
         def key_of(kind: str) -> torch.Tensor:
             kinds.append(kind)
-            return torch.full((1,), ticket.next_key(kind), dtype=torch.int64, device=self._bounded.device)
+            return torch.full((1,), context.next_key(kind), dtype=torch.int64, device=self._bounded.device)
 
         return key_of
 
-    def _check(self, flight: _Flight, batch: Any, ticket: Ticket) -> bool:
+    def _check(self, flight: _Flight, batch: Any, context: BatchContext) -> bool:
         """Compare the first batch made in each way with the stages' own. Says whether there was one to compare."""
         flight.done.synchronize()
         if not flight.sampled.fits(flight.report.tolist()):
             return False
         ours, structure = pytree.tree_flatten(flight.batch)
-        theirs, expected = pytree.tree_flatten(apply_all(self.stages, batch, _copy_of(ticket)))
+        theirs, expected = pytree.tree_flatten(apply_all(self.stages, batch, _copy_of(context)))
         if structure != expected or not all(map(_same_bits, ours, theirs)):
             raise RuntimeError("a batch made under fixed bounds differs from the one made stage by stage")
         return True
 
-    def _finish(self, ticket: Ticket, batch: Any, flight: _Flight | Exception | None) -> tuple[Ticket, Any]:
+    def _finish(
+        self, context: BatchContext, batch: Any, flight: _Flight | Exception | None
+    ) -> tuple[BatchContext, Any]:
         if isinstance(flight, _Flight):
             flight.done.synchronize()
             report = flight.report.tolist()
@@ -200,18 +202,18 @@ class Replayer:
                 consumer = streams.current(self._bounded.device)
                 for tensor in tensors_in(flight.batch):
                     streams.keep_for(tensor, consumer)
-                ticket.draws = flight.ticket.draws
-                ticket.on_delivery += flight.ticket.on_delivery
-                self._bounded.count(flight.sampled, report, ticket)
-                return ticket, flight.batch
-        result = apply_all(self.stages, batch, ticket)
+                context.draws = flight.context.draws
+                context.on_delivery += flight.context.on_delivery
+                self._bounded.count(flight.sampled, report, context)
+                return context, flight.batch
+        result = apply_all(self.stages, batch, context)
         if isinstance(flight, Exception) and not self._memory.given_up:
             self._memory.given_up, self._memory.graphs = True, []
             gb_warning(
                 f"This pipe cannot be replayed as a CUDA graph ({type(flight).__name__}: {flight}). From now on it "
                 "runs stage by stage, which gives the same batches more slowly."
             )
-        return ticket, result
+        return context, result
 
 
 def _is_fresh(batch: Any) -> bool:
@@ -220,8 +222,8 @@ def _is_fresh(batch: Any) -> bool:
     return isinstance(batch, MiniBatch) and all(vars(batch).get(name) is None for name in later)
 
 
-def _copy_of(ticket: Ticket) -> Ticket:
-    return dataclasses.replace(ticket, draws=dict(ticket.draws), on_delivery=[])
+def _copy_of(context: BatchContext) -> BatchContext:
+    return dataclasses.replace(context, draws=dict(context.draws), on_delivery=[])
 
 
 def _same_bits(left: Any, right: Any) -> bool:

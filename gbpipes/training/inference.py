@@ -23,12 +23,12 @@ from gbpipes.core.errors import (
     check_int,
     describe,
 )
-from gbpipes.core.types import Tensors, TypeName, by_type, of_type, restore
+from gbpipes.core.types import Tensors, TypeName, from_typed, of_type, to_typed
 from gbpipes.features.base import Feature
 from gbpipes.features.memory import TorchBasedFeature
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
 from gbpipes.kernels.cpu import buffers
-from gbpipes.kernels.rules import Draw
+from gbpipes.kernels.rules import DrawOptions
 from gbpipes.sampling.layers import Layout, sample_layers
 from gbpipes.sampling.seeds import Seeds
 
@@ -98,7 +98,7 @@ def layerwise_inference(
                 bar.add(len(span))
         inputs = {name: TorchBasedFeature(table) for name, table in outputs.tables.items()}
     buffers.release_idle()
-    return restore(outputs.tables)
+    return from_typed(outputs.tables)
 
 
 def _checked_inputs(graph: FusedCSCSamplingGraph, x: Any) -> dict[TypeName, Feature]:
@@ -134,9 +134,9 @@ def _apply(
     layer: Layer, graph: Any, inputs: dict[TypeName, Feature], node_type: TypeName, span: range, device: Any
 ) -> Any:
     columns = torch.arange(span.start, span.stop, dtype=graph.indices.dtype, device=graph.indices.device)
-    sampled = sample_layers(graph, Seeds({node_type: columns}, {}), [(-1,)], Draw(-1, False, 0, 0), Layout())
+    sampled = sample_layers(graph, Seeds({node_type: columns}, {}), [(-1,)], DrawOptions(-1, False, 0, 0), Layout())
     x = {name: feature.read(sampled.rows[name]).to(device) for name, feature in inputs.items()}
-    return layer(sampled.subgraphs[0].to(device), restore(x))
+    return layer(sampled.subgraphs[0].to(device), from_typed(x))
 
 
 @contextlib.contextmanager
@@ -163,7 +163,7 @@ class _Outputs:
         if not isinstance(result, dict if self._schema.typed else torch.Tensor):
             wanted = "a dict by node type" if self._schema.typed else "a tensor"
             raise BadTypeError(f"{self._name} must return {wanted}, but returned {describe(result)}.")
-        rows, table = by_type(result).get(node_type), self.tables.get(node_type)
+        rows, table = to_typed(result).get(node_type), self.tables.get(node_type)
         if rows is None and table is None:
             return
         if not isinstance(rows, torch.Tensor) or rows.shape[:1] != (len(span),):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, describe
-from gbpipes.core.types import by_type, of_type
+from gbpipes.core.types import of_type, to_typed
 from gbpipes.training.masks import divided, narrowed, real_or_zero, spread, warn_even_if_compiling, widened
 
 _Terms = Callable[[Any, dict[str, Any], torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor | None]]
@@ -161,7 +161,7 @@ def _reduce(
 ) -> torch.Tensor:
     if check_choice("reduction", reduction, ("mean", "sum")) == "sum" and across_ranks is not False:
         raise BadValueError("across_ranks sets the divisor of a mean, so it does not go with reduction='sum'.")
-    outputs, targets, masks = by_type(output), by_type(target), by_type(mask)
+    outputs, targets, masks = to_typed(output), to_typed(target), to_typed(mask)
     if not targets:
         raise BadValueError(f"target must be a tensor or a dict of them by type, but is {target!r}.")
     totals, counts = [], []

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import gbpipes as gb
-from gbpipes.core.types import by_type, ends_of
+from gbpipes.core.types import ends_of, to_typed
 from tests.packing.small_graphs import check_valid, shapes_of
 from tests.support import assert_same, plain, random_graph, random_typed_graph
 
@@ -23,13 +23,13 @@ def sampled(seeds, graph=None, fanouts=(3, 2)):
 
 def reference(batch, owner):
     """One owner's nodes and distinct edges, in IDs of the whole graph."""
-    ids, owners = by_type(batch.input_nodes), by_type(batch.owners)
-    edges = {name: set() for name in by_type(batch.sampled_subgraphs[0].sampled_csc)}
+    ids, owners = to_typed(batch.input_nodes), to_typed(batch.owners)
+    edges = {name: set() for name in to_typed(batch.sampled_subgraphs[0].sampled_csc)}
     for layer in batch.sampled_subgraphs:
-        for name, csc in by_type(layer.sampled_csc).items():
+        for name, csc in to_typed(layer.sampled_csc).items():
             source, target = ends_of(name)
             for row, column, edge in zip(
-                csc.indices, gb.expand_indptr(csc.indptr), by_type(layer.original_edge_ids)[name]
+                csc.indices, gb.expand_indptr(csc.indptr), to_typed(layer.original_edge_ids)[name]
             ):
                 if owners[target][column] == owner:
                     edges[name].add((int(ids[source][row]), int(ids[target][column]), int(edge)))
@@ -37,12 +37,12 @@ def reference(batch, owner):
 
 
 def contents(graph):
-    ids = by_type(graph.node_ids)
+    ids = to_typed(graph.node_ids)
     edges = {
         name: sorted(
-            zip(*plain([*(ids[end][at] for end, at in zip(ends_of(name), ends)), by_type(graph.edge_ids)[name]]))
+            zip(*plain([*(ids[end][at] for end, at in zip(ends_of(name), ends)), to_typed(graph.edge_ids)[name]]))
         )
-        for name, ends in by_type(graph.edge_index).items()
+        for name, ends in to_typed(graph.edge_index).items()
     }
     return plain(ids), edges
 
@@ -71,12 +71,12 @@ def test_each_seed_gets_its_subgraph_and_packs_keep_them(seeds):
         check_valid(pack)
     singles = [one for pack in packs for one in pack.unbatch()]
     assert [*map(contents, singles)] == expected
-    rows = [(key, row) for key, ids in by_type(seeds).items() for row in ids.view(len(ids), -1).tolist()]
+    rows = [(key, row) for key, ids in to_typed(seeds).items() for row in ids.view(len(ids), -1).tolist()]
     for one, (key, row) in zip(singles, rows, strict=True):
         assert one.y.tolist() == [row[0] % 5] and (key is None or one.seed_type == [key])
         for end, name in enumerate(ends_of(key) if len(row) == 2 else [key]):
-            marks = by_type(one.is_seed)[name]
-            assert by_type(one.node_ids)[name][marks.view(len(marks), -1)[:, end]].tolist() == [row[end]]
+            marks = to_typed(one.is_seed)[name]
+            assert to_typed(one.node_ids)[name][marks.view(len(marks), -1)[:, end]].tolist() == [row[end]]
 
 
 @pytest.mark.parametrize("seeds", [torch.arange(20), PAIRS])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gbpipes.kernels import cpu, gpu_kernels
-from gbpipes.kernels.rules import Draw, Filters
+from gbpipes.kernels.rules import DrawOptions, Filters
 from tests.gpu.support import INTERPRETING, assert_same_as_cpu, moved
 
 NODES = 90
@@ -87,11 +87,11 @@ def test_damaged_graphs_are_python_errors(cuda):
     ranges, indices = columns()
     assert isinstance(both("column_ranges", torch.tensor([0, 9, 2]), torch.tensor([0]), 0, 2, 2), ValueError)
     assert isinstance(both("type_ranges", torch.tensor([[0], [3]]), torch.tensor([0, 1, 2]), [0, 2]), ValueError)
-    for draw in (Draw(3, False, KEY, 0), Draw(-1, False, KEY, 0)):
+    for draw in (DrawOptions(3, False, KEY, 0), DrawOptions(-1, False, KEY, 0)):
         assert isinstance(both("pick_edges", ranges, indices, draw, None, 10, 50, torch.int32), ValueError)
     for weight in (-1.0, float("nan"), float("inf")):
         filters = Filters(torch.ones(len(indices)).index_fill_(0, torch.tensor(20), weight))
-        error = both("pick_edges", ranges, indices, Draw(2, False, KEY, 0), filters, 0, NODES, torch.int32)
+        error = both("pick_edges", ranges, indices, DrawOptions(2, False, KEY, 0), filters, 0, NODES, torch.int32)
         assert "Edge 20" in str(error)
 
 
@@ -108,12 +108,12 @@ def test_ranges(cuda):
 @pytest.mark.parametrize("replace, labor", [(False, False), (True, False), (False, True)])
 def test_unweighted_picks(cuda, fanout, replace, labor):
     dtype = torch.int64 if fanout == 4 else torch.int32
-    both("pick_edges", *columns(dtype), Draw(fanout, replace, KEY, 3 << 24, labor), None, 0, NODES, dtype)
+    both("pick_edges", *columns(dtype), DrawOptions(fanout, replace, KEY, 3 << 24, labor), None, 0, NODES, dtype)
 
 
 def test_labor_with_a_program_for_each_column_and_wide_ids(cuda):
     ranges, indices = columns(torch.int64, (2, 200, 40))
-    draw = Draw(7, False, KEY, 1, True)
+    draw = DrawOptions(7, False, KEY, 1, True)
     both("pick_edges", ranges, (indices << 31) + 5, draw, None, 5, 2**40, torch.int64)
     both("pick_edges", ranges, indices * 0, draw, None, 0, 1, torch.int64)
 
@@ -132,7 +132,7 @@ def sparse(shape, dtype):
 @pytest.mark.parametrize("labor", [False, True])
 def test_positions_beyond_32_bits(cuda, labor):
     ranges, indices = columns(torch.int8)
-    graph, draw = sparse(2**31 + len(indices), torch.int8), Draw(4, False, KEY, 0, labor)
+    graph, draw = sparse(2**31 + len(indices), torch.int8), DrawOptions(4, False, KEY, 0, labor)
     graph[2**31 :] = indices.cuda()
     indptr, positions, sources = cpu.pick_edges(ranges, indices.int(), draw, None, 0, NODES, torch.int64)
     picked = gpu_kernels().pick_edges(ranges.cuda() + 2**31, graph, draw, None, 0, NODES, torch.int64)
@@ -161,7 +161,7 @@ def test_rows_beyond_32_bits(cuda):
 def test_weighted_picks(cuda, dtype, fanout, replace, labor):
     """Only the distribution is promised. But the variates are the same, so only rounding could tell them apart."""
     ranges, indices = columns()
-    draw, filters = Draw(fanout, replace, KEY, 2, labor), Filters(weights_for(indices, dtype))
+    draw, filters = DrawOptions(fanout, replace, KEY, 2, labor), Filters(weights_for(indices, dtype))
     both("pick_edges", ranges, indices, draw, filters, 0, NODES, torch.int32)
 
 
@@ -169,7 +169,10 @@ def test_weighted_picks(cuda, dtype, fanout, replace, labor):
 def test_labor_with_replacement_or_drift(cuda, share, replace):
     """No column repeats a source, since with replacement the devices may choose differently among parallel edges."""
     ranges, indices = columns()
-    draw, distinct = Draw(3, replace, KEY, 1, True, 77, share), torch.arange(len(indices), dtype=torch.int32) % 151
+    draw, distinct = (
+        DrawOptions(3, replace, KEY, 1, True, 77, share),
+        torch.arange(len(indices), dtype=torch.int32) % 151,
+    )
     both("pick_edges", ranges, distinct, draw, None, 0, 151, torch.int32)
 
 
@@ -186,7 +189,7 @@ def test_times_and_banned_edges(cuda, options):
         columns=torch.arange(count),
         type_per_edge=types,
     )
-    draw = Draw(3, False, KEY, 1)._replace(**options)
+    draw = DrawOptions(3, False, KEY, 1)._replace(**options)
     both("pick_edges", ranges, indices, draw, filters, 0, NODES, torch.int32)
 
 
@@ -194,13 +197,13 @@ def test_no_columns(cuda):
     ranges, indices = columns()
     none, timed = ranges[:, :0].contiguous(), Filters(edge_times=indices.long(), before=torch.empty(0).long())
     for filters in (None, timed):
-        picked = both("pick_edges", none, indices, Draw(3, False, KEY, 0), filters, 0, NODES, torch.int32)
+        picked = both("pick_edges", none, indices, DrawOptions(3, False, KEY, 0), filters, 0, NODES, torch.int32)
     both("edges_within", picked, none, 0, NODES)
 
 
 def test_edges_within(cuda):
     ranges, indices = columns()
-    picked = cpu.pick_edges(ranges, indices + 7, Draw(6, False, KEY, 0), None, 0, NODES + 7, torch.int32)
+    picked = cpu.pick_edges(ranges, indices + 7, DrawOptions(6, False, KEY, 0), None, 0, NODES + 7, torch.int32)
     narrower = torch.stack([(ranges[0] + ranges[1]) // 2, ranges[1]])
     both("edges_within", picked, narrower, 7, NODES)
     assert isinstance(both("edges_within", picked, narrower, 7, 20), ValueError)

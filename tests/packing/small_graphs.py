@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import gbpipes as gb
-from gbpipes.core.types import by_type, ends_of, restore
+from gbpipes.core.types import ends_of, from_typed, to_typed
 from tests.support import assert_same
 
 UNTYPED = [None], [None]
@@ -36,10 +36,10 @@ def random_graphs(count, seed=0, types=UNTYPED, most_nodes=9, most_edges=14):
 
 def as_set(graphs, **more):
     def joined(name, axis=0):
-        return restore({key: torch.cat([graph[name][key] for graph in graphs], axis) for key in graphs[0][name]})
+        return from_typed({key: torch.cat([graph[name][key] for graph in graphs], axis) for key in graphs[0][name]})
 
     def counts(name):
-        return restore({key: [len(graph[name][key]) for graph in graphs] for key in graphs[0][name]})
+        return from_typed({key: [len(graph[name][key]) for graph in graphs] for key in graphs[0][name]})
 
     return gb.GraphSet.from_arrays(
         counts("x"),
@@ -69,32 +69,32 @@ def shapes_of(batch):
 def check_valid(batch):
     """Every index is in range, every edge stays in its graph, and the masks are the prefixes of real graphs."""
     count, real = batch.num_graphs, len(real_ids(batch))
-    numbers, graphs_mask = by_type(batch.batch), torch.arange(count) < real
+    numbers, graphs_mask = to_typed(batch.batch), torch.arange(count) < real
     assert torch.equal(batch.graph_ids >= 0, graphs_mask)
     is_padded = batch.graphs_mask is not None
     assert torch.equal(batch.graphs_mask, graphs_mask) if is_padded else real == count
-    for name, ptr in by_type(batch.ptr).items():
+    for name, ptr in to_typed(batch.ptr).items():
         assert ptr[0] == 0 and torch.equal(numbers[name], torch.arange(count).repeat_interleave(ptr.diff()))
         if is_padded:
-            assert torch.equal(by_type(batch.nodes_mask)[name], numbers[name] < real)
+            assert torch.equal(to_typed(batch.nodes_mask)[name], numbers[name] < real)
             assert numbers[name][-1] == count - 1 and ptr[-2] < len(numbers[name])
-    for name, ends in by_type(batch.edge_index).items():
+    for name, ends in to_typed(batch.edge_index).items():
         assert (ends >= 0).all()
         owners = [numbers[end][nodes] for end, nodes in zip(ends_of(name), ends)]
         assert torch.equal(*owners)
         if is_padded:
-            assert torch.equal(by_type(batch.edges_mask)[name], owners[0] < real)
+            assert torch.equal(to_typed(batch.edges_mask)[name], owners[0] < real)
 
 
 def check_holds(batch, graphs):
     """The batch is valid, and each of its real graphs is the one that ``graph_ids`` names."""
     check_valid(batch)
-    numbers, ptrs = by_type(batch.batch), by_type(batch.ptr)
+    numbers, ptrs = to_typed(batch.batch), to_typed(batch.ptr)
     for slot, number in enumerate(real_ids(batch)):
-        found = {"x": {name: x[numbers[name] == slot] for name, x in by_type(batch.x).items()}}
+        found = {"x": {name: x[numbers[name] == slot] for name, x in to_typed(batch.x).items()}}
         found.update(edge_index={}, edge_attr={}, y={None: batch.y[slot : slot + 1]})
-        for name, ends in by_type(batch.edge_index).items():
+        for name, ends in to_typed(batch.edge_index).items():
             own = numbers[ends_of(name)[0]][ends[0]] == slot
             found["edge_index"][name] = ends[:, own] - torch.tensor([[ptrs[end][slot]] for end in ends_of(name)])
-            found["edge_attr"][name] = by_type(batch.edge_attr)[name][own]
+            found["edge_attr"][name] = to_typed(batch.edge_attr)[name][own]
         assert_same(found, graphs[number])

@@ -13,7 +13,7 @@ import torch
 
 import gbpipes as gb
 from gbpipes.core.keys import derive_key
-from gbpipes.core.types import by_type
+from gbpipes.core.types import to_typed
 from gbpipes.kernels.cpu import packing
 from gbpipes.kernels.cpu.random import permutation
 from tests.packing.small_graphs import (
@@ -70,7 +70,7 @@ def test_every_graph_comes_once_in_valid_packs_of_one_shape(make, types, seed):
     graph_set = as_set(graphs)
 
     def limits(counts):  # seeds 0 and 1 fit the largest graph exactly
-        found = {key: int(c.max()) + 1 + int(rng.integers(20)) * (seed > 1) for key, c in by_type(counts).items()}
+        found = {key: int(c.max()) + 1 + int(rng.integers(20)) * (seed > 1) for key, c in to_typed(counts).items()}
         return found.get(None, found)
 
     options = Options(limits(graph_set.num_nodes), None if seed == 4 else limits(graph_set.num_edges), 2 + seed)

@@ -5,7 +5,7 @@ import torch
 from torch import tensor
 
 import gbpipes as gb
-from gbpipes.core.types import by_type, ends_of
+from gbpipes.core.types import ends_of, to_typed
 from tests.support import assert_same, plain, random_graph, random_typed_graph, small_graph, small_typed_graph
 
 REVERSES = {"u:b:i": "i:r:u", "u:f:u": "u:f:u"}
@@ -13,11 +13,11 @@ REVERSES = {"u:b:i": "i:r:u", "u:f:u": "u:f:u"}
 
 def edges_of(layer):
     """(type, source, destination, ID) in node IDs and stored order."""
-    rows, columns, found = by_type(layer.original_row_node_ids), by_type(layer.original_column_node_ids), []
-    for name, csc in by_type(layer.sampled_csc).items():
+    rows, columns, found = to_typed(layer.original_row_node_ids), to_typed(layer.original_column_node_ids), []
+    for name, csc in to_typed(layer.sampled_csc).items():
         source, destination = ends_of(name)
         ends = rows[source][csc.indices], gb.expand_indptr(csc.indptr, node_ids=columns[destination])
-        found += [(name, *edge) for edge in zip(*plain([*ends, by_type(layer.original_edge_ids)[name]]))]
+        found += [(name, *edge) for edge in zip(*plain([*ends, to_typed(layer.original_edge_ids)[name]]))]
     return found
 
 
@@ -29,7 +29,7 @@ def test_exactly_the_listed_edges_go_from_every_layer(typed, reverse, deduplicat
     pairs = torch.randint(8, (12, 2), generator=torch.Generator().manual_seed(0))
     seeds = {"u:b:i": pairs, "u:f:u": pairs} if typed else pairs
     (batch,) = gb.pipe([gb.MiniBatch(seeds=seeds)]).sample_neighbor(graph, [-1, -1], deduplicate=deduplicate)
-    banned = {(name, s, d) for name in by_type(seeds) for s, d in pairs.tolist()}
+    banned = {(name, s, d) for name in to_typed(seeds) for s, d in pairs.tolist()}
     banned |= {(REVERSES.get(name), d, s) for name, s, d in banned if reverse}
     (after,) = gb.pipe([batch]).exclude_seed_edges(reverse, REVERSES if typed and reverse else None)
     for whole, rest in zip(batch.sampled_subgraphs, after.sampled_subgraphs, strict=True):

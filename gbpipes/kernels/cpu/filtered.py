@@ -17,7 +17,7 @@ from gbpipes.kernels.cpu.pairs import ANY_SOURCE, has_pair, pair_set
 from gbpipes.kernels.cpu.random import random_rank, random_word
 from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, smallest_uniform, uniform_choice
 from gbpipes.kernels.cpu.weighted import drifting_rank, shared_draws, weighted_draws, weighted_subset
-from gbpipes.kernels.rules import COPY_SHIFT, Draw, Filters, bad_source, bad_weight
+from gbpipes.kernels.rules import COPY_SHIFT, DrawOptions, Filters, bad_source, bad_weight
 
 _CANDIDATES_AT_ONCE = 1 << 17  # so that the lists between the passes stay in the cache
 _TYPE_BITS = 20  # a banned edge's source and type share one int64
@@ -277,7 +277,7 @@ def _emit(ends: Array, edges: Array, offsets: Array, chosen: Array, replace: boo
 class _Picker:
     """The scratch and the passes of one call."""
 
-    def __init__(self, indices: Array, draw: Draw, filters: Filters, longest: int) -> None:
+    def __init__(self, indices: Array, draw: DrawOptions, filters: Filters, longest: int) -> None:
         self.indices, self.draw = indices, draw
         self.weighted = filters.weights is not None
         self.stored, self.decoded = _weight_arrays(filters.weights)
@@ -357,7 +357,7 @@ class _Picker:
 def pick_filtered(
     ranges: Array,
     indices: Array,
-    draw: Draw,
+    draw: DrawOptions,
     filters: Filters,
     longest: int,
     indptr: Array,

@@ -13,7 +13,7 @@ from gbpipes.kernels.cpu.intrinsics import prefetch_once
 from gbpipes.kernels.cpu.jit import Array, kernel, u64
 from gbpipes.kernels.cpu.random import random_below_32, random_rank, random_word
 from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, smallest_uniform, uniform_choice
-from gbpipes.kernels.rules import Draw, Filters, bad_source
+from gbpipes.kernels.rules import DrawOptions, Filters, bad_source
 
 _LANES = 128
 FEW = 32  # the largest fanout for which the quadratic work of `pick_few` is the quicker
@@ -138,7 +138,7 @@ def _localise(sources: Array, positions: Array, first: int, count: int) -> None:
 def pick_edges(
     ranges: torch.Tensor,
     indices: torch.Tensor,
-    draw: Draw,
+    draw: DrawOptions,
     filters: Filters | None,
     first: int,
     count: int,

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from gbpipes.kernels.bounds import VACANT, check_fanout, current_bounds, fault_word, first_fault
+from gbpipes.kernels.bounds import PAD_ID, check_fanout, current_bounds, fault_word, first_fault
 from gbpipes.kernels.cuda.columns import load_columns, load_weights
 from gbpipes.kernels.cuda.drawn import pick_drawn
 from gbpipes.kernels.cuda.jit import Pointer, kernel, launch, note_fault, power_of_two
 from gbpipes.kernels.cuda.random import key_on
 from gbpipes.kernels.cuda.ranked import pick_ranked
-from gbpipes.kernels.rules import Draw, bad_source, bad_weight
+from gbpipes.kernels.rules import DrawOptions, bad_source, bad_weight
 
 Picked = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -54,7 +54,7 @@ def _count(
 def choose(
     ranges: torch.Tensor,
     indices: torch.Tensor,
-    draw: Draw,
+    draw: DrawOptions,
     weights: torch.Tensor | None,
     source_range: tuple[int, int],
     dtype: torch.dtype,
@@ -65,8 +65,8 @@ def choose(
     if weights is not None and weights.dtype == torch.bool:
         weights = weights.view(torch.uint8)
     indptr, room = _offsets(ranges, draw, weights, dtype)
-    positions = torch.full((room,), VACANT, dtype=indptr.dtype, device=device)
-    sources = torch.full((room,), VACANT, dtype=indices.dtype, device=device)
+    positions = torch.full((room,), PAD_ID, dtype=indptr.dtype, device=device)
+    sources = torch.full((room,), PAD_ID, dtype=indices.dtype, device=device)
     if not room:
         return indptr, positions, sources
     fault = fault_word(device)
@@ -84,7 +84,7 @@ def choose(
 
 
 def _offsets(
-    ranges: torch.Tensor, draw: Draw, weights: torch.Tensor | None, dtype: torch.dtype
+    ranges: torch.Tensor, draw: DrawOptions, weights: torch.Tensor | None, dtype: torch.dtype
 ) -> tuple[torch.Tensor, int]:
     """Where each column's edges go, and the room that all need."""
     device, columns, bounds = ranges.device, ranges.shape[1], current_bounds.get()

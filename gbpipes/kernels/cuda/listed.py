@@ -13,7 +13,7 @@ from gbpipes.kernels.cuda.choose import Picked, choose
 from gbpipes.kernels.cuda.gather import take_rows
 from gbpipes.kernels.cuda.pairs import count_before, has_pairs
 from gbpipes.kernels.cuda.random import node_variates
-from gbpipes.kernels.rules import COPY_SHIFT, Draw, Filters, bad_source, bad_weight
+from gbpipes.kernels.rules import COPY_SHIFT, DrawOptions, Filters, bad_source, bad_weight
 
 _TYPE_BITS = 20  # a banned edge's source and type share one int64
 
@@ -21,7 +21,7 @@ _TYPE_BITS = 20  # a banned edge's source and type share one int64
 def pick_listed(
     ranges: torch.Tensor,
     indices: torch.Tensor,
-    draw: Draw,
+    draw: DrawOptions,
     filters: Filters,
     source_range: tuple[int, int],
     dtype: torch.dtype,
@@ -84,7 +84,7 @@ def _number_copies(column: torch.Tensor, nodes: torch.Tensor) -> torch.Tensor:
     return nodes + (torch.empty_like(earlier).scatter_(0, order, earlier) << COPY_SHIFT)
 
 
-def _variates(draw: Draw, nodes: torch.Tensor) -> torch.Tensor:
+def _variates(draw: DrawOptions, nodes: torch.Tensor) -> torch.Tensor:
     """LABOR's uniform variates, turned from those of the first key towards those of the second."""
     share = draw.second_share
     if share in (0, 1):
@@ -95,7 +95,7 @@ def _variates(draw: Draw, nodes: torch.Tensor) -> torch.Tensor:
 
 
 def _shared_draws(
-    draw: Draw, lists: torch.Tensor, column: torch.Tensor, nodes: torch.Tensor, weights: torch.Tensor | None
+    draw: DrawOptions, lists: torch.Tensor, column: torch.Tensor, nodes: torch.Tensor, weights: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """LABOR with replacement: the first arrivals of a Poisson process for each edge, at the rate of its weight."""
     rates = torch.ones_like(nodes, dtype=torch.float64) if weights is None else weights

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from gbpipes.kernels.bounds import VACANT, current_bounds
+from gbpipes.kernels.bounds import PAD_ID, current_bounds
 from gbpipes.kernels.cuda.gather import take_rows
 from gbpipes.kernels.cuda.jit import Pointer, entries, kernel, launch
 from gbpipes.kernels.cuda.relabel import columns_of
@@ -62,7 +62,7 @@ def keep_rows(values: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
     if current_bounds.get() is None:
         return values[kept]
     places = (kept.cumsum(0) - 1).masked_fill_(~kept, len(kept))
-    return values.new_full((len(kept) + 1,), VACANT).scatter_(0, places, values)[:-1]
+    return values.new_full((len(kept) + 1,), PAD_ID).scatter_(0, places, values)[:-1]
 
 
 def find_edges(

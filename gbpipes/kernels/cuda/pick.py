@@ -9,13 +9,13 @@ from gbpipes.kernels.cuda.choose import Picked, choose
 from gbpipes.kernels.cuda.listed import pick_listed
 from gbpipes.kernels.cuda.pairs import count_before, keep_rows
 from gbpipes.kernels.cuda.relabel import columns_of
-from gbpipes.kernels.rules import Draw, Filters, bad_source
+from gbpipes.kernels.rules import DrawOptions, Filters, bad_source
 
 
 def pick_edges(
     ranges: torch.Tensor,
     indices: torch.Tensor,
-    draw: Draw,
+    draw: DrawOptions,
     filters: Filters | None,
     first: int,
     count: int,

@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 
 from gbpipes.core.types import id_dtype
-from gbpipes.kernels.bounds import VACANT, current_bounds, fault_word, first_fault
+from gbpipes.kernels.bounds import PAD_ID, current_bounds, fault_word, first_fault
 from gbpipes.kernels.cuda.jit import Pointer, Tile, entries, helper, kernel, launch, note_fault
 from gbpipes.kernels.rules import bad_id
 
@@ -120,7 +120,7 @@ def compact(
     else:
         keys, slots = _ranks(joined), size
         if bound is not None:
-            keys.masked_fill_((joined < 0) | (joined >= bound), VACANT)
+            keys.masked_fill_((joined < 0) | (joined >= bound), PAD_ID)
     table, winners, has_row = (torch.empty(n, dtype=id_dtype(size), device=device) for n in (slots, size, size))
     fault = fault_word(device)
     launch(_open, device, size, keys, slots, table, fault, VACANCIES=bounds is not None)
@@ -130,7 +130,7 @@ def compact(
     launch(_mark, device, size, keys, slots, table, old, winners, has_row, LAST_COPY=last_copy)
     totals = has_row.cumsum(0, dtype=has_row.dtype)
     room = int(totals[-1]) if bounds is None else max(old, min(size, bounds.rows))
-    rows, places = joined.new_full((room,), VACANT), joined.new_empty(len(ids))
+    rows, places = joined.new_full((room,), PAD_ID), joined.new_empty(len(ids))
     launch(_number, device, size, joined, old, winners, totals, room, rows, places, fault)
     return rows, places
 
