@@ -4,7 +4,9 @@ from gbpipes import _moved as _moved
 from gbpipes import base as base
 from gbpipes import impl as impl
 from gbpipes import internal as internal
+from gbpipes.batch.compaction import compact_csc_format, unique_and_compact, unique_and_compact_csc_formats
 from gbpipes.batch.dense import dense_adjacency
+from gbpipes.batch.exclusion import add_reverse_edges, add_reverse_edges_2, exclude_seed_edges
 from gbpipes.batch.flat import FlatBatch
 from gbpipes.batch.itemset import HeteroItemSet, ItemSet, ItemSetDict
 from gbpipes.batch.minibatch import MiniBatch
@@ -89,8 +91,6 @@ from gbpipes.pipes.padder import FixedSizePadder
 from gbpipes.pipes.subgraph_sampler import SamplePerLayer, SubgraphSampler
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.pipes.walks import RandomWalkNeighborSampler, RandomWalkSampler
-from gbpipes.sampling.compaction import compact_csc_format, unique_and_compact, unique_and_compact_csc_formats
-from gbpipes.sampling.exclusion import add_reverse_edges, add_reverse_edges_2, exclude_seed_edges
 from gbpipes.storage.npy import numpy_save_aligned
 from gbpipes.training.capture import capture
 from gbpipes.training.inference import layerwise_inference

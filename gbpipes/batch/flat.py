@@ -10,7 +10,7 @@ import torch
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.union import Union, edges_of, union_of
 from gbpipes.core.errors import BadValueError
-from gbpipes.core.record import Record
+from gbpipes.core.record import Record, unchecked
 from gbpipes.core.types import (
     Tensors,
     TypeName,
@@ -111,7 +111,8 @@ def to_flat(batch: MiniBatch, arrange: Callable[[Union], Union] | None = None) -
         features.update(_edge_features(batch, key, having, union))
     if not layers and None in nodes:
         edge_index[None] = nodes[None].new_empty((2, 0), dtype=torch.int64)
-    return FlatBatch._of(
+    return unchecked(
+        FlatBatch,
         edge_index=_by_triple(edge_index),
         node_ids=batch.input_nodes,
         edge_ids=_by_triple(edge_ids) if edge_ids else None,

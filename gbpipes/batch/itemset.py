@@ -35,7 +35,8 @@ class ItemSet:
             raise BadValueError("An ItemSet needs at least one column, but got an empty tuple.")
         lengths = [len(column) for column in self._columns if isinstance(column, Sized)]
         if len(set(lengths)) > 1:
-            raise BadValueError(f"The columns of an ItemSet must be equally long, but have lengths {lengths}.")
+            remedy = " If one is an edge_index, pass edge_index.T." * (2 in lengths)
+            raise BadValueError(f"The columns of an ItemSet must be equally long, but have lengths {lengths}.{remedy}")
         self._length = lengths[0] if len(lengths) == len(self._columns) else None
         self._names = None if names is None else tuple(names) if isinstance(names, (tuple, list)) else (names,)
         if self._names is not None:
@@ -190,6 +191,11 @@ class ItemSetDict(HeteroItemSet):
         super().__init__(itemsets)
         if "seeds" in (self._names or ()):
             gb_warning("In the final dialect, ItemSetDict is called HeteroItemSet.", DeprecationWarning)
+
+
+def sets_by_type(items: Any) -> dict[Any, Any]:
+    """The sets of a `HeteroItemSet`, or any other set under the type ``None``."""
+    return items._itemsets if isinstance(items, HeteroItemSet) else {None: items}
 
 
 def indexes_for_itself(items: ItemSet | HeteroItemSet) -> bool:

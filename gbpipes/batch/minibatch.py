@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from gbpipes.batch.links import Links, is_old, links_of
 from gbpipes.core.errors import BadIdError, BadTypeError, check_int
-from gbpipes.core.record import Record, mover
-from gbpipes.core.types import from_typed, to_typed
+from gbpipes.core.links import Links, checked_links
+from gbpipes.core.record import Record, become, map_record, mover
+from gbpipes.core.types import TypeName, from_typed, to_typed
+from gbpipes.packing.graph_batch import GraphBatch
 
 _SHARED = ("labels", "sampled_subgraphs", "input_nodes", "node_features", "edge_features")
 _FINAL = ("seeds", "indexes", "compacted_seeds")
@@ -44,10 +45,7 @@ class MiniBatch(Record):
             are then derived from these and from their ``compacted_`` forms.
     """
 
-    _static = ("_padded_fields", "_pad_values", "_roles", "_per_seed")
-    # (attribute, role): "owners" or "walks" if a stage made it, and "given" if it is older than the layers
-    _roles = cast("tuple[tuple[str, str], ...]", ())
-    _per_seed = False  # each seed or link has a subgraph that shares no row with another's
+    _static = ("_padded_fields", "_pad_values", "_attribute_axes", "_per_seed")  # what `to_sample` reads back
 
     labels: Any = None
     seeds: Any = None
@@ -81,11 +79,11 @@ class MiniBatch(Record):
         if name == "seeds" and self.node_pairs is None:
             return self.seed_nodes
         if name == "indexes":
-            return self._of_links(_indexes, "") if self._has_negatives("") else None
+            return self._of_links(Links.indexes, "") if self._has_negatives("") else None
         return self._of_links(lambda links: torch.stack(links.all_pairs(), 1), name.removesuffix("seeds"))
 
     def _printed(self) -> list[str]:
-        listed = [*(_OLD if is_old(self) else _FINAL), *_SHARED]
+        listed = [*(_FINAL if self.node_pairs is None and self.seed_nodes is None else _OLD), *_SHARED]
         return listed + [name for name in super()._printed() if name not in listed]
 
     def node_ids(self) -> Any:
@@ -112,17 +110,7 @@ class MiniBatch(Record):
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> MiniBatch:
         """Move the batch in place, and return it. In the old dialect, what a model does not read stays behind."""
-        return self._become(self._mapped(mover(device, non_blocking), self._movable()))
-
-    def _movable(self, extra: Iterable[str] = ()) -> list[str] | None:
-        """The attributes that move to a device, or ``None`` for all. Old programs index CPU tensors with the rest."""
-        if self.compacted_node_pairs is not None:
-            seeds: tuple[str, ...] = _COMPACTED_OLD
-        elif self.seed_nodes is not None and self.sampled_subgraphs is not None:
-            seeds = ("seed_nodes",) if self.labels is None else ()
-        else:
-            return None
-        return [*seeds, *(name for name in _SHARED if name != "input_nodes"), *_MASKS, "_real_rows", *extra]
+        return become(self, map_record(self, mover(device, non_blocking), movable_fields(self)))
 
     def unpad(self) -> MiniBatch:
         """The batch exactly as it was before `FixedSizePadder`, with the features fetched since."""
@@ -145,7 +133,7 @@ class MiniBatch(Record):
     def _blocks(self, reuse: bool) -> Any:
         if not self.sampled_subgraphs:
             return None
-        from gbpipes.interop.dgl import to_blocks
+        from gbpipes.batch.blocks import to_blocks
 
         return to_blocks(self, reuse)
 
@@ -161,7 +149,7 @@ class MiniBatch(Record):
             merge_parallel_edges: Keep only the first edge between two nodes, as GraphBolt does. The default does so
                 too, and warns if that drops an edge.
         """
-        from gbpipes.interop.pyg import to_pyg_data
+        from gbpipes.batch.pyg_data import to_pyg_data
 
         return to_pyg_data(self, merge_parallel_edges)
 
@@ -228,31 +216,50 @@ class MiniBatch(Record):
         """``True`` for the real ones of `node_pairs_with_labels`."""
         return self.seeds_mask if self.labels is None else self.positive_node_pairs_mask
 
+    def _links(self, prefix: str) -> dict[TypeName, Links]:
+        """The old dialect's links by type: in graph IDs, or with the prefix ``"compacted_"`` in compacted ones."""
+        sources, destinations = (to_typed(getattr(self, f"{prefix}negative_{side}")) for side in ("srcs", "dsts"))
+        return {
+            key: checked_links("node_pairs", key, pairs, sources.get(key), destinations.get(key))
+            for key, pairs in to_typed(getattr(self, f"{prefix}node_pairs")).items()
+        }
+
     def _has_negatives(self, prefix: str = "compacted_") -> bool:
-        return any(links.ratio for links in links_of(self, prefix).values())
+        return any(links.ratio for links in self._links(prefix).values())
 
     def _of_links(self, view: Callable[[Links], Any], prefix: str = "compacted_") -> Any:
         if getattr(self, f"{prefix}node_pairs") is None:
             return None
-        return from_typed({key: view(links) for key, links in links_of(self, prefix).items()})
+        return from_typed({key: view(links) for key, links in self._links(prefix).items()})
 
     def _of_mask(self, view: Callable[[torch.Tensor, Links], torch.Tensor]) -> Any:
         if self.seeds_mask is None or self.compacted_node_pairs is None:
             return None
         masks = to_typed(self.seeds_mask)
-        return from_typed({key: view(masks[key], links) for key, links in links_of(self, "compacted_").items()})
+        return from_typed({key: view(masks[key], links) for key, links in self._links("compacted_").items()})
 
 
 del MiniBatch.seeds, MiniBatch.indexes, MiniBatch.compacted_seeds  # unset, they are derived by __getattr__
 
 
-def _indexes(links: Links) -> torch.Tensor:
-    positives = torch.arange(links.sources.shape[0], device=links.sources.device)
-    return torch.cat([positives, positives.repeat_interleave(links.ratio)])
+def movable_fields(batch: MiniBatch, extra: Iterable[str] = ()) -> list[str] | None:
+    """The attributes that move to a device, or ``None`` for all. Old programs index CPU tensors with the rest."""
+    if batch.compacted_node_pairs is not None:
+        seeds: tuple[str, ...] = _COMPACTED_OLD
+    elif batch.seed_nodes is not None and batch.sampled_subgraphs is not None:
+        seeds = ("seed_nodes",) if batch.labels is None else ()
+    else:
+        return None
+    return [*seeds, *(name for name in _SHARED if name != "input_nodes"), *_MASKS, "_real_rows", *extra]
 
 
 def check_minibatch(batch: Any, stage: str) -> MiniBatch:
     """Return ``batch`` if it is what ``stage`` works on."""
+    if isinstance(batch, GraphBatch):
+        raise BadTypeError(
+            f"{stage} needs MiniBatches, but got a GraphBatch. Small graphs are not sampled, and a FixedSizes is for "
+            "sampled batches: pad them with sizes='auto' or FixedSizeOptions."
+        )
     if not isinstance(batch, MiniBatch):
         raise BadTypeError(
             f"{stage} needs MiniBatches, but got a {type(batch).__name__}. Give the ItemSet names, such as "

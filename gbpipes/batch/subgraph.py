@@ -68,9 +68,7 @@ class SampledSubgraph(Record):
     rows_mask: Any = None
     columns_mask: Any = None
 
-    _static = ("_ids_are_positions", "_out_edges")
-    _ids_are_positions = False  # and the positions are not in the order of the user's edge features
-    _out_edges = False  # sampled against the graph's direction: there, an edge runs from its column to its row
+    _static = ("_ids_are_positions", "_out_edges", "_by_walks")  # `Layer`'s flags, where they are true
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__
@@ -85,7 +83,7 @@ class SampledSubgraph(Record):
             assume_num_node_within_int32: Has no effect: IDs of any size are compared in full.
             async_op: Return an object whose ``wait()`` gives the result.
         """
-        from gbpipes.sampling.exclusion import exclude_edges
+        from gbpipes.batch.exclusion import exclude_edges
 
         result = exclude_edges(self, edges)
         return as_requested(result, async_op)

@@ -10,6 +10,7 @@ import torch
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 from gbpipes.batch.union import edges_of, union_of
 from gbpipes.core.errors import BadValueError
+from gbpipes.core.record import unchecked
 from gbpipes.core.types import Tensors, TypeName, column_types, ends_of, to_typed
 from gbpipes.packing.graph_batch import GraphBatch, spelled
 from gbpipes.packing.graph_columns import EDGE, GRAPH, NODE, Field
@@ -71,7 +72,9 @@ def to_graph_batch(batch: MiniBatch) -> GraphBatch:
     parts["ptr"] = {name: torch.searchsorted(owned, slots) for name, owned in numbers.items()}
     for field, tensor in values.items():
         parts.setdefault(field.name, {})[field.owner] = tensor
-    result = GraphBatch._of(_layout=tuple(values), graph_ids=slots[:-1], **{k: spelled(v) for k, v in parts.items()})
+    result = unchecked(
+        GraphBatch, _layout=tuple(values), graph_ids=slots[:-1], **{k: spelled(v) for k, v in parts.items()}
+    )
     if None not in owners:
         result._objects = {(None, "seed_type"): [key for key, ids in seeds.items() for _ in range(len(ids))]}
     return result

@@ -17,7 +17,7 @@ from gbpipes.core.record import tensors_in
 from gbpipes.core.types import to_typed
 from gbpipes.datasets.array_dataset import SPLITS
 from gbpipes.features.sparse import SparseFeature
-from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of
 from gbpipes.kernels import cpu
 
 SUMMARY = "show a dataset's types, counts, degrees and memory"
@@ -49,7 +49,7 @@ def summarise(dataset: Any) -> dict[str, Any]:
         has_edge[sources.numpy()] = True
     names = to_typed(getattr(dataset, "node_names", None))
     node_types = []
-    for name, (first, size) in graph._schema.nodes.items():
+    for name, (first, size) in csc_of(graph).schema.nodes.items():
         own, sample = slice(first, first + size), names.get(name)
         node_types.append(
             {
@@ -72,7 +72,7 @@ def summarise(dataset: Any) -> dict[str, Any]:
         "features": features,
         "tasks": [_task(task) for task in dataset.tasks],
         "bytes": {
-            "graph": sum(tensor.nbytes for tensor in tensors_in(list(graph._parts))),
+            "graph": sum(tensor.nbytes for tensor in tensors_in(list(csc_of(graph).parts))),
             "features": sum(feature["bytes"] for feature in features),
         },
         "notes": [in_flags(note) for note in getattr(dataset, "notes", ())],
@@ -84,7 +84,7 @@ def _chunks(values: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _edge_counts(graph: FusedCSCSamplingGraph) -> dict[Any, int]:
-    kinds = graph._schema.edges
+    kinds = csc_of(graph).schema.edges
     if graph.type_per_edge is None:
         return dict.fromkeys(kinds, graph.total_num_edges)
     counts = np.zeros(len(kinds), np.int64)

@@ -13,13 +13,18 @@ import gbpipes as gb
 from gbpipes.cli import arguments
 from gbpipes.cli.sources import input_features, open_source
 from gbpipes.cli.tables import in_bytes, table
+from gbpipes.core.axes import lengths_of
 from gbpipes.core.errors import BadValueError, as_path, import_extra
 from gbpipes.core.record import tensors_in
 from gbpipes.core.types import from_typed
-from gbpipes.engine.run import RunOptions
-from gbpipes.padding.fields import measure
+from gbpipes.engine.step import RunOptions
+from gbpipes.pipes.chain import (
+    steps_of,
+)
+from gbpipes.steps.pad import PadSample
+from gbpipes.steps.plan import plan
 
-SUMMARY = "time each stage of a pipe on a dataset, and suggest fixed sizes"
+SUMMARY = "print a pipe's plan, time each stage on a dataset, and suggest fixed sizes"
 EXAMPLES = """examples:
   gbpipes profile data --batch-size 1024 --fanouts 10,10,10
   gbpipes profile data --labor --plot profile.png --save-sizes sizes.json"""
@@ -56,12 +61,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     padder = stages["pad_to_fixed_size"] = [*stages.values()][-1].pad_to_fixed_size()
     sizes = padder.sizes
 
-    seconds, counts, size = _step_through(source, stages, args.batches)
+    options = RunOptions()
+    steps = plan(steps_of(padder, options), options)
+    seconds, counts, size = _step_through(steps, ["ItemSampler", *stages], args.batches)
     report = {
         "name": dataset.dataset_name,
         "batch_size": batch_size,
         "fanouts": args.fanouts,
         "batches": args.batches,
+        "plan": [str(step) for step in steps],
         "stage_ms": {name: 1000 * statistics.median(times) for name, times in seconds.items()},
         "loader_batches_per_second": _rate(gb.DataLoader(padder), args.batches),
         "batch_bytes": size,
@@ -85,19 +93,22 @@ def _epochs(start: Any) -> Iterator[Any]:
         yield from start()
 
 
-def _step_through(source: Any, stages: dict[str, Any], batches: int) -> tuple[dict[str, list[float]], list[Any], int]:
+def _step_through(steps: list[Any], names: list[str], batches: int) -> tuple[dict[str, list[float]], list[Any], int]:
     """Each stage's seconds on one thread, each batch's counts before padding, and a padded batch's bytes."""
-    seconds: dict[str, list[float]] = {name: [] for name in ("ItemSampler", *stages)}
-    counts, flow = [], _epochs(lambda: source._flow(RunOptions()))
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    counts, stream = [], _epochs(lambda: steps[0].open(RunOptions()))
     for _ in range(_WARM_UP + batches):
-        start = time.perf_counter()
-        context, batch = next(flow)
-        seconds["ItemSampler"].append(time.perf_counter() - start)
-        for name, stage in stages.items():
-            unpadded, start = batch, time.perf_counter()
-            batch = stage._apply(batch, context)
-            seconds[name].append(time.perf_counter() - start)
-        counts.append(measure(unpadded))
+        times, start = [], time.perf_counter()
+        context, batch = next(stream)
+        times.append(time.perf_counter() - start)
+        for step in steps[1:]:
+            if isinstance(step, PadSample):
+                counts.append(lengths_of(batch))
+            start = time.perf_counter()
+            batch = step(batch, context)
+            times.append(time.perf_counter() - start + (times.pop() if step.is_conversion else 0))
+        for name, own in zip(names, times, strict=True):
+            seconds[name].append(own)
     size = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(batch)}.values())
     return {name: times[_WARM_UP:] for name, times in seconds.items()}, counts[_WARM_UP:], size
 
@@ -133,6 +144,7 @@ def describe(report: dict[str, Any]) -> str:
         [
             f"{report['name']}: {report['batches']} batches of {report['batch_size']:,} seeds, "
             f"fanouts {report['fanouts']}",
+            "Plan: " + " -> ".join(report["plan"]),
             table(
                 ("stage, on one thread", "ms a batch", "share"),
                 [(name, ms, f"{ms / total:.0%}") for name, ms in report["stage_ms"].items()],

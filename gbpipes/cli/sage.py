@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from gbpipes.core.types import TypeName, ends_of, to_typed
+from gbpipes.graph.fused import csc_of
 
 _MOST_EMBEDDINGS = 1 << 16  # beyond this, nodes without features share vectors, which keeps a step quick
 
@@ -52,13 +53,13 @@ class GraphSAGE(nn.Module):
         width: int = 64,
     ) -> None:
         super().__init__()
-        self.node_types, self.features = list(graph._schema.nodes), features
+        self.node_types, self.features = list(csc_of(graph).schema.nodes), features
         self.inputs = nn.ModuleList(
             nn.Linear(features[name][1], width) if name in features else _embedding(size, width)
-            for name, (_, size) in graph._schema.nodes.items()
+            for name, (_, size) in csc_of(graph).schema.nodes.items()
         )
         self.layers = nn.ModuleList(
-            _Layer(self.node_types, list(graph._schema.edges), width) for _ in range(num_layers)
+            _Layer(self.node_types, list(csc_of(graph).schema.edges), width) for _ in range(num_layers)
         )
         self.output = nn.Sequential(nn.Dropout(0.5), nn.Linear(width, num_outputs))
 

@@ -25,7 +25,10 @@ def derive_key(*parts: int | str) -> int:
 
 @dataclasses.dataclass(slots=True)
 class BatchContext:
-    """What travels beside a batch through a pipe."""
+    """The seed, epoch and position of one batch, which travel beside it through a pipe.
+
+    Every random key is derived from these, so results do not depend on threads or restarts.
+    """
 
     seed: int
     epoch: int
@@ -48,8 +51,8 @@ class BatchContext:
     """How many keys of each kind have been handed out."""
     on_delivery: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     """Run on the consumer's thread when the batch's turn comes, so that counts ignore prefetching."""
-    pad_values: dict[Any, float] | None = None
-    """The padder's, for features that are fetched after it."""
+    padded_features: tuple[Any, ...] = ()
+    """The features that were fetched after padding, so that the padder can tell which ``pad_values`` matched none."""
     generator: torch.Generator | None = None
     """What `batch_generator` returns to the stage that is running."""
 
@@ -65,7 +68,7 @@ class BatchContext:
         return derive_key(self.seed, self.epoch, index, self.repeat, kind, self.next_ordinal(kind))
 
 
-current_context: contextvars.ContextVar[BatchContext | None] = contextvars.ContextVar("ticket", default=None)
+current_context: contextvars.ContextVar[BatchContext | None] = contextvars.ContextVar("context", default=None)
 """Set while a user's callable works on a batch."""
 
 _seeded: tuple[int, Iterator[int]] | None = None

@@ -107,9 +107,28 @@ def ends_of(edge_type: TypeName) -> tuple[TypeName, TypeName]:
     return source, destination
 
 
+def reverse_type(edge_type: TypeName) -> TypeName:
+    """``b:rev_r:a`` for ``a:r:b``: the type of its edges once they are turned round."""
+    if edge_type is None:
+        return None
+    source, relation, destination = etype_str_to_tuple(edge_type)
+    return f"{destination}:rev_{relation}:{source}"
+
+
+def unreverse_type(edge_type: TypeName) -> TypeName:
+    """The inverse of `reverse_type`, or ``None`` for a type whose relation does not start with ``rev_``."""
+    destination, relation, source = ("", "", "") if edge_type is None else etype_str_to_tuple(edge_type)
+    return f"{source}:{relation.removeprefix('rev_')}:{destination}" if relation.startswith("rev_") else None
+
+
 def column_types(seed_type: TypeName, width: int) -> list[TypeName]:
     """`seed_type_str_to_ntypes`, for untyped seeds too."""
     return [None] * width if seed_type is None else [*seed_type_str_to_ntypes(seed_type, width)]
+
+
+def attribute_key(key: Any) -> Any:
+    """A user's key for an attribute, which is a name or ``(type, name)``, with the type as a string."""
+    return (type_name(key[0]), key[1]) if isinstance(key, tuple) and len(key) == 2 else key
 
 
 def of_type(name: TypeName) -> str:

@@ -19,7 +19,7 @@ from gbpipes.features.disk import DiskBasedFeature
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
 from gbpipes.features.sparse import SparseFeature
 from gbpipes.graph.folder import VERSIONS, add_graph, graph_of
-from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
+from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph, csc_of
 from gbpipes.kernels import cpu
 from gbpipes.storage.folder import BadFileError, FolderWriter, PathLike, Stored, read_folder, write_folder
 
@@ -111,7 +111,7 @@ def _checked_names(node_names: Any, graph: FusedCSCSamplingGraph) -> Any:
             continue
         if not isinstance(names, NodeNames):
             raise BadTypeError(f"node_names must be those that read_edges gives, but holds {describe(names)}.")
-        count = graph._schema.node_range(node_type).size
+        count = csc_of(graph).schema.node_range(node_type).size
         if len(names) != count:
             raise BadValueError(f"node_names has {len(names):,} names for the {count:,} nodes{of_type(node_type)}.")
     return node_names
@@ -210,7 +210,7 @@ def load_dataset(folder: PathLike, *, mmap: bool = True, verify: bool = False) -
     """
     stored = read_folder(folder, VERSIONS, mmap=mmap, verify=verify)
     graph = graph_of(stored, folder)
-    names: dict[TypeName, NodeNames | None] = dict.fromkeys(graph._schema.nodes)
+    names: dict[TypeName, NodeNames | None] = dict.fromkeys(csc_of(graph).schema.nodes)
     if stored.kind == "graph":
         return ArrayDataset(graph, name=as_path("The folder", folder).resolve().name, node_names=from_typed(names))
     try:

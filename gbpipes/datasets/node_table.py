@@ -13,7 +13,7 @@ from gbpipes.core.types import to_typed
 from gbpipes.datasets.notes import Notes
 from gbpipes.datasets.splits import has_label
 from gbpipes.features.sparse import SparseFeature
-from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of
 from gbpipes.storage.folder import PathLike
 
 POLICIES = ("warn", "error", "ignore")
@@ -96,8 +96,10 @@ def read_nodes(
         raise BadTypeError(f"edges must be the result of read_edges or a graph, but is {describe(edges)}.")
     if graph is None and node_type is not None:
         raise BadValueError(f"node_type is {node_type!r}, but there are no edges to find it in. Pass them too.")
-    if graph is not None and node_type not in graph._schema.nodes:
-        raise BadValueError(f"node_type must be one of the graph's, {list(graph._schema.nodes)}, but is {node_type!r}.")
+    if graph is not None and node_type not in csc_of(graph).schema.nodes:
+        raise BadValueError(
+            f"node_type must be one of the graph's, {list(csc_of(graph).schema.nodes)}, but is {node_type!r}."
+        )
 
     notes, file = Notes(), as_path("The file of nodes", path)
     given = {"id": False if graph is None and id is None else id, "features": features, "label": label, "fill": fill}
@@ -106,7 +108,7 @@ def read_nodes(
     if graph is None:
         rows.keys = None
     names = to_typed(getattr(edges, "node_names", None)).get(node_type)
-    count = rows.count if graph is None else graph._schema.nodes[node_type].size
+    count = rows.count if graph is None else csc_of(graph).schema.nodes[node_type].size
     join = Join(file, rows, node_type, None if names is None else names._arrow, count, policies, notes)
     table: Any = join.sparse_features()
     if table is None and rows.features is not None:

@@ -16,7 +16,7 @@ from gbpipes.datasets.ondisk_metadata import read_yaml
 from gbpipes.datasets.ondisk_preprocess import preprocess_ondisk_dataset, rebuilt_graph
 from gbpipes.datasets.ondisk_schema import OnDiskMetaData, OnDiskTaskData, OnDiskTVTSet
 from gbpipes.features.disk import TorchBasedFeatureStore
-from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
 from gbpipes.storage.folder import PathLike
 from gbpipes.storage.npy import read_tensor
 
@@ -153,7 +153,7 @@ def _mended(graph: FusedCSCSamplingGraph, dataset: Path, path: Path, has_edge_fe
         )
     if needs_ids:
         gb_warning(f"{path} has no original edge IDs, so edge features cannot be matched to sampled edges. {remedy}")
-    return FusedCSCSamplingGraph._trusting(graph._parts._replace(edge_order_lost=not has_ids))
+    return from_parts(csc_of(graph).parts._replace(edge_order_lost=not has_ids))
 
 
 def _chosen(tasks: list[OnDiskTaskData], names: Any) -> list[OnDiskTaskData]:

@@ -18,7 +18,7 @@ from gbpipes.datasets.notes import Notes
 from gbpipes.datasets.ondisk_graph import write_graph_file
 from gbpipes.datasets.ondisk_metadata import Source
 from gbpipes.graph.edges import build_graph
-from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.storage.npy import map_npy, read_tensor, write_header, write_rows
 
@@ -80,13 +80,13 @@ def graph_of_source(source: Source, edge_ids: bool, auto_cast: bool, bar: Progre
     if not edge_ids and ORIGINAL_EDGE_ID not in attributes["edge"]:
         rows = kept.pop(ORIGINAL_EDGE_ID)
         lost = bool((rows[1:] <= rows[:-1]).any())
-    parts = graph._parts._replace(
+    parts = csc_of(graph).parts._replace(
         node_attributes=graph.node_attributes or None, edge_attributes=kept or None, edge_order_lost=lost
     )
     if parts.type_per_edge is not None:
         fitting = [d for d in (torch.uint8, torch.int16, torch.int32) if len(raw.edges) - 1 <= torch.iinfo(d).max]
         parts = parts._replace(type_per_edge=parts.type_per_edge.to(fitting[0] if auto_cast else torch.int64))
-    return FusedCSCSamplingGraph._trusting(parts)
+    return from_parts(parts)
 
 
 def _csv_edges(path: Path, counts: list[int], advance: Advance) -> tuple[Array, Array]:

@@ -17,10 +17,10 @@ from typing import Any
 
 import torch
 
+from gbpipes.core.csc import Parts
 from gbpipes.core.errors import describe
 from gbpipes.graph.folder import load_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.graph.parts import Parts
 from gbpipes.storage.folder import MANIFEST, BadFileError
 
 _GRAPHBOLT_VERSION = 6199

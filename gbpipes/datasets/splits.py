@@ -12,14 +12,12 @@ import torch
 from gbpipes.core.errors import BadTypeError, BadValueError, check_fits_memory, check_flag, check_int, describe
 from gbpipes.core.keys import derive_key
 from gbpipes.core.schema import EdgeType
-from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName, as_id_vector, as_tensor, type_name
-from gbpipes.graph.edges import reverse_type
-from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
+from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName, as_id_vector, as_tensor, reverse_type, type_name
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.random import permutation
-from gbpipes.sampling.hop import ids_are_positions
 from gbpipes.storage.mapping import keep_mapped
 
 DEFAULT_FRACTIONS = (0.8, 0.1, 0.1)
@@ -179,7 +177,7 @@ def split_edges(
     >>> split.graph.num_edges, len(split.train), len(split.test)
     (4, 2, 1)
     """
-    shares, schema = checked_fractions(fractions), check_graph(graph)._schema
+    shares, schema = checked_fractions(fractions), csc_of(graph).schema
     if not graph.indices.is_cpu:
         raise BadValueError(
             f"split_edges needs a graph on the CPU, not on {graph.indices.device}. Use graph.to('cpu')."
@@ -219,9 +217,9 @@ def split_edges(
         **(graph.edge_attributes or {}),
     }
     original_ids, rows = attributes[ORIGINAL_EDGE_ID], torch.from_numpy(np.flatnonzero(kept))
-    if ids_are_positions(graph):
+    if csc_of(graph).ids_are_positions:
         del attributes[ORIGINAL_EDGE_ID]  # positions, which would fetch the features of other edges
-    remaining = graph._parts._replace(
+    remaining = csc_of(graph).parts._replace(
         csc_indptr=torch.from_numpy(np.concatenate([[0], np.cumsum(kept)])[indptr].astype(indptr.dtype)),
         indices=cpu.take_rows(graph.indices, rows),
         type_per_edge=None if graph.type_per_edge is None else cpu.take_rows(graph.type_per_edge, rows),
@@ -234,11 +232,11 @@ def split_edges(
     ]
     edge_ids = Split(*(cpu.take_rows(original_ids, torch.from_numpy(at)) for at in chosen))
     buffers.release_idle()
-    return EdgeSplit(FusedCSCSamplingGraph._trusting(remaining), seeds[0], seeds[1], seeds[2], edge_ids)
+    return EdgeSplit(from_parts(remaining), seeds[0], seeds[1], seeds[2], edge_ids)
 
 
 def _reverses(relation: EdgeType, graph: FusedCSCSamplingGraph, stated: Any) -> list[EdgeType]:
-    schema = graph._schema
+    schema = csc_of(graph).schema
     opposite = [kind for kind in schema.edges_from[relation.destination] if kind.destination == relation.source]
     if stated is not None:
         one = isinstance(stated, str) or (isinstance(stated, tuple) and ":" not in str(stated[:1]))

@@ -271,3 +271,9 @@ def _as_feature(value: Any) -> Feature:
         raise BadTypeError(f"A feature must be a gb.Feature, a tensor or an array, but is {describe(value)}.")
     feature: Feature = value
     return feature
+
+
+def plain_table(store: Any, key: FeatureKey) -> torch.Tensor | None:
+    """The tensor behind a feature, if reading it is no more than taking that tensor's rows."""
+    feature = store._features.get(key) if isinstance(store, BasicFeatureStore) else None
+    return feature._tensor if type(feature) is TorchBasedFeature else None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gbpipes.core.csc import Parts
 from gbpipes.core.errors import (
     BadGraphError,
     BadTypeError,
@@ -17,22 +18,21 @@ from gbpipes.core.errors import (
     check_int,
     describe,
 )
+from gbpipes.core.links import Ends
 from gbpipes.core.types import (
     ORIGINAL_EDGE_ID,
     TypeName,
     as_id_vector,
     as_tensor,
     ends_of,
-    etype_str_to_tuple,
     of_type,
+    reverse_type,
     type_name,
 )
-from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.graph.parts import Parts, checked_attribute
+from gbpipes.graph.fused import FusedCSCSamplingGraph, from_parts
+from gbpipes.graph.parts import as_attribute
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.build import EdgeRun, build_csc
-
-Ends = tuple[torch.Tensor, torch.Tensor]
 
 
 def from_edges(
@@ -113,13 +113,7 @@ def build_graph(
             node_type_to_id={str(name): i for i, name in enumerate(counts)},
             edge_type_to_id={str(name): i for i, name in enumerate(origins)},
         )
-    return FusedCSCSamplingGraph._trusting(parts)
-
-
-def reverse_type(edge_type: str) -> str:
-    """The type that ``undirected`` gives to the reverses of edges between two node types."""
-    source, relation, destination = etype_str_to_tuple(edge_type)
-    return f"{destination}:rev_{relation}:{source}"
+    return from_parts(parts)
 
 
 def _ends(name: Any, pair: Any) -> Ends:
@@ -187,7 +181,7 @@ def _joined(kind: str, attributes: Any, counts: dict[TypeName, int]) -> dict[str
         if pieces.keys() != counts.keys():
             wanted = "an array" if None in counts else f"a dict with an array for each of {list(counts)}"
             raise BadValueError(f"The {kind} attribute {name!r} must be {wanted}, but has the types {list(pieces)}.")
-        tensors = [checked_attribute(kind, name, pieces[key], count).cpu() for key, count in counts.items()]
+        tensors = [as_attribute(kind, name, pieces[key], count).cpu() for key, count in counts.items()]
         tensors = [tensor for tensor in tensors if len(tensor)] or tensors[:1]
         if len({(tensor.dtype, tensor.shape[1:]) for tensor in tensors}) > 1:
             raise BadGraphError(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.graph.parts import Parts
+from gbpipes.core.csc import Parts
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
 from gbpipes.storage.folder import BadFileError, FolderWriter, PathLike, Stored, read_folder, write_folder
 
 VERSIONS = {"graph": 1, "dataset": 1}
@@ -44,7 +44,7 @@ def load_graph(folder: PathLike, *, mmap: bool = True, verify: bool = False) -> 
 
 def add_graph(writer: FolderWriter, graph: FusedCSCSamplingGraph) -> None:
     """Put a graph in a folder that is being written."""
-    parts = graph._parts._asdict()
+    parts = csc_of(graph).parts._asdict()
     for part in _ARRAYS:
         if parts[part] is not None:
             writer.add(part, parts[part])
@@ -73,6 +73,6 @@ def graph_of(stored: Stored, folder: PathLike) -> FusedCSCSamplingGraph:
         for part in _ATTRIBUTES:
             if meta[part] is not None:
                 parts[part] = {name: stored.arrays[f"{part}/{name}"] for name in meta[part]}
-        return FusedCSCSamplingGraph._trusting(Parts(**parts))
+        return from_parts(Parts(**parts))
     except (KeyError, TypeError, ValueError) as error:
         raise BadFileError(f"The graph in {folder} is damaged: {error} Copy or save the folder again.") from error

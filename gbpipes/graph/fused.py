@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from gbpipes.core.errors import BadTypeError, UnknownNameError, check_device, describe
-from gbpipes.core.types import ORIGINAL_EDGE_ID, map_tensors
+from gbpipes.core.csc import Csc, Parts
+from gbpipes.core.errors import BadTypeError, check_device, describe
 from gbpipes.graph.methods import SamplingMethods
-from gbpipes.graph.parts import Parts, check_contents, check_layout, checked_attribute
+from gbpipes.graph.parts import as_attribute, check_contents, check_layout
 from gbpipes.kernels.cpu.buffers import release_with
 
 _T = TypeVar("_T")
@@ -24,11 +23,14 @@ class _Part(Generic[_T]):
         self.name = name
 
     def __get__(self, graph: Any, owner: type | None = None) -> _T:
-        return self if graph is None else getattr(graph._parts, self.name)  # type: ignore[return-value]
+        return self if graph is None else getattr(csc_of(graph).parts, self.name)  # type: ignore[return-value]
 
     def __set__(self, graph: FusedCSCSamplingGraph, value: _T) -> None:
-        parts = graph._parts._replace(**{self.name: value})  # type: ignore[arg-type]
-        graph._adopt(parts, read_contents=not self.name.endswith("attributes"))
+        csc = csc_of(graph)
+        parts = check_layout(csc.parts._replace(**{self.name: value}))  # type: ignore[arg-type]
+        if not self.name.endswith("attributes"):
+            check_contents(parts)
+        csc.assign(parts)
 
 
 class SamplingGraph:
@@ -54,32 +56,18 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
     edge_attributes = _Part[dict[str, torch.Tensor] | None]()
 
     def __init__(self, *parts: Any, **named_parts: Any) -> None:
-        self._adopt(Parts(*parts, **named_parts), read_contents=True)
-
-    @classmethod
-    def _trusting(cls, parts: Parts) -> FusedCSCSamplingGraph:
-        """Build without reading the long arrays, which were checked before. Kernels check what they read."""
-        graph = cls.__new__(cls)
-        graph._adopt(parts, read_contents=False)
-        return graph
-
-    def _adopt(self, parts: Parts, read_contents: bool) -> None:
-        parts, schema = check_layout(parts)
-        if read_contents:
-            check_contents(parts)
-        if not hasattr(self, "_parts"):
-            release_with(self)
-        self._parts, self._schema = parts, schema
-        self._derived: dict[Any, Any] = {}  # what samplers have worked out from the parts
+        checked = check_layout(Parts(*parts, **named_parts))
+        check_contents(checked)
+        _wrap(self, Csc(checked))
 
     def __getstate__(self) -> dict[str, Any]:
         # Stored pickles also name this class and its module, so neither can be renamed.
-        return {"version": 1, **self._parts._asdict()}
+        return {"version": 1, **self._csc.parts._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] != 1:
             raise ValueError(f"This graph was pickled in format {state['version']}. Upgrade gbpipes to read it.")
-        self._adopt(Parts(*(state[name] for name in Parts._fields)), read_contents=False)
+        _wrap(self, Csc(check_layout(Parts(*(state[name] for name in Parts._fields)))))
 
     def __repr__(self) -> str:
         return (
@@ -90,7 +78,7 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
     @property
     def total_num_nodes(self) -> int:
         """The number of nodes of all types."""
-        return self._schema.num_nodes
+        return self._csc.schema.num_nodes
 
     @property
     def total_num_edges(self) -> int:
@@ -102,63 +90,41 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
         """The number of nodes: an int, or a dict over all node types."""
         if self.node_type_to_id is None:
             return self.total_num_nodes
-        return {name: self._schema.nodes[name].size for name in self.node_type_to_id}
+        return {name: self._csc.schema.nodes[name].size for name in self.node_type_to_id}
 
     @property
     def num_edges(self) -> Any:
         """The number of edges: an int, or a dict over all edge types."""
-        if not self._schema.typed:
+        if not self._csc.schema.typed:
             return self.total_num_edges
-        ids = self.edge_type_to_id or {}
-        if self.type_per_edge is None:
-            return dict.fromkeys(ids, self.total_num_edges)
-        counts = torch.bincount(self.type_per_edge, minlength=len(ids)).tolist()
-        return {name: counts[i] for name, i in ids.items()}
-
-    @property
-    def _has_edge_ids(self) -> bool:
-        return ORIGINAL_EDGE_ID in (self._parts.edge_attributes or ())
-
-    @property
-    def _edge_order_lost(self) -> bool:
-        return self._parts.edge_order_lost
+        counts = self._csc.edge_counts()
+        return {name: counts[name] for name in self.edge_type_to_id or ()}
 
     def node_attribute(self, name: str | None) -> torch.Tensor | None:
         """The attribute ``name``, with a row for each fused node ID. No name gives ``None``."""
-        return None if name is None else self._attribute("node", name)
+        return None if name is None else self._csc.attribute("node", name)
 
     def edge_attribute(self, name: str | None) -> torch.Tensor | None:
         """The attribute ``name``, with a row for each position in ``indices``. No name gives ``None``."""
-        return None if name is None else self._attribute("edge", name)
-
-    def _attribute(self, kind: str, name: str) -> torch.Tensor:
-        nodes = kind == "node"
-        attributes = (self.node_attributes if nodes else self.edge_attributes) or {}
-        if not isinstance(name, str) or name not in attributes:
-            raise UnknownNameError(f"The graph has no {kind} attribute {name!r}. It has {list(attributes)}.")
-        count = self.total_num_nodes if nodes else self.total_num_edges
-        return checked_attribute(kind, name, attributes[name], count)  # the caller can write to the dict
+        return None if name is None else self._csc.attribute("edge", name)
 
     def add_node_attribute(self, name: str, tensor: torch.Tensor) -> None:
         """Add or replace a node attribute."""
-        tensor = checked_attribute("node", name, tensor, self.total_num_nodes)
+        tensor = as_attribute("node", name, tensor, self.total_num_nodes)
         self.node_attributes = {**(self.node_attributes or {}), name: tensor}
 
     def add_edge_attribute(self, name: str, tensor: torch.Tensor) -> None:
         """Add or replace an edge attribute, whose rows follow ``indices``."""
-        tensor = checked_attribute("edge", name, tensor, self.total_num_edges)
+        tensor = as_attribute("edge", name, tensor, self.total_num_edges)
         self.edge_attributes = {**(self.edge_attributes or {}), name: tensor}
 
     def to(self, device: torch.device | str | int) -> FusedCSCSamplingGraph:
         """A new graph on ``device``, or in page-locked host memory for ``"pinned"``."""
-        if device == "pinned":
-            return copy.copy(self).pin_memory_()
-        device = check_device(device)
-        return self._trusting(map_tensors(lambda tensor: tensor.to(device), self._parts))
+        return from_csc(self._csc.to("pinned" if device == "pinned" else check_device(device)), type(self))
 
     def pin_memory_(self) -> FusedCSCSamplingGraph:
         """Move to page-locked host memory, which a GPU can sample from directly, and return this graph."""
-        self._adopt(map_tensors(lambda tensor: tensor.cpu().pin_memory(), self._parts), read_contents=False)
+        self._csc.assign(self._csc.to("pinned").parts)
         return self
 
     def is_pinned(self) -> bool:
@@ -208,6 +174,27 @@ def fused_csc_sampling_graph(
     """
     types = node_type_offset, type_per_edge, node_type_to_id, edge_type_to_id
     return FusedCSCSamplingGraph(csc_indptr, indices, *types, node_attributes, edge_attributes)
+
+
+def csc_of(graph: Any) -> Csc:
+    """The arrays and schema inside a graph, which is checked to be one."""
+    return check_graph(graph)._csc
+
+
+def from_csc(csc: Csc, cls: type[FusedCSCSamplingGraph] = FusedCSCSamplingGraph) -> FusedCSCSamplingGraph:
+    """The public graph round ``csc``."""
+    return _wrap(cls.__new__(cls), csc)
+
+
+def from_parts(parts: Parts) -> FusedCSCSamplingGraph:
+    """A graph of arrays whose contents were checked before, and are not read again. Kernels check what they read."""
+    return from_csc(Csc(check_layout(parts)))
+
+
+def _wrap(graph: FusedCSCSamplingGraph, csc: Csc) -> FusedCSCSamplingGraph:
+    graph._csc = csc
+    release_with(graph)
+    return graph
 
 
 def check_graph(graph: Any) -> FusedCSCSamplingGraph:

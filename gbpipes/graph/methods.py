@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
+from gbpipes.batch.subgraph import SampledSubgraphImpl, as_requested
+from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadTypeError, check_int, gb_warning
 from gbpipes.core.keys import fresh_key
+from gbpipes.core.links import pair_ends
 from gbpipes.core.types import type_name
+from gbpipes.graph.one_hop import labor_draw, plain_draw, sample_once
 from gbpipes.kernels.rules import DrawOptions
-
-if TYPE_CHECKING:
-    from gbpipes.batch.subgraph import SampledSubgraphImpl
+from gbpipes.sampling.hop import attribute_filters
+from gbpipes.sampling.methods import ALL_EDGES
+from gbpipes.sampling.negatives import stack_negatives, uniform_destinations
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -60,8 +64,10 @@ class SamplingMethods:
     Draws are keyed by the batch when called from a stage, and otherwise by `seed` or torch's global generator.
     """
 
+    _csc: Csc
+
     def sample_neighbors(
-        self: Any,
+        self,
         seeds: Any = None,
         fanouts: Any = None,
         replace: bool = False,
@@ -83,17 +89,13 @@ class SamplingMethods:
             async_op: Return an object whose ``wait()`` gives the result.
             nodes: The old name of ``seeds``.
         """
-        from gbpipes.batch.subgraph import as_requested
-        from gbpipes.graph.one_hop import plain_draw, sample_once
-        from gbpipes.sampling.hop import attribute_filters
-
-        filters = attribute_filters(self, probs_name)
-        layer = sample_once(self, _either("seeds", seeds, nodes), fanouts, plain_draw(replace), filters)
+        filters = attribute_filters(self._csc, probs_name)
+        layer = sample_once(self._csc, _either("seeds", seeds, nodes), fanouts, plain_draw(replace), filters)
         return as_requested(layer, async_op)
 
     @_fifth_may_be_absent(_lacks_flag)
     def sample_layer_neighbors(
-        self: Any,
+        self,
         seeds: Any = None,
         fanouts: Any = None,
         replace: bool = False,
@@ -111,17 +113,15 @@ class SamplingMethods:
             random_seed: One integer that keys the draw, or two to mix.
             seed2_contribution: How far the variates have moved from the first seed's (0) to the second's (1).
         """
-        from gbpipes.batch.subgraph import as_requested
-        from gbpipes.graph.one_hop import labor_draw, sample_once
-        from gbpipes.sampling.hop import attribute_filters
-
         draw = labor_draw(replace, random_seed, seed2_contribution)
-        layer = sample_once(self, _either("seeds", seeds, nodes), fanouts, draw, attribute_filters(self, probs_name))
+        layer = sample_once(
+            self._csc, _either("seeds", seeds, nodes), fanouts, draw, attribute_filters(self._csc, probs_name)
+        )
         return as_requested(layer, async_op)
 
     @_fifth_may_be_absent(_lacks_window)
     def temporal_sample_neighbors(
-        self: Any,
+        self,
         seeds: Any = None,
         seeds_timestamp: Any = None,
         fanouts: Any = None,
@@ -145,15 +145,13 @@ class SamplingMethods:
             edge_timestamp_attr_name: The edge attribute with the time of each edge.
             nodes, input_nodes_timestamp, input_nodes_pre_time_window: The old names of the arguments above.
         """
-        from gbpipes.graph.one_hop import plain_draw
-
         names = [probs_name, node_timestamp_attr_name, edge_timestamp_attr_name]
         times = _either("seeds_timestamp", seeds_timestamp, input_nodes_timestamp)
         windows = _either("seeds_pre_time_window", seeds_pre_time_window, input_nodes_pre_time_window)
-        return _temporal(self, _either("seeds", seeds, nodes), times, fanouts, plain_draw(replace), windows, names)
+        return _temporal(self._csc, _either("seeds", seeds, nodes), times, fanouts, plain_draw(replace), windows, names)
 
     def temporal_sample_layer_neighbors(
-        self: Any,
+        self,
         seeds: Any,
         seeds_timestamp: Any,
         fanouts: Any,
@@ -166,29 +164,22 @@ class SamplingMethods:
         seed2_contribution: float = 0.0,
     ) -> SampledSubgraphImpl:
         """`temporal_sample_neighbors`, choosing as `sample_layer_neighbors` does."""
-        from gbpipes.graph.one_hop import labor_draw
-
         names = [probs_name, node_timestamp_attr_name, edge_timestamp_attr_name]
         draw = labor_draw(replace, random_seed, seed2_contribution)._replace(split_parallel=True)
-        return _temporal(self, seeds, seeds_timestamp, fanouts, draw, seeds_pre_time_window, names)
+        return _temporal(self._csc, seeds, seeds_timestamp, fanouts, draw, seeds_pre_time_window, names)
 
-    def in_subgraph(self: Any, nodes: Any) -> SampledSubgraphImpl:
+    def in_subgraph(self, nodes: Any) -> SampledSubgraphImpl:
         """All edges into ``nodes``."""
-        from gbpipes.graph.one_hop import sample_once
+        return sample_once(self._csc, nodes, -1, ALL_EDGES)
 
-        return sample_once(self, nodes, -1, DrawOptions(-1, False, 0, 0))
-
-    def sample_negative_edges_uniform(self: Any, edge_type: Any, node_pairs: Any, negative_ratio: int) -> Any:
+    def sample_negative_edges_uniform(self, edge_type: Any, node_pairs: Any, negative_ratio: int) -> Any:
         """Give each pair's source ``negative_ratio`` uniformly random destinations, true edges not excepted.
 
         For (N, 2) pairs the result stacks the negatives under them. For ``(sources, destinations)`` it is
         ``(None, the new destinations)``.
         """
-        from gbpipes.batch.links import pair_ends
-        from gbpipes.sampling.negatives import stack_negatives, uniform_destinations
-
         ends, ratio = pair_ends("node_pairs", node_pairs), check_int("negative_ratio", negative_ratio, 0)
-        drawn = uniform_destinations(self, type_name(edge_type), ends, ratio, fresh_key(), 0)
+        drawn = uniform_destinations(self._csc, type_name(edge_type), ends, ratio, fresh_key(), 0)
         if isinstance(node_pairs, (tuple, list)):
             return None, drawn.flatten()
         return stack_negatives(torch.stack(ends, 1), drawn)
@@ -206,15 +197,12 @@ def warn_if_untimed(node_attribute: str | None, edge_attribute: str | None) -> N
 
 
 def _temporal(
-    graph: Any, seeds: Any, times: Any, fanouts: Any, draw: DrawOptions, windows: Any, names: list[Any]
+    csc: Csc, seeds: Any, times: Any, fanouts: Any, draw: DrawOptions, windows: Any, names: list[Any]
 ) -> SampledSubgraphImpl:
-    from gbpipes.graph.one_hop import sample_once
-    from gbpipes.sampling.hop import attribute_filters
-
     if times is None:
         raise BadTypeError("Temporal sampling needs seeds_timestamp, an int64 time for each seed.")
     warn_if_untimed(*names[1:])
-    return sample_once(graph, seeds, fanouts, draw, attribute_filters(graph, *names), times, windows)
+    return sample_once(csc, seeds, fanouts, draw, attribute_filters(csc, *names), times, windows)
 
 
 def _either(name: str, value: Any, old_value: Any) -> Any:

@@ -7,28 +7,29 @@ from typing import Any
 
 import torch
 
-from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
+from gbpipes.batch.convert import to_subgraph
+from gbpipes.batch.subgraph import SampledSubgraphImpl
+from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadValueError, check_flag, describe
 from gbpipes.core.keys import derive_key, fresh_key
-from gbpipes.core.types import Tensors, TypeName, as_id_vector, as_ids, from_typed, of_type, to_typed
-from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.core.sample import Edges, Layer
+from gbpipes.core.types import Tensors, TypeName, as_id_vector, as_ids, of_type, to_typed
 from gbpipes.kernels import backend
 from gbpipes.kernels.rules import DrawOptions, Filters
 from gbpipes.sampling.hop import (
     Eligibility,
     edge_ids_at,
-    ids_are_positions,
     node_ids,
     parse_fanouts,
     sample_hop,
+    window_start,
     with_every_type,
 )
-from gbpipes.sampling.layers import window_start
 from gbpipes.sampling.seeds import checked_times
 
 
 def sample_once(
-    graph: FusedCSCSamplingGraph,
+    csc: Csc,
     seeds: Any,
     fanouts: Any,
     draw: DrawOptions,
@@ -44,24 +45,21 @@ def sample_once(
         None if value is None else _aligned(name, value, given)
         for name, value in (("time", times), ("window", windows))
     ]
-    if graph._schema.typed and None in given:
-        given, *limits = _unfuse(graph, given[None], limits)
-    frontier = {key: node_ids(graph, key, ids) for key, ids in given.items()}
-    before, widths = (None if values is None else with_every_type(graph, values, torch.int64) for values in limits)
+    if csc.schema.typed and None in given:
+        given, *limits = _unfuse(csc, given[None], limits)
+    frontier = {key: node_ids(csc, key, ids) for key, ids in given.items()}
+    before, widths = (None if values is None else with_every_type(csc, values, torch.int64) for values in limits)
     after = None
     if before is not None and widths is not None:
         if any((width < 0).any() for width in widths.values()):
             raise BadValueError("A time window must not be negative.")
         after = {key: window_start(before[key], widths[key]) for key in before}
     eligible = None if filters is None else Eligibility(filters, before, after)
-    frontier = with_every_type(graph, frontier, graph.indices.dtype)
-    picked = sample_hop(graph, frontier, parse_fanouts(graph, fanouts), draw, eligible)
-    edges = {name: CSCFormatBase._of(indptr=chosen.indptr, indices=chosen.sources) for name, chosen in picked.items()}
-    ids = edge_ids_at(graph, {name: chosen.positions for name, chosen in picked.items()})
-    layer = SampledSubgraphImpl._of(sampled_csc=from_typed(edges), original_edge_ids=from_typed(ids))
-    if ids_are_positions(graph):
-        layer._ids_are_positions = True
-    return layer
+    frontier = with_every_type(csc, frontier, csc.indices.dtype)
+    picked = sample_hop(csc, frontier, parse_fanouts(csc, fanouts), draw, eligible).edges
+    edges = {name: Edges(own.indptr, own.sources) for name, own in picked.items()}
+    ids = edge_ids_at(csc, {name: own.positions for name, own in picked.items()})
+    return to_subgraph(Layer(edges, ids, ids_are_positions=csc.ids_are_positions))
 
 
 def plain_draw(replace: bool) -> DrawOptions:
@@ -92,10 +90,10 @@ def _aligned(name: str, value: Any, seeds: Tensors) -> Tensors:
     return {key: values[key] for key in seeds}
 
 
-def _unfuse(graph: FusedCSCSamplingGraph, fused: torch.Tensor, limits: list[Tensors | None]) -> list[Any]:
+def _unfuse(csc: Csc, fused: torch.Tensor, limits: list[Tensors | None]) -> list[Any]:
     """Fused IDs, and the values that go with them, by type."""
-    backend(fused).check_ids(fused, graph.total_num_nodes, "Node")
-    ranges = graph._schema.nodes
+    backend(fused).check_ids(fused, csc.schema.num_nodes, "Node")
+    ranges = csc.schema.nodes
     masks: dict[TypeName, torch.Tensor] = {
         key: (fused >= first) & (fused < first + size) for key, (first, size) in ranges.items()
     }

@@ -1,35 +1,20 @@
-"""The parts of a fused CSC graph, and the checks that they must pass together."""
+"""The checks that the arrays of a graph must pass together."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from gbpipes.core.csc import Parts, checked_attribute
 from gbpipes.core.errors import BadGraphError, BadTypeError, BadValueError, describe
-from gbpipes.core.schema import Schema
 from gbpipes.core.types import as_ids, as_tensor, etype_str_to_tuple, type_name
 from gbpipes.kernels.cpu.build import first_descent
 from gbpipes.storage.mapping import keep_mapped
 
 
-class Parts(NamedTuple):
-    """The arguments of `fused_csc_sampling_graph`, and what is known of their origin."""
-
-    csc_indptr: torch.Tensor
-    indices: torch.Tensor
-    node_type_offset: torch.Tensor | None = None
-    type_per_edge: torch.Tensor | None = None
-    node_type_to_id: dict[str, int] | None = None
-    edge_type_to_id: dict[str, int] | None = None
-    node_attributes: dict[str, torch.Tensor] | None = None
-    edge_attributes: dict[str, torch.Tensor] | None = None
-    edge_order_lost: bool = False
-    """The edges were reordered and their IDs not kept, so a position in ``indices`` is no row of a feature."""
-
-
-def check_layout(parts: Parts) -> tuple[Parts, Schema]:
+def check_layout(parts: Parts) -> Parts:
     """Check names, dtypes and lengths, which reads no long array. Returns the parts as kernels need them."""
     node_ids = _type_map("node_type_to_id", parts.node_type_to_id)
     edge_ids = _type_map("edge_type_to_id", parts.edge_type_to_id)
@@ -48,7 +33,7 @@ def check_layout(parts: Parts) -> tuple[Parts, Schema]:
         raise BadGraphError(f"csc_indptr is on {indptr.device} but indices on {indices.device}. Use graph.to().")
 
     type_offset = None if parts.node_type_offset is None else _vector("node_type_offset", parts.node_type_offset)
-    offsets = _node_offsets(type_offset, node_ids, num_nodes)
+    _check_node_offsets(type_offset, node_ids, num_nodes)
     checked = Parts(
         indptr,
         indices,
@@ -61,7 +46,7 @@ def check_layout(parts: Parts) -> tuple[Parts, Schema]:
         parts.edge_order_lost,
     )
     _check_ends(indptr, num_edges)
-    return checked, Schema(offsets, node_ids, edge_ids)
+    return checked
 
 
 def check_contents(parts: Parts) -> None:
@@ -85,17 +70,9 @@ def check_contents(parts: Parts) -> None:
             )
 
 
-def checked_attribute(kind: str, name: Any, value: Any, count: int) -> torch.Tensor:
-    """``value`` as an attribute of ``count`` nodes or edges."""
-    if not isinstance(name, str):
-        raise BadTypeError(f"The name of a {kind} attribute must be a string, but is {describe(name)}.")
-    tensor = as_tensor(f"The {kind} attribute {name!r}", keep_mapped(value), sparse=True)
-    if tensor.ndim == 0 or len(tensor) != count:
-        raise BadGraphError(
-            f"The {kind} attribute {name!r} has shape {tuple(tensor.shape)}, but needs one row for each of "
-            f"the {count} {kind}s."
-        )
-    return tensor
+def as_attribute(kind: str, name: Any, value: Any, count: int) -> torch.Tensor:
+    """A user's ``value`` as an attribute of ``count`` nodes or edges. A mapped array stays mapped."""
+    return checked_attribute(kind, name, keep_mapped(value), count)
 
 
 class _Inconsistent(BadGraphError, AssertionError):
@@ -123,11 +100,11 @@ def _type_map(name: str, ids: Any) -> dict[str, int] | None:
     return named or None
 
 
-def _node_offsets(offset: torch.Tensor | None, node_ids: dict[str, int] | None, num_nodes: int) -> list[int]:
+def _check_node_offsets(offset: torch.Tensor | None, node_ids: dict[str, int] | None, num_nodes: int) -> None:
     if offset is None:
         if node_ids is not None and len(node_ids) > 1:
             raise _Inconsistent(f"A graph with {len(node_ids)} node types needs node_type_offset.")
-        return [0, num_nodes]
+        return
     if node_ids is None:
         raise BadGraphError("node_type_offset needs node_type_to_id, to name the types.")
     offsets: list[int] = offset.tolist()
@@ -137,7 +114,6 @@ def _node_offsets(offset: torch.Tensor | None, node_ids: dict[str, int] | None, 
         )
     if offsets[0] != 0 or offsets[-1] != num_nodes or offsets != sorted(offsets):
         raise BadGraphError(f"node_type_offset must rise from 0 to the {num_nodes} nodes, but is {offsets}.")
-    return offsets
 
 
 def _edge_types(value: Any, node_ids: Any, edge_ids: Any, num_edges: int) -> torch.Tensor | None:
@@ -160,7 +136,7 @@ def _attributes(kind: str, attributes: Any, count: int) -> dict[str, torch.Tenso
         return None
     if not isinstance(attributes, Mapping):
         raise BadTypeError(f"{kind}_attributes must be a dict of tensors, but is {describe(attributes)}.")
-    return {name: checked_attribute(kind, name, value, count) for name, value in attributes.items()}
+    return {name: as_attribute(kind, name, value, count) for name, value in attributes.items()}
 
 
 def _check_ends(indptr: torch.Tensor, num_edges: int) -> None:

@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from gbpipes.core.csc import Parts
 from gbpipes.core.errors import BadValueError, TooLargeError, UnknownNameError, describe
 from gbpipes.core.types import map_tensors
-from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.graph.parts import Parts
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
 
 _MAGIC, _VERSION = b"gbpipes\0", 1
 _PREFIX = struct.Struct("<8sQ16sQQ")  # magic, version, the creator's token, the description's start and end
@@ -46,7 +46,7 @@ def copy_to_shared_memory(graph: FusedCSCSamplingGraph, shared_memory_name: str)
         end += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
         return placed[-1][1]
 
-    description = json.dumps(map_tensors(place, graph._parts._asdict())).encode()
+    description = json.dumps(map_tensors(place, csc_of(graph).parts._asdict())).encode()
     token = os.urandom(16)
     memory = _create(name, end + len(description))
     try:
@@ -156,4 +156,4 @@ def _graph_in(memory: mmap.mmap, name: str) -> FusedCSCSamplingGraph:
             return {key: restored(value) for key, value in part.items()}
         return _view(memory, *part) if isinstance(part, list) else part
 
-    return FusedCSCSamplingGraph._trusting(Parts(**restored(json.loads(memory[start:end]))))
+    return from_parts(Parts(**restored(json.loads(memory[start:end]))))

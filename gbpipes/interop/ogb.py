@@ -11,8 +11,18 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_flag, describe, gb_warning, import_pyarrow
-from gbpipes.core.types import TypeName, as_id_vector, as_tensor, ends_of, from_typed, of_type, to_typed, type_name
-from gbpipes.graph.edges import from_edges, reverse_type
+from gbpipes.core.types import (
+    TypeName,
+    as_id_vector,
+    as_tensor,
+    ends_of,
+    from_typed,
+    of_type,
+    reverse_type,
+    to_typed,
+    type_name,
+)
+from gbpipes.graph.edges import from_edges
 
 if TYPE_CHECKING:
     from gbpipes.datasets.array_dataset import ArrayDataset

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import SizeOverflowError
+from gbpipes.core.record import unchecked
 from gbpipes.core.types import TypeName
 from gbpipes.kernels.cpu.collate import copy_edges, copy_runs, graph_of_rows, lay_out, locate
 from gbpipes.kernels.cpu.jit import Array
@@ -87,7 +88,7 @@ class Selection:
         graph_ids[: len(self)], graph_ids[len(self) :] = self.graph_ids, -1
 
         attributes = {name: spelled(typed) for name, typed in parts.items()}
-        batch = GraphBatch._of(_layout=columns.layout, graph_ids=torch.from_numpy(graph_ids), **attributes)
+        batch = unchecked(GraphBatch, _layout=columns.layout, graph_ids=torch.from_numpy(graph_ids), **attributes)
         batch._objects = {key: self._objects(key, padding) for key in columns.objects}
         return batch
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import BadGraphError, BadTypeError, BadValueError, UnknownNameError, describe
-from gbpipes.core.record import Record
+from gbpipes.core.record import Record, map_record, replace
 from gbpipes.core.types import TypeName, as_ids, of_type, to_typed
 from gbpipes.kernels.cpu.collate import split_edges
 from gbpipes.kernels.cpu.jit import Array
@@ -49,6 +49,7 @@ class GraphBatch(Record):
     """
 
     __slots__ = ("_objects",)
+    _carried = ("_objects",)
     _static = ("_layout",)
 
     _objects: dict[Key, list[Any]]
@@ -71,11 +72,6 @@ class GraphBatch(Record):
         if not found:
             raise AttributeError(f"This GraphBatch has no attribute {name!r}.")
         return spelled(found)
-
-    def _with(self, **changes: Any) -> GraphBatch:
-        batch = super()._with(**changes)
-        batch._objects = self._objects
-        return batch
 
     @property
     def num_graphs(self) -> int:
@@ -111,7 +107,7 @@ class GraphBatch(Record):
         return [self._pack(number) for number in range(self.graph_ids.shape[0])]
 
     def _pack(self, number: int) -> GraphBatch:
-        pack = self._mapped(lambda leaf: leaf[number] if isinstance(leaf, torch.Tensor) else leaf)
+        pack = map_record(self, lambda leaf: leaf[number] if isinstance(leaf, torch.Tensor) else leaf)
         pack._objects = {key: packs[number] for key, packs in self._objects.items()}
         return pack
 
@@ -173,7 +169,7 @@ def on_device(batch: GraphBatch, device: torch.device) -> GraphBatch:
 def stack(packs: Sequence[GraphBatch]) -> GraphBatch:
     """Packs of one shape, on a new leading axis."""
     first = packs[0]
-    stacked = first._with()
+    stacked = replace(first)
     for name, value in vars(first).items():
         if name not in first._static:
             parts = [to_typed(getattr(pack, name)) for pack in packs]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import BadGraphError, BadValueError
-from gbpipes.core.types import TypeName, as_tensor, ends_of, of_type, type_name
+from gbpipes.core.types import TypeName, as_tensor, ends_of, of_type
 from gbpipes.kernels.cpu.collate import graph_of_rows
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.storage.mapping import view_of_array
@@ -151,11 +151,6 @@ def end_axes(edge_type: TypeName) -> tuple[Axis, Axis]:
     """The axes of an edge type's sources and destinations."""
     source, destination = ends_of(edge_type)
     return (NODE, source), (NODE, destination)
-
-
-def attribute_key(key: Any) -> Any:
-    """A user's key for an attribute, which is a name or ``(type, name)``, with the type as a string."""
-    return (type_name(key[0]), key[1]) if isinstance(key, tuple) and len(key) == 2 else key
 
 
 def counted(count: int, axis: Axis) -> str:

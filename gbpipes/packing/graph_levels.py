@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, UnknownNameError, check_choice, describe, gb_warning
-from gbpipes.core.types import TypeName, of_type
+from gbpipes.core.types import TypeName, attribute_key, of_type
 from gbpipes.kernels.cpu.collate import graph_of_rows
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.packing.graph_columns import (
@@ -26,7 +26,6 @@ from gbpipes.packing.graph_columns import (
     Field,
     Key,
     as_column,
-    attribute_key,
     end_axes,
     local_edges,
     offsets_of,

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, check_int, describe
-from gbpipes.core.types import etype_str_to_tuple, type_name
+from gbpipes.core.types import attribute_key, etype_str_to_tuple, type_name
 from gbpipes.packing.graph_batch import spelled
-from gbpipes.packing.graph_columns import EDGE, GRAPHS, LEVELS, NODE, Axis, attribute_key
+from gbpipes.packing.graph_columns import EDGE, GRAPHS, LEVELS, NODE, Axis
 from gbpipes.packing.graph_levels import check_iterable
 
 _VERSION = 1

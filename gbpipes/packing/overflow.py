@@ -45,19 +45,28 @@ def policy_of(on_overflow: str | OverSizeStrategy, choices: tuple[str, ...] = ("
     return Policy(name, (NODE, EDGE) if name == "trim" else ())
 
 
-def make_fit(graphs: Selection, padding: Padding, policy: Policy, what: str, delta: StatsDelta) -> Selection | None:
-    """Apply the policy to graphs that are too large together, and count it. ``None`` means that they are skipped."""
+def fit(
+    graphs: Selection, padding: Padding, policy: Policy, what: str, delta: StatsDelta
+) -> tuple[Selection | None, Padding]:
+    """The graphs of one batch and the padding that holds them, after ``policy`` has dealt with any overflow.
+
+    ``None`` means that the graphs are skipped. ``what`` names them in an error, and ``delta`` counts what happened.
+    """
+    if padding.holds(graphs.totals):
+        return graphs, padding
     delta["overflows"] += 1
+    if policy.name == "grow":
+        return graphs, padding.grown_to_fit(graphs.totals)
     if policy.name == "skip":
         delta["skipped_graphs"] += len(graphs)
-        return None
+        return None, padding
     columns = graphs.copied()
     room = dict(zip(padding.limits, padding.room.tolist()))
     trimmed = trim(columns, {axis: most for axis, most in room.items() if axis[0] in policy.trims})
     if any(trimmed.rows[axis] > most for axis, most in room.items()):
         raise too_large(what, columns.rows.values(), padding, policy)
     count_trimmed(columns, trimmed, delta)
-    return select_all(trimmed)
+    return select_all(trimmed), padding
 
 
 def too_large(what: str, totals: Iterable[int], padding: Padding, policy: Policy) -> SizeOverflowError:

@@ -1,4 +1,4 @@
-"""Choosing fixed sizes: from a sample of batches, or from the fanouts."""
+"""Choosing fixed sizes: from some batches of a pipe, or from bounds that no batch can pass."""
 
 from __future__ import annotations
 
@@ -6,29 +6,23 @@ import collections
 import dataclasses
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
-import torch
-
-from gbpipes.batch.minibatch import MiniBatch
+from gbpipes.core.axes import extras_of, follows_positives, name_of, possible_axes
 from gbpipes.core.errors import BadValueError
-from gbpipes.core.types import TypeName, column_types, ends_of, from_typed, to_typed
-from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.padding.fields import (
-    extras_of,
-    follows_positives,
-    is_node_batch,
-    measure,
-    multiple_of_seeds,
-    own_fields_of,
-    possible_axes,
-    role_of,
-)
-from gbpipes.padding.sizes import Axes, Counts, FixedSizes
+from gbpipes.core.sample import INDEXES, LABELS, SEEDS, TIMESTAMP, Attribute, Axes, Counts, Dialect, Path, Sample, Seeds
+from gbpipes.core.schema import EdgeType, Schema
+from gbpipes.core.types import TypeName, column_types, ends_of, from_typed, type_name
+from gbpipes.padding.measure import check_dense, measure
+from gbpipes.padding.sizes import FixedSizes
 
 SIGMAS = 6
 _ENOUGH_BATCHES = 8  # for a standard deviation to mean something
+
+HopBounds = Mapping[EdgeType, tuple[int, int | None]]
+"""For each edge type of a layer, the most edges into one column, and into all distinct ones if that is limited."""
 
 
 def safe_size(counts: Sequence[int]) -> int:
@@ -37,58 +31,75 @@ def safe_size(counts: Sequence[int]) -> int:
     return max(math.ceil(statistics.fmean(counts) + SIGMAS * spread), *counts)
 
 
+@dataclasses.dataclass
+class _Extra:
+    """What has been seen of one extra attribute."""
+
+    of_positives: bool
+    """Whether it has always had a row for each positive link."""
+    axes: list[str] | None = None
+    """Those that it has always been as long as, likeliest first."""
+    shapes: set[Any] = dataclasses.field(default_factory=set)
+
+    def axis(self, name: str) -> str:
+        """Its entry in `FixedSizes.extras`."""
+        if self.axes and ("*" not in self.axes[0] or self.of_positives):
+            return self.axes[0]
+        if len(self.shapes) == 1:
+            return "constant"
+        if not self.axes:
+            raise BadValueError(
+                f"The attribute {name} changes shape from batch to batch, but does not have a row for each seed, node "
+                "or edge, so it cannot be padded. Remove it before pad_to_fixed_size, or add it afterwards."
+            )
+        return self.axes[0]
+
+
 class SizeEstimator:
-    """What calibration learns from batches, without keeping them."""
+    """Collects the lengths of a pipe's batches, without keeping the batches, and proposes `FixedSizes`."""
 
     def __init__(self) -> None:
-        self.samples: list[tuple[int, Axes]] = []
-        """Each batch's number of items, and its counts."""
+        self.lengths: list[tuple[int, Axes]] = []
+        """Each batch's number of items, and the lengths of its axes."""
         self._seeds: Counts = {}
         self._ends: dict[TypeName, Counts] = {}  # by seed type: how many IDs of each node type a row brings
-        self._of_nodes = True
-        self._axes: dict[str, list[str]] = {}
-        self._shapes: dict[str, set[Any]] = {}
-        self._of_positives: dict[str, bool] = {"timestamp": True}
+        self._node_seeds = True
+        self._extras: dict[str, _Extra] = {}
         self._blanks: dict[str, dict[str, list[Any]]] = {}
 
-    def add(self, batch: MiniBatch, items: Counts | None, batch_size: int | None) -> None:
+    def add(self, sample: Sample, items: Counts | None, batch_size: int | None) -> None:
         """Note a batch that the source made of ``items``, out of at most ``batch_size``, if it can tell."""
-        used = measure(batch)
-        total = sum(used["seeds"].values())
-        self.samples.append((total if items is None else sum(items.values()), used))
-        self._of_nodes = is_node_batch(batch)
-        for key, rows in used["seeds"].items():
+        lengths = measure(sample)
+        total = sum(lengths[SEEDS].values())
+        self.lengths.append((total if items is None else sum(items.values()), lengths))
+        self._node_seeds = sample.has_node_seeds
+        for key, rows in lengths[SEEDS].items():
             known = items is not None and batch_size is not None and items.get(key)
             slots = math.ceil(rows / items[key]) * batch_size if known else total  # type: ignore[index, operator]
             self._seeds[key] = max(self._seeds.get(key, 0), slots)
             if rows:
-                self._ends[key] = _ends_in_a_row(batch, key, rows)
-        extras = list(extras_of(batch, used))
-        for extra in extras:
-            axes = possible_axes(batch, extra, used) + multiple_of_seeds(extra, used)
-            if total:
-                self._axes[extra.name] = [axis for axis in self._axes.get(extra.name, axes) if axis in axes]
-            so_far = self._of_positives.get(extra.name, role_of(batch, extra) == "given")
-            self._of_positives[extra.name] = so_far and (extra.name == "timestamp" or follows_positives(batch, extra))
-            self._shapes.setdefault(extra.name, set()).add(tuple((k, v.shape) for k, v in extra.values.items()))
-        for field in own_fields_of(batch) + extras:
-            for key, value in field.values.items() if field.axis == "seeds" or field.is_extra else ():
-                if key is not None and value is not None:
-                    tensor = value[0] if isinstance(value, (tuple, list)) else value
-                    blank = [str(tensor.dtype).removeprefix("torch."), *tensor.shape[1:]]
-                    self._blanks.setdefault(field.name, {})[key] = blank
+                ids = sample.seeds.ids[key]
+                ends = [key] if ids.ndim == 1 else column_types(type_name(key), ids.shape[1])
+                self._ends[key] = {name: ends.count(name) * (1 + sample.ratio(key)) for name in ends}
+        self._note_seeds(sample.dialect, sample.dialect.fields, sample.seeds)
+        for path in (LABELS, INDEXES):
+            self._note_rows(name_of(path), sample.attributes[path].values if path in sample.attributes else {})
+        self._note_seeds(sample.dialect, sample.dialect.compacted_fields, sample.compacted)
+        for path, attribute in extras_of(sample):
+            self._note_rows(name_of(path), attribute.values)
+            self._note_extra(sample, path, attribute, lengths)
 
     def likely_sizes(self) -> FixedSizes:
-        """Sizes that a full batch of any mix of types seen overflows very rarely."""
-        full = max(count for count, _ in self.samples)
-        mixes = collections.Counter(frozenset(used["seeds"]) for count, used in self.samples if count == full)
+        """Sizes that a full batch of any mix of seed types seen overflows very rarely."""
+        full = max(count for count, _ in self.lengths)
+        mixes = collections.Counter(frozenset(own[SEEDS]) for count, own in self.lengths if count == full)
         # Where batches seldom have the same seed types, no mix has a spread of its own, so all count as one too.
         pooled = 4 * sum(n for n in mixes.values() if n < _ENOUGH_BATCHES) > mixes.total()
         groups: dict[tuple[str, TypeName], dict[Any, list[int]]] = {}
-        for count, used in self.samples:
-            for axis, counts in used.items():
+        for count, lengths in self.lengths:
+            for axis, counts in lengths.items():
                 for key, n in counts.items():
-                    for mix in [frozenset(used["seeds"]), *[None] * pooled]:
+                    for mix in [frozenset(lengths[SEEDS]), *[None] * pooled]:
                         groups.setdefault((axis, key), {}).setdefault((mix, count == full), []).append(n)
         needed: Axes = {}
         for (axis, key), by_mix in groups.items():
@@ -96,39 +107,53 @@ class SizeEstimator:
             needed.setdefault(axis, {})[key] = most
         return self._sizes(needed)
 
-    def worst_case_sizes(
-        self, graph: FusedCSCSamplingGraph, fanouts: Sequence[Sequence[int]], replace: bool, merges: bool
-    ) -> FixedSizes:
-        """Sizes that no batch of a neighbour sampler can overflow. ``merges`` says that it removes duplicates."""
-        schema, degrees = graph._schema, graph.csc_indptr.diff()
-        most_edges = graph.num_edges if schema.typed else {None: graph.num_edges}
+    def worst_case_sizes(self, schema: Schema, layers: Sequence[HopBounds], merges: bool) -> FixedSizes:
+        """Sizes that no batch can overflow, from each layer's bounds. ``merges`` says that a node has only one row."""
         nodes = {
             name: sum(rows * self._ends.get(key, {}).get(name, 0) for key, rows in self._seeds.items())
             for name in schema.nodes
         }
         repeats = dict(nodes)  # seeds may repeat, and each copy is a column in every layer
-        needed: Axes = {f"nodes:{len(fanouts)}": nodes}
-        for i, layer in reversed(list(enumerate(fanouts))):
+        needed: Axes = {f"nodes:{len(layers)}": nodes}
+        for i, bounds in reversed(list(enumerate(layers))):
             edges, rows = {}, dict(nodes)
-            for name, edge_type in schema.edges.items():
-                first, size = schema.nodes[edge_type.destination]
-                degree = min(int(degrees[first : first + size].max()), most_edges[name]) if size else 0
-                fanout = layer[edge_type.id if len(layer) > 1 else 0]
-                repeated = replace and fanout > 0 and degree > 0
-                each = degree if fanout < 0 else fanout if repeated else min(fanout, degree)
-                edges[name] = nodes[edge_type.destination] * each
-                if merges and not repeated:
-                    edges[name] = min(edges[name], most_edges[name] + repeats[edge_type.destination] * each)
-                rows[edge_type.source] += edges[name]
+            for (_, name, source, destination), (each, total) in bounds.items():
+                edges[name] = nodes[destination] * each
+                if merges and total is not None:
+                    edges[name] = min(edges[name], total + repeats[destination] * each)
+                rows[source] += edges[name]
             nodes = {name: min(n, schema.nodes[name].size + repeats[name]) if merges else n for name, n in rows.items()}
             needed[f"edges:{i}"], needed[f"nodes:{i}"] = edges, nodes
         return self._sizes(needed)
+
+    def _note_seeds(self, dialect: Dialect, names: tuple[str, ...], seeds: Seeds) -> None:
+        for name, values in zip(names, seeds):
+            self._note_rows(name, values, one_end=dialect.split_pairs and name == names[0])
+
+    def _note_rows(self, name: str, values: Mapping[TypeName, Any], one_end: bool = False) -> None:
+        """Keep each type's dtype and row shape, for batches that lack the type."""
+        check_dense(name, values)
+        for key, value in values.items():
+            if key is not None and value is not None:
+                shape = () if one_end else value.shape[1:]
+                self._blanks.setdefault(name, {})[key] = [str(value.dtype).removeprefix("torch."), *shape]
+
+    def _note_extra(self, sample: Sample, path: Path, attribute: Attribute, lengths: Axes) -> None:
+        extra = self._extras.setdefault(name_of(path), _Extra(attribute.axis == SEEDS))
+        extra.of_positives &= path == TIMESTAMP or follows_positives(sample, attribute)
+        extra.shapes.add(tuple((key, value.shape) for key, value in attribute.values.items()))
+        seeds, axes = lengths[SEEDS], possible_axes(path, attribute, lengths)
+        ratios = {Fraction(value.shape[0], seeds[key]) for key, value in attribute.values.items() if seeds.get(key)}
+        if len(ratios) == 1 and attribute.values.keys() <= seeds.keys():
+            axes.append(f"seeds*{ratios.pop()}")
+        if any(seeds.values()):
+            extra.axes = [axis for axis in (axes if extra.axes is None else extra.axes) if axis in axes]
 
     def _sizes(self, needed: Axes) -> FixedSizes:
         """Add padding nodes and round up. Several padding nodes keep the padding edges off one hot row."""
         depth = max(sum(axis.startswith("nodes") for axis in needed) - 1, 0)
         nodes: list[Counts] = []
-        inner = self._seeds if self._of_nodes else {}
+        inner = self._seeds if self._node_seeds else {}
         # A user's sampler may leave out the types that a layer lacks.
         types, edge_types = (
             [key for axis, counts in needed.items() if axis.startswith(kind) for key in counts]
@@ -140,29 +165,9 @@ class SizeEstimator:
             nodes.insert(0, {key: _round_up(count + 1 + min(count // 32, 63)) for key, count in real.items()})
             inner = real
         edges = [{key: _round_up(needed.get(f"edges:{i}", {}).get(key, 0)) for key in edge_types} for i in range(depth)]
-        sizes = FixedSizes([*map(from_typed, nodes)], [*map(from_typed, edges)], from_typed(self._seeds))
-        extras = {name: self._axis_of(name) for name in sorted(self._axes)}
+        extras = {name: extra.axis(name) for name, extra in sorted(self._extras.items()) if extra.axes is not None}
         blanks = {name: rows for name, rows in self._blanks.items() if extras.get(name) != "constant"}
-        return dataclasses.replace(sizes, extras=extras, blanks=blanks)
-
-    def _axis_of(self, name: str) -> str:
-        axes = self._axes[name]
-        if axes and ("*" not in axes[0] or self._of_positives[name]):
-            return axes[0]
-        if len(self._shapes[name]) == 1:
-            return "constant"
-        if not axes:
-            raise BadValueError(
-                f"The attribute {name} changes shape from batch to batch, but does not have a row for each seed, node "
-                "or edge, so it cannot be padded. Remove it before pad_to_fixed_size, or add it afterwards."
-            )
-        return axes[0]
-
-
-def _ends_in_a_row(batch: MiniBatch, key: TypeName, rows: int) -> Counts:
-    seeds: torch.Tensor = to_typed(batch.seeds)[key]  # in the old dialect this has the negatives as further rows
-    ends = [key] if seeds.ndim == 1 else column_types(key, seeds.shape[1])
-    return {name: ends.count(name) * seeds.shape[0] // rows for name in ends}
+        return FixedSizes([*map(from_typed, nodes)], [*map(from_typed, edges)], from_typed(self._seeds), extras, blanks)
 
 
 def _round_up(size: int) -> int:

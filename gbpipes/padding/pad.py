@@ -1,4 +1,4 @@
-"""Padding a sampled batch to fixed sizes."""
+"""Padding a sample to fixed sizes, on the CPU and on a GPU."""
 
 from __future__ import annotations
 
@@ -8,314 +8,302 @@ from typing import Any
 
 import torch
 
-from gbpipes.batch.links import links_of
-from gbpipes.batch.minibatch import MiniBatch
-from gbpipes.batch.subgraph import CSCFormatBase
-from gbpipes.core.errors import BadValueError, check_fits_memory
-from gbpipes.core.types import TypeName, column_types, ends_of, from_typed, of_type, to_typed
-from gbpipes.padding.fields import (
-    SEED_FIELDS,
-    Field,
+from gbpipes.core.axes import OWN_FIELDS, follows_positives, name_of
+from gbpipes.core.errors import BadValueError
+from gbpipes.core.sample import (
+    FEATURES,
+    INPUT_NODES,
+    LAYERS,
+    NO_SEEDS,
+    SEEDS,
+    Attribute,
+    Axis,
+    Edges,
+    Fill,
+    Layer,
+    Padding,
     Path,
-    fields_of,
-    follows_positives,
-    is_node_batch,
-    is_per_link,
-    length_of,
-    replaced,
-    role_of,
-    seeds_of,
+    Sample,
+    Seeds,
 )
-from gbpipes.padding.rows import label_padding, pad_csc, pad_rows, pad_value, prefix_mask
-from gbpipes.padding.sizes import Axes, FixedSizes, split_axis
+from gbpipes.core.types import Tensors, TypeName, column_types, ends_of, of_type, type_name
+from gbpipes.padding.backends import Count, HostCounts
+from gbpipes.padding.capacity import Capacity, check_sizes_fit_memory
+from gbpipes.padding.measure import check_dense
+from gbpipes.padding.rows import label_padding, pad_rows, pad_value, prefix_mask
+from gbpipes.padding.sizes import split_axis
 
 ABSENT = -1
 """The real length recorded for a type that the batch did not have."""
 
 
-def slots_of(batch: MiniBatch, sizes: FixedSizes) -> Axes:
-    """How long each axis of ``batch`` is once padded."""
-    slots = sizes.axes()
-    if sizes.nodes and is_node_batch(batch):
-        columns = to_typed(sizes.nodes[-1])
-        slots["seeds"] = {key: columns[key] for key in slots.get("seeds", columns) if key in columns}
-    elif sizes.seeds is None:
-        raise BadValueError("These batches have links as seeds, or no layers, so the FixedSizes need seeds.")
-    return slots
-
-
-def overflows(batch: MiniBatch, used: Axes, sizes: FixedSizes) -> list[tuple[str, TypeName, int, int]]:
-    """The axis, type, count and most that fit, wherever the batch is too large."""
-    slots, found = slots_of(batch, sizes), []
-    if used.keys() != slots.keys():
-        raise BadValueError(
-            f"The fixed sizes have the axes {list(slots)}, but the batch has {list(used)}. They are another pipe's."
-        )
-    for axis, counts in used.items():
-        for key, count in counts.items():
-            if key not in slots[axis]:
-                raise BadValueError(
-                    f"The batch has {axis}{of_type(key)}, but there the fixed sizes have the types "
-                    f"{list(slots[axis])}. Calibration sees only the first batches of a source that cannot be "
-                    "indexed. Pass a FixedSizes with a size for every type."
-                )
-            most = slots[axis][key] - axis.startswith("nodes")
-            if axis == "seeds" and sizes.seeds is not None:
-                most = min(most, to_typed(sizes.seeds)[key])
-            if count > most:
-                found.append((axis, key, count, most))
-    return found
-
-
-def grow_to_fit(batch: MiniBatch, used: Axes, sizes: FixedSizes) -> FixedSizes:
-    """``sizes`` times the least power of 1.25 that holds the batch. A size of 0 that is too small counts as 1."""
-    if any(most == 0 and not axis.startswith("nodes") for axis, _, _, most in overflows(batch, used, sizes)):
-        sizes = sizes._mapped(lambda size: max(size, 1))
-    steps = 0
-    while overflows(batch, used, sizes._grown(steps)):
-        steps += 1
-    return sizes._grown(steps)
-
-
 def pad(
-    batch: MiniBatch, used: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float], unseen: Collection[str] = ()
-) -> MiniBatch:
-    """Pad a batch that fits ``sizes``, and whose counts are ``used``.
+    sample: Sample,
+    attributes: Mapping[Path, Attribute],
+    counts: Mapping[Axis, Mapping[TypeName, Count]],
+    capacity: Capacity,
+    pad_values: Mapping[Any, float],
+    backend: HostCounts,
+    in_place: Collection[str] = (),
+) -> Sample:
+    """Pad a sample that fits ``capacity``.
 
-    The ``unseen`` parts, ``"features"`` or ``"layers"``, have reached no user's code and are extended in place.
+    Args:
+        sample: The sample.
+        attributes: Those of its attributes that are to be padded, each with its axis (`placed_attributes`).
+        counts: The number of real entries along each axis.
+        capacity: The slots along each axis.
+        pad_values: The user's.
+        backend: The operations that suit ``counts``.
+        in_place: ``"features"`` or ``"layers"``, if nobody else holds those, so that their memory can be extended.
     """
-    slots = slots_of(batch, sizes)
-    fields = fields_of(batch, used, sizes.extras)
-    _check_memory(fields, slots)
-    padder = _Padder(batch, used, slots, sizes, pad_values)
-    padder.unseen = unseen
-    for field in fields:
-        padder.pad_field(field)
-    padder.mask_seeds()
-    if batch.input_nodes is not None:
-        padder.changes["input_nodes_mask",] = padder.mask("nodes:0")
-    for i, layer in enumerate(batch.sampled_subgraphs or ()):
-        padder.pad_layer(i, to_typed(layer.sampled_csc))
-    return padder.finished()
+    padder = _Padder(sample, counts, capacity, pad_values, backend, in_place)
+    padder.check_memory(attributes)
+    seeds = padder.seeds(sample.seeds, sample.dialect.fields, False)
+    compacted = padder.seeds(sample.compacted, sample.dialect.compacted_fields, True)
+    input_nodes = (
+        None if sample.input_nodes is None else padder.nodes(("input_nodes",), sample.input_nodes, INPUT_NODES)
+    )
+    layers = None if sample.layers is None else tuple(map(padder.layer, range(len(sample.layers)), sample.layers))
+    padded = dict(sample.attributes)
+    for path, attribute in attributes.items():
+        padded[path] = Attribute(padder.attribute(path, attribute), *padded[path][1:])
+    padder.mask_seeds(seeds)
+    fields = tuple(sorted(padder.real, key=str))
+    padding = Padding(fields, backend.vector([*map(padder.real.get, fields)]), pad_values)
+    return sample._replace(
+        seeds=seeds,
+        compacted=compacted,
+        input_nodes=input_nodes,
+        layers=layers,
+        attributes=padded,
+        masks=padder.masks,
+        padding=padding,
+    )
+
+
+def some_ids(sample: Sample) -> torch.Tensor:
+    """A tensor with the device and dtype of the sample's IDs."""
+    for ids in (sample.input_nodes or sample.seeds.ids).values():
+        return ids
+    raise BadValueError("A batch needs seeds or input_nodes to be padded, but this one has neither.")
 
 
 class _Padder:
-    """Collects the changes that pad one batch."""
-
-    _extended: Any = staticmethod(pad_rows)
-    unseen: Collection[str] = ()
+    """Pads the parts of one sample, and collects their masks and real lengths."""
 
     def __init__(
-        self, batch: MiniBatch, used: Axes, slots: Axes, sizes: FixedSizes, pad_values: Mapping[Any, float]
+        self,
+        sample: Sample,
+        counts: Mapping[Axis, Mapping[TypeName, Count]],
+        capacity: Capacity,
+        pad_values: Mapping[Any, float],
+        backend: HostCounts,
+        in_place: Collection[str],
     ) -> None:
-        self.batch, self.used, self.slots, self.sizes, self.pad_values = batch, used, slots, sizes, pad_values
-        self.changes: dict[Path, Any] = {}
-        self.real: dict[tuple[Path, TypeName], Any] = {}
-        nodes, self.device = to_typed(batch.input_nodes), _some_ids(batch).device
-        self.first_node: dict[TypeName, Any] = {key: _first(ids) for key, ids in nodes.items() if ids.shape[0]}
-        self.first_edge: dict[TypeName, int] = {}
-        for layer in reversed(batch.sampled_subgraphs or ()):
-            self.first_edge |= {
-                key: _first(ids) for key, ids in to_typed(layer.original_edge_ids).items() if ids.shape[0]
-            }
-        self._masks: dict[str, Any] = {}
-        self._padded_ids: dict[tuple[int, str, TypeName], torch.Tensor] = {}
+        self.sample, self.counts, self.capacity, self.slots = sample, counts, capacity, capacity.slots
+        self.pad_values, self.backend, self.in_place = pad_values, backend, in_place
+        self.masks: dict[Axis, Tensors] = {axis: {} for axis in self.slots}
+        self.real: dict[tuple[Path, TypeName], Count] = {}
+        self._padded_nodes: dict[tuple[int, Axis, TypeName], torch.Tensor] = {}
+        # Padded IDs repeat the first real one of their type, so that looking them up is safe.
+        self._first_node: dict[TypeName, Any] = {}
+        self._first_edge: dict[TypeName, Any] = {}
+        for key, ids in (sample.input_nodes or {}).items():
+            if (first := backend.first_id(ids, counts[INPUT_NODES][key], None)) is not None:
+                self._first_node[key] = first
+        for i, layer in reversed([*enumerate(sample.layers or ())]):
+            for key, ids in (layer.edge_ids or {}).items():
+                count = counts[f"edges:{i}"].get(key, 0)
+                self._first_edge[key] = backend.first_id(ids, count, self._first_edge.get(key, 0))
 
-    def finished(self) -> MiniBatch:
-        """The padded batch. Real lengths differ from batch to batch, so they are a tensor. Their fields do not."""
-        paths = sorted(self.real, key=str)
-        self.changes["_padded_fields",] = tuple(paths)
-        self.changes["_real_rows",] = self._as_tensor([self.real[path] for path in paths])
-        if self.pad_values:
-            self.changes["_pad_values",] = tuple(self.pad_values.items())
-        return replaced(self.batch, self.changes)
+    def check_memory(self, attributes: Mapping[Path, Attribute]) -> None:
+        """Refuse sizes whose IDs and features cannot be allocated."""
+        total = self.capacity.id_bytes
+        for path, (values, axis, _) in attributes.items():
+            if path[0] in FEATURES:
+                value, rows = values[path[-2]], self.slots.get(axis or "", {}).get(path[-2], 0)
+                total += rows * math.prod(value.shape[1:]) * value.element_size()
+        check_sizes_fit_memory(total)
 
-    def _as_tensor(self, lengths: list[Any]) -> torch.Tensor:
-        return torch.tensor(lengths, device=self.device)
-
-    def mask(self, axis: str) -> Any:
-        if axis not in self._masks:
-            counts = self.used[axis]
-            masks = {key: prefix_mask(counts.get(key, 0), size, self.device) for key, size in self.slots[axis].items()}
-            self._masks[axis] = from_typed(masks)
-        return self._masks[axis]
-
-    def pad_field(self, field: Field) -> None:
-        axis, multiple = split_axis(field.axis)
-        if not field.values.keys() <= self.slots.get(axis, {}).keys():
-            raise BadValueError(f"{field.name} has the types {list(field.values)}, which the batch's {axis} do not.")
-        padded: dict[TypeName, Any] = {}
-        per_link = field.is_extra and is_per_link(self.batch, field.axis)
-        for key in self._types_of(field, axis):
-            value = field.values[key] if key in field.values else self._blank(field, key)
-            if not field.is_feature:
-                self.real[field.path, key] = (
-                    ABSENT if key not in field.values else 0 if value is None else length_of(value)
-                )
-            if value is None:
-                padded[key] = None
+    def seeds(self, seeds: Seeds, names: tuple[str, ...], compacted: bool) -> Seeds:
+        """Graph IDs repeat a real node, and compacted IDs point at the first padding column of the last layer."""
+        if seeds is NO_SEEDS:
+            return seeds
+        parts: list[Any] = [*seeds]
+        columns = self.counts.get(f"nodes:{len(self.sample.layers or ())}", {})
+        for part, values in enumerate(seeds):
+            if part and not values:
                 continue
-            expected = self.used[axis].get(key, 0) * multiple
-            if per_link and length_of(value) != (expected := self.used[axis].get(key, 0)):
-                fits = length_of(value) == expected * multiple or follows_positives(self.batch, field)
-            else:
-                fits = length_of(value) == expected
-            if key in field.values and not fits:
-                raise BadValueError(
-                    f"{field.name}{of_type(key)} has {length_of(value)} rows, but follows the axis {field.axis}, which "
-                    f"has {expected} in this batch. Give it a row for each, or add it after padding."
+            if part:
+                check_dense(names[part], values)
+            parts[part] = self._completed((names[part],), values, SEEDS, self.slots[SEEDS])
+            for key, ids in parts[part].items():
+                if ids is None:
+                    continue
+                if part or ids.ndim == 1:
+                    ends = [ends_of(key)[part - 1] if part else key]
+                else:
+                    ends = [None] * ids.shape[1] if key is None else column_types(type_name(key), ids.shape[1])
+                fills = []
+                for i, end in enumerate(ends):
+                    if not compacted and end not in self._first_node and ids.numel():  # there are no layers
+                        self._first_node[end] = int(ids.reshape(len(ids), -1)[0, i])
+                    fills.append(columns.get(end, 0) if compacted else self._first_node.get(end, 0))
+                parts[part][key] = self.backend.pad_rows(ids, self.slots[SEEDS][key], fills if fills[1:] else fills[0])
+        return Seeds(*parts)
+
+    def nodes(self, path: Path, nodes: Tensors, axis: Axis) -> Tensors:
+        """Node IDs along ``axis``. One layer's rows are the next one's columns, and stay the same tensors."""
+        padded, masks = {}, self.masks[axis]
+        for key, slots in self.slots[axis].items():
+            ids, count = nodes[key] if key in nodes else self._blank(path, nodes, key), self.counts[axis].get(key, 0)
+            self.real[path, key] = count if key in nodes else ABSENT
+            seen = id(ids), axis, key
+            if seen not in self._padded_nodes or key not in nodes:
+                options = "layers" in self.in_place, key not in masks
+                self._padded_nodes[seen], mask = self.backend.pad_ids(
+                    ids, count, slots, self._first_node.get(key, 0), *options
                 )
-            padded[key] = self._pad_value(field, key, value, math.ceil(self.slots[axis][key] * (per_link or multiple)))
-        self.changes[field.path] = field.spelled(padded)
+                masks.setdefault(key, mask)  # type: ignore[arg-type]
+            padded[key] = self._padded_nodes[seen]
+        return padded
 
-    def _types_of(self, field: Field, axis: str) -> Iterable[TypeName]:
-        """The types that a field has once padded. An attribute that some type never has does not gain it."""
-        if field.is_extra and ((seen := self.sizes.blanks.get(field.name, {})) or axis != "seeds"):
-            return [key for key in self.slots[axis] if key in field.values or key in seen]
-        return field.values if field.is_feature else self.slots[axis]
+    def layer(self, i: int, layer: Layer) -> Layer:
+        """Padding edges go from the padding rows to the padding columns, so they reach no real node."""
+        axis, rows, columns, in_place = f"edges:{i}", f"nodes:{i}", f"nodes:{i + 1}", "layers" in self.in_place
+        edges, ids, given = {}, {}, layer.edge_ids or {}
+        for key, slots in self.slots[axis].items():
+            (source, destination), count = ends_of(key), self.counts[axis].get(key, 0)
+            counts = [count, self.counts[columns].get(destination, 0), self.counts[rows].get(source, 0)]
+            room = [slots, self.slots[columns][destination], self.slots[rows][source]]
+            own = layer.edges[key] if key in layer.edges else self._no_edges(layer, counts[1])
+            edges[key], self.masks[axis][key] = self.backend.pad_csc(own, counts, room, in_place)
+            self.real[(LAYERS, i, "sampled_csc"), key] = count if key in layer.edges else ABSENT
+            if layer.edge_ids is not None:
+                path = LAYERS, i, "original_edge_ids"
+                if key in given and given[key].shape[0] != own.indices.shape[0]:
+                    raise _wrong_length(path, key, given[key].shape[0], axis, own.indices.shape[0])
+                real = given[key] if key in given else self._blank(path, given, key)
+                ids[key] = self.backend.pad_ids(real, count, slots, self._first_edge.get(key, 0), in_place, False)[0]
+                self.real[path, key] = count if key in given else ABSENT
+        return Layer(
+            edges,
+            None if layer.edge_ids is None else ids,
+            self.nodes((LAYERS, i, "original_row_node_ids"), layer.rows or {}, rows),
+            self.nodes((LAYERS, i, "original_column_node_ids"), layer.columns or {}, columns),
+            *layer[4:],
+        )
 
-    def _pad_value(self, field: Field, key: TypeName, value: Any, rows: int) -> Any:
-        if field.is_feature:
-            return pad_rows(
-                value, rows, pad_value(self.pad_values, field.path[-1], value.dtype), "features" in self.unseen
+    def attribute(self, path: Path, attribute: Attribute) -> Tensors:
+        """Labels, a feature or an extra attribute."""
+        axis: Any = attribute.axis
+        axis, multiple = split_axis(axis) if "*" in axis else (axis, 1)
+        is_feature, extra = path[0] in FEATURES, path[0] not in OWN_FIELDS
+        types: Iterable[TypeName] = attribute.values if is_feature else self.slots.get(axis, {})
+        if extra and ((seen := self.capacity.sizes.blanks.get(name_of(path), {})) or axis != SEEDS):
+            types = [key for key in types if key in attribute.values or key in seen]  # a type that never has it
+        # Whatever has a row for each link, or for each positive, gets the seeds' slots. So ``indexes`` can look it
+        # up, and one set of sizes serves any number of negatives.
+        per_link = extra and axis == SEEDS and multiple.numerator == 1 and self._negatives_are_rows()
+        fits = per_link and (follows_positives(self.sample, attribute) or self._has_row_for_each_seed(attribute))
+        padded = self._completed(path, attribute.values, axis, types, None if fits else multiple, not is_feature)
+        for key, value in padded.items():
+            rows, fill = (
+                math.ceil(self.slots[axis][key] * (per_link or multiple)),
+                self._fill(path, attribute, key, value),
             )
-        name = None if field.is_extra else field.path[-1]
-        if name in ("input_nodes", "original_row_node_ids", "original_column_node_ids"):
-            memo = id(value), field.axis, key  # one layer's rows are the next one's columns
-            if memo not in self._padded_ids or not value.shape[0]:
-                self._padded_ids[memo] = pad_rows(value, rows, self.first_node.get(key, 0), "layers" in self.unseen)
-            return self._padded_ids[memo]
-        if name == "original_edge_ids":
-            return pad_rows(value, rows, self.first_edge.get(key, 0), "layers" in self.unseen)
-        if field.path == ("indexes",):
-            return self._extended(value, rows, value.shape[0])
-        if name is not None and name in SEED_FIELDS and name != "labels":
-            return self._pad_seed_ids(name, key, value, rows)
-        return self._extended(value, rows, self._fill_of(field, key, value.dtype))
+            padded[key] = self.backend.pad_rows(value, rows, fill, is_feature and "features" in self.in_place)
+        return padded
 
-    def _fill_of(self, field: Field, key: TypeName, dtype: torch.dtype) -> float:
-        """What pads the labels, or an attribute that is not one of the batch's fields."""
-        name, role = field.name, role_of(self.batch, field)
-        default = label_padding(dtype) if name == "labels" else -1 if role == "walks" else 0
-        if role == "owners":  # one past the real seeds and links
-            default = sum(ids.shape[0] for ids in to_typed(self.batch.seeds).values())
-        if field.path[0] == "sampled_subgraphs" and not self.pad_values.keys() & {name, (key, name)}:
-            name = field.path[2]  # one value for all layers
-        return pad_value(self.pad_values, (key, name) if key else name, dtype, default)
+    def mask_seeds(self, padded: Seeds) -> None:
+        """The seeds' mask covers negatives too, and keeps what those that were drawn after sampling put there."""
+        given, beside = self.sample.masks.get(SEEDS, {}), self.sample.dialect.negatives_beside
+        for key, slots in self.slots[SEEDS].items():
+            real, ratio, parts = self.counts[SEEDS].get(key, 0), padded.links(key).ratio if beside else 0, []
+            for first, count, size in [(0, real, slots), (real, real * ratio, slots * ratio)][: 2 if ratio else 1]:
+                if key in given:
+                    parts.append(pad_rows(given[key][first : first + count], size, False))
+                else:
+                    parts.append(prefix_mask(count, size, self.backend.device))
+            self.masks[SEEDS][key] = torch.cat(parts) if ratio else parts[0]
+            self.real[("seeds_mask",), key] = real if key in given else ABSENT
 
-    def _pad_seed_ids(self, name: str, key: TypeName, value: Any, rows: int) -> Any:
-        """Node IDs repeat a real one, and compacted IDs point at the first padding column."""
+    def _completed(
+        self,
+        path: Path,
+        values: Mapping[TypeName, Any],
+        axis: Axis,
+        types: Iterable[TypeName],
+        multiple: Any = 1,
+        noted: bool = True,
+    ) -> dict[TypeName, Any]:
+        """``values`` for all ``types``, checked to have any given ``multiple`` of the rows of ``axis``."""
+        if not values.keys() <= self.slots.get(axis, {}).keys():
+            raise BadValueError(f"{_shown(path)} has the types {list(values)}, which the batch's {axis} do not.")
+        completed = {}
+        for key in types:
+            value = completed[key] = values[key] if key in values else self._blank(path, values, key)
+            length = 0 if value is None else value.shape[0]
+            if noted:
+                self.real[path, key] = length if key in values else ABSENT
+            if key in values and value is not None and multiple is not None:
+                expected = self.counts[axis].get(key, 0) * multiple
+                if length != expected:
+                    raise _wrong_length(path, key, length, axis if multiple == 1 else f"{axis}*{multiple}", expected)
+        return completed
 
-        def fill(node_type: TypeName, real: torch.Tensor) -> Any:
-            if name.startswith("compacted"):
-                return self._real_columns(node_type)
-            if node_type not in self.first_node and real.numel():  # there are no layers
-                self.first_node[node_type] = int(real.flatten()[0])
-            return self.first_node.get(node_type, 0)
+    def _negatives_are_rows(self) -> bool:
+        return not (self.capacity.node_seeds or self.sample.dialect.negatives_beside)
 
-        if isinstance(value, (tuple, list)):
-            return tuple(self._extended(ids, rows, fill(end, ids)) for end, ids in zip(ends_of(key), value))
-        if "negative" in name:
-            return self._extended(value, rows, fill(ends_of(key)[name.endswith("dsts")], value))
-        if value.ndim == 1:
-            return self._extended(value, rows, fill(key, value))
-        ends = column_types(key, value.shape[1])
-        return self._extended(value, rows, [fill(end, value[:, i]) for i, end in enumerate(ends)])
+    def _has_row_for_each_seed(self, attribute: Attribute) -> bool:
+        return all(len(own) == self.counts[SEEDS].get(key, 0) for key, own in attribute.values.items())
 
-    def _real_columns(self, node_type: TypeName) -> Any:
-        """How many the last layer has."""
-        return self.used.get(f"nodes:{len(self.sizes.edges)}", {}).get(node_type, 0)
+    def _fill(self, path: Path, attribute: Attribute, key: TypeName, value: torch.Tensor) -> float:
+        fill, default = attribute.fill, 0.0 if value.is_floating_point() else 0
+        if fill is Fill.PADDING_ROW:
+            return value.shape[0]
+        if fill is Fill.LABEL:
+            default = label_padding(value.dtype)
+        elif fill is Fill.MINUS_ONE:
+            default = -1
+        elif fill is Fill.NO_OWNER:
+            default = sum(count * (1 + self.sample.ratio(key)) for key, count in self.counts[SEEDS].items())
+        if not self.pad_values:
+            return default
+        name = path[-1] if path[0] in FEATURES else name_of(path)
+        if path[0] == LAYERS and self.pad_values.keys().isdisjoint([name, (key, name)]):
+            name = path[2]  # one value for all layers
+        return pad_value(self.pad_values, name if key is None else (key, name), value.dtype, default)
 
-    def _blank(self, field: Field, key: TypeName) -> Any:
-        """No rows, for a type that the field lacks in this batch."""
-        like = next(iter(field.values.values())) if field.values else _some_ids(self.batch).flatten()
+    def _blank(self, path: Path, values: Mapping[TypeName, Any], key: TypeName) -> Any:
+        """No rows, for a type that a tensor lacks in this batch. Its dtype and row shape come from calibration."""
+        other, like = next(iter(values.items())) if values else (None, some_ids(self.sample).flatten())
         if like is None:
             return None
-        blanks = self.sizes.blanks.get(field.name, {})
+        blanks, dialect = self.capacity.sizes.blanks.get(name_of(path), {}), self.sample.dialect
         recorded = blanks.get(key or "")
-        if recorded and "negative" in field.name and not field.is_extra and field.values:
-            others = blanks.get(next(iter(field.values)) or "", recorded)
-            if list(others[1:]) == list(recorded[1:]):  # the sizes may come from a pipe with another ratio
-                recorded = [recorded[0], *like.shape[1:]]
+        if not recorded:
+            return like.new_empty((0, *like.shape[1:]))
+        shape = recorded[1:]
+        if dialect.split_pairs and path[0] in (dialect.fields[0], dialect.compacted_fields[0]):
+            shape = [2]  # the sizes describe one of the two ends
+        elif path[0] in (*dialect.fields[1:], *dialect.compacted_fields[1:]):
+            # The sizes may come from a pipe with another number of negatives.
+            shape = like.shape[1:] if list(blanks.get(other or "", recorded)[1:]) == list(shape) else shape
+        return like.new_empty((0, *shape), dtype=getattr(torch, recorded[0]))
 
-        def blank(tensor: torch.Tensor) -> torch.Tensor:
-            dtype, shape = (getattr(torch, recorded[0]), recorded[1:]) if recorded else (tensor.dtype, tensor.shape[1:])
-            return tensor.new_empty((0, *shape), dtype=dtype)
-
-        return tuple(map(blank, like)) if isinstance(like, (tuple, list)) else blank(like)
-
-    def mask_seeds(self) -> None:
-        """``seeds_mask`` is laid out like ``seeds``, and keeps what negatives drawn after sampling put there."""
-        batch, given = self.batch, to_typed(self.batch.seeds_mask)
-        old = batch.node_pairs is not None
-        ratios = {key: links.ratio for key, links in links_of(replaced(batch, self.changes)).items()} if old else {}
-        masks = {}
-        for key, slots in self.slots["seeds"].items():
-            real, ratio = self.used["seeds"].get(key, 0), ratios.get(key, 0)
-            parts = [(0, real, slots), (real, real * ratio, slots * ratio)][: 2 if ratio else 1]
-            padded = [
-                pad_rows(given[key][first : first + count], size, False)
-                if key in given
-                else prefix_mask(count, size, self.device)
-                for first, count, size in parts
-            ]
-            masks[key] = torch.cat(padded) if ratio else padded[0]
-            self.real[("seeds_mask",), key] = real if key in given else ABSENT
-        self.changes["seeds_mask",] = from_typed(masks)
-
-    def pad_layer(self, i: int, edges: dict[TypeName, CSCFormatBase]) -> None:
-        rows, columns, path = f"nodes:{i}", f"nodes:{i + 1}", ("sampled_subgraphs", i)
-        padded = {}
-        for key, slots in self.slots[f"edges:{i}"].items():
-            source, destination = ends_of(key)
-            if key in edges:
-                indptr, indices = edges[key].indptr, edges[key].indices
-            else:
-                ids = _some_ids(self.batch)
-                like = next(iter(edges.values()), CSCFormatBase._of(indptr=ids, indices=ids))
-                indptr, indices = like.indptr.new_zeros(self.used[columns].get(destination, 0) + 1), like.indices[:0]
-            self.real[(*path, "sampled_csc"), key] = indices.shape[0] if key in edges else ABSENT
-            real_rows = self.used[rows].get(source, 0)
-            indptr, indices = pad_csc(
-                indptr,
-                indices,
-                slots,
-                self.slots[columns][destination],
-                real_rows,
-                self.slots[rows][source],
-                "layers" in self.unseen,
-            )
-            padded[key] = CSCFormatBase._of(indptr=indptr, indices=indices)
-        self.changes[(*path, "sampled_csc")] = from_typed(padded)
-        for name, axis in (("edges_mask", f"edges:{i}"), ("rows_mask", rows), ("columns_mask", columns)):
-            self.changes[(*path, name)] = self.mask(axis)
+    def _no_edges(self, layer: Layer, columns: int) -> Edges:
+        like = next(iter(layer.edges.values()), None) or Edges(*[some_ids(self.sample)] * 2)
+        return Edges(like.indptr.new_zeros(columns + 1), like.indices[:0])
 
 
-def _some_ids(batch: MiniBatch) -> torch.Tensor:
-    """A tensor with the device and dtype of the batch's IDs."""
-    first = next(iter((to_typed(batch.input_nodes) or seeds_of(batch)).values()), None)
-    if first is None:
-        raise BadValueError("A batch needs seeds or input_nodes to be padded, but this one has neither.")
-    return first[0] if isinstance(first, (tuple, list)) else first
+def _shown(path: Path) -> str:
+    return name_of(tuple(step for step in path if step is not None))
 
 
-def _first(ids: torch.Tensor) -> int:
-    return int(ids.numpy()[0] if type(ids) is torch.Tensor and ids.is_cpu else ids[0])
-
-
-def _check_memory(fields: list[Field], slots: Axes) -> None:
-    total = id_bytes(slots)
-    for field in fields:
-        for key, value in field.values.items() if field.is_feature else ():
-            total += slots.get(field.axis, {}).get(key, 0) * math.prod(value.shape[1:]) * value.element_size()
-    check_sizes_fit_memory(total)
-
-
-def id_bytes(slots: Axes) -> int:
-    """At least how much memory the IDs and masks of a padded batch take."""
-    return sum(9 * sum(counts.values()) for counts in slots.values())
-
-
-def check_sizes_fit_memory(num_bytes: int) -> None:
-    """Refuse sizes that cannot be allocated."""
-    check_fits_memory(num_bytes, "One batch of these fixed sizes", "Use sizes='auto', or smaller batches or fanouts.")
+def _wrong_length(path: Path, key: TypeName, length: int, axis: Axis, expected: Any) -> BadValueError:
+    return BadValueError(
+        f"{_shown(path)}{of_type(key)} has {length} rows, but follows the axis {axis}, which has {expected} in this "
+        "batch. Give it a row for each, or add it after padding."
+    )

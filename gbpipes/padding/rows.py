@@ -7,18 +7,18 @@ threads beside each of the loader's.
 from __future__ import annotations
 
 import bisect
+import math
 import numbers
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, describe, gb_warning
-from gbpipes.core.types import unwrapped
+from gbpipes.core.types import attribute_key, unwrapped
 from gbpipes.kernels.cpu import buffers
-from gbpipes.packing.graph_columns import attribute_key
 
 IGNORED_LABEL = -100
 
@@ -32,6 +32,12 @@ def pad_rows(tensor: torch.Tensor, rows: int, fill: Any, in_place: bool = False)
     if not tensor.is_cpu or tensor.requires_grad:
         padding = torch.tensor(fill, dtype=tensor.dtype, device=tensor.device)
         return torch.cat([tensor, padding.expand(rows - real, *tensor.shape[1:])])
+    if tensor.dtype in buffers.NUMPY_DTYPES and not tensor.is_neg():
+        given = tensor.numpy()  # most tensors are small, and calls into torch would cost more than the copy
+        if rows * given.itemsize * math.prod(given.shape[1:]) < buffers.SMALLEST:
+            array = np.empty((rows, *given.shape[1:]), given.dtype)
+            array[:real], array[real:] = given, fill
+            return torch.from_numpy(array)
     out = buffers.extend(tensor, rows) if in_place else None
     copied = out is None
     out = buffers.empty((rows, *tensor.shape[1:]), tensor.dtype) if out is None else out
@@ -51,7 +57,7 @@ def prefix_mask(real: int, slots: int, device: torch.device) -> torch.Tensor:
     """``True`` in the first ``real`` of ``slots``."""
     if device.type != "cpu":
         return torch.arange(slots, device=device) < real
-    mask = buffers.empty_array(slots, np.bool_)
+    mask = np.empty(slots, np.bool_) if slots < buffers.SMALLEST else buffers.empty_array(slots, np.bool_)
     mask[:real], mask[real:] = True, False
     return torch.from_numpy(mask)
 
@@ -100,9 +106,10 @@ class PadValues(dict[Any, float]):
             self[attribute_key(key)] = int(value) if isinstance(value, numbers.Integral) else float(value)
         self.unused = set(self)
 
-    def warn_of_unused(self) -> None:
-        """Call this once a batch has been through all stages, since its features may be fetched after padding."""
-        unused, self.unused = self.unused, set()
+    def warn_of_unused(self, fetched_later: Iterable[Any]) -> None:
+        """Warn of names that nothing has used, once a batch has been through all stages."""
+        later = {name for key in fetched_later for name in (key, key[1] if isinstance(key, tuple) else key)}
+        unused, self.unused = self.unused - later, set()
         if unused:
             gb_warning(
                 f"pad_values names {sorted(unused, key=str)}, which no padding used. Its keys are the names of "

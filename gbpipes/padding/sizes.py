@@ -15,14 +15,11 @@ from typing import Any
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_int, describe
-from gbpipes.core.types import TypeName, ends_of, from_typed, of_type, to_typed, type_name
+from gbpipes.core.sample import Axes
+from gbpipes.core.types import ends_of, from_typed, of_type, to_typed, type_name
 
 FORMAT_VERSION = 1
 GROWTH = Fraction(5, 4)
-
-Counts = dict[TypeName, int]
-Axes = dict[str, Counts]
-"""Counts by type along each axis of a batch: ``"seeds"``, ``"nodes:0"``, ``"nodes:1"``, ..., ``"edges:0"``, ..."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,17 +97,6 @@ class FixedSizes:
         }
         return axes if self.seeds is None else {"seeds": to_typed(self.seeds), **axes}
 
-    def _grown(self, steps: int) -> FixedSizes:
-        """All sizes times 1.25 ** ``steps``, rounded up."""
-        return self._mapped(lambda size: math.ceil(size * GROWTH**steps))
-
-    def _mapped(self, function: Callable[[int], int]) -> FixedSizes:
-        def apply(size: Any) -> Any:
-            return from_typed({key: function(count) for key, count in to_typed(size).items()})
-
-        seeds = None if self.seeds is None else apply(self.seeds)
-        return dataclasses.replace(self, nodes=[*map(apply, self.nodes)], edges=[*map(apply, self.edges)], seeds=seeds)
-
     def to_dict(self) -> dict[str, Any]:
         """The record as JSON data, with its format's version."""
         return {"format": "gbpipes.FixedSizes", "version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -151,6 +137,21 @@ class FixedSizes:
             return cls.from_dict(json.loads(path.read_bytes()))
         except (ValueError, RecursionError) as error:
             raise BadValueError(f"Cannot read fixed sizes from {path}: {error}") from error
+
+
+def grown(sizes: FixedSizes, steps: int) -> FixedSizes:
+    """All sizes times 1.25 ** ``steps``, rounded up."""
+    return resized(sizes, lambda size: math.ceil(size * GROWTH**steps))
+
+
+def resized(sizes: FixedSizes, function: Callable[[int], int]) -> FixedSizes:
+    """``sizes`` with ``function`` applied to each."""
+
+    def apply(size: Any) -> Any:
+        return from_typed({key: function(count) for key, count in to_typed(size).items()})
+
+    seeds = None if sizes.seeds is None else apply(sizes.seeds)
+    return dataclasses.replace(sizes, nodes=[*map(apply, sizes.nodes)], edges=[*map(apply, sizes.edges)], seeds=seeds)
 
 
 def split_axis(axis: str) -> tuple[str, Fraction | int]:

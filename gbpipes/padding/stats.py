@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from gbpipes.core.errors import gb_warning
 
@@ -39,9 +39,11 @@ class PaddingStats:
         slots = self.node_slots + self.edge_slots
         return 1 - (self.real_nodes + self.real_edges) / slots if slots else 0.0
 
-    def _add(self, **counts: int) -> None:
-        for name, count in counts.items():
-            setattr(self, name, getattr(self, name) + count)
+
+def add_counts(stats: PaddingStats, counts: Mapping[str, int]) -> None:
+    """Add to the fields of ``stats`` that ``counts`` names."""
+    for name, count in counts.items():
+        setattr(stats, name, getattr(stats, name) + count)
 
 
 class ShapeCounter:

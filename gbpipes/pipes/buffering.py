@@ -11,9 +11,16 @@ from typing import Any
 
 from gbpipes.core.errors import BadTypeError, check_int, describe
 from gbpipes.core.keys import BatchContext
-from gbpipes.engine.run import BatchStream, RunOptions, close, torch_modes
+from gbpipes.engine.pool import torch_modes
+from gbpipes.engine.run import close
+from gbpipes.engine.step import BatchStream, Boundary, Placement, RunOptions, Step, Upstream
 from gbpipes.engine.threads import Job, Threads
 from gbpipes.pipes.base import Pipe, Stage, as_pipe
+from gbpipes.pipes.chain import (
+    placement_of,
+    steps_of,
+)
+from gbpipes.steps.base import Call
 
 _MOST_AT_ONCE = 256  # a larger buffer fills over several steps, so that a huge one costs a short pipe nothing
 
@@ -25,7 +32,6 @@ class Bufferer(Pipe):
     """
 
     _changes_batches = False
-    _handles_shard = True
 
     def __init__(self, datapipe: Iterable[Any], buffer_size: int = 1) -> None:
         self.buffer_size = check_int("buffer_size", buffer_size, 1)
@@ -34,14 +40,18 @@ class Bufferer(Pipe):
     def __len__(self) -> int:
         return len(self.datapipe)  # type: ignore[arg-type]
 
-    def _emit(self, run: RunOptions) -> BatchStream:
-        flow = self.datapipe._flow(dataclasses.replace(run, buffered=True))
-        return flow if run.calibrating else self._ahead(flow)
+    def _steps(self, options: RunOptions) -> list[Step]:
+        before = steps_of(self.datapipe, dataclasses.replace(options, buffered=True))
+        return [*before, Boundary(f"{type(self).__name__}({self.buffer_size})", self._open, placement_of(self))]
 
-    def _ahead(self, flow: BatchStream) -> BatchStream:
+    def _open(self, upstream: Upstream, options: RunOptions) -> BatchStream:
+        stream = upstream(dataclasses.replace(options, buffered=True))
+        return stream if options.calibrating else self._ahead(stream)
+
+    def _ahead(self, stream: BatchStream) -> BatchStream:
         held: collections.deque[tuple[BatchContext, Any]] = collections.deque()
         try:
-            for pair in flow:
+            for pair in stream:
                 held.append(pair)
                 if len(held) > self.buffer_size:
                     yield held.popleft()
@@ -49,7 +59,7 @@ class Bufferer(Pipe):
             yield from held
             raise
         finally:
-            close(flow)
+            close(stream)
         while held:
             yield held.popleft()
 
@@ -60,18 +70,18 @@ class Prefetcher(Bufferer):
     def __init__(self, datapipe: Iterable[Any], buffer_size: int = 10) -> None:
         super().__init__(datapipe, buffer_size)
 
-    def _ahead(self, flow: BatchStream) -> BatchStream:
-        return super()._ahead(flow) if self._stays_on_caller else self._in_background(flow)
+    def _ahead(self, stream: BatchStream) -> BatchStream:
+        return super()._ahead(stream) if placement_of(self) is Placement.ON_CALLER else self._in_background(stream)
 
-    def _in_background(self, flow: BatchStream) -> BatchStream:
-        modes, context = torch_modes(), contextvars.copy_context()
+    def _in_background(self, stream: BatchStream) -> BatchStream:
+        modes, variables = torch_modes(), contextvars.copy_context()
         pending: collections.deque[Job] = collections.deque()
         thread, ended = Threads(1), False
 
         def advance() -> tuple[BatchContext, Any] | None:
             nonlocal ended
             with modes():
-                pair = None if thread.stopped else next(flow, None)
+                pair = None if thread.stopped else next(stream, None)
             ended = pair is None
             return pair
 
@@ -81,18 +91,24 @@ class Prefetcher(Bufferer):
                     thread.check_process()
                     missing = 0 if ended else self.buffer_size + 1 - len(pending)
                     for _ in range(min(missing, _MOST_AT_ONCE)):
-                        pending.append(thread.submit(functools.partial(context.run, advance)))
+                        pending.append(thread.submit(functools.partial(variables.run, advance)))
                     pair = pending.popleft().result()
                     if pair is None:
                         return
                     yield pair
         finally:
-            if not getattr(flow, "gi_running", False):  # as it is after a fork, or if the thread could not be awaited
-                close(flow)
+            if not getattr(stream, "gi_running", False):  # as it is after a fork, or if the thread could not be awaited
+                close(stream)
 
 
 class _Awaiting(Stage):
-    _is_users = True
+    _runs_user_code = True
+
+    def _step(self, options: RunOptions) -> Step:
+        return Call(type(self).__name__, self._apply)
+
+    def _apply(self, batch: Any, context: BatchContext) -> Any:
+        raise NotImplementedError
 
     def _call(self, item: Any, method: str) -> Any:
         if not hasattr(item, method):
@@ -103,7 +119,7 @@ class _Awaiting(Stage):
 class Waiter(_Awaiting):
     """Calls each item's ``wait()``, and yields the item. Functional form: ``wait``."""
 
-    def _apply(self, batch: Any, ticket: BatchContext) -> Any:
+    def _apply(self, batch: Any, context: BatchContext) -> Any:
         self._call(batch, "wait")
         return batch
 
@@ -111,15 +127,15 @@ class Waiter(_Awaiting):
 class FutureWaiter(_Awaiting):
     """Yields each item's ``result()``. Functional form: ``wait_future``."""
 
-    def _apply(self, batch: Any, ticket: BatchContext) -> Any:
+    def _apply(self, batch: Any, context: BatchContext) -> Any:
         return self._call(batch, "result")
 
 
 class _Marker(Stage):
     _changes_batches = False
 
-    def _plan(self) -> tuple[Pipe, list[Stage]]:
-        return self.datapipe._plan()
+    def _steps(self, options: RunOptions) -> list[Step]:
+        return steps_of(self.datapipe, options)
 
 
 class EndMarker(_Marker):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.core.errors import BadTypeError, check_device, check_flag, describe
-from gbpipes.core.keys import BatchContext
-from gbpipes.core.record import Record, mover
-from gbpipes.core.types import map_leaves
+from gbpipes.engine.step import RunOptions, Step
 from gbpipes.kernels import streams
 from gbpipes.kernels.bounds import check_fanout
 from gbpipes.pipes.base import Pipe, Stage
+from gbpipes.pipes.chain import (
+    upstream_pipes,
+)
+from gbpipes.steps.move import MoveToDevice
 
 
 class CopyTo(Stage):
@@ -50,46 +51,8 @@ class CopyTo(Stage):
         super().__init__(datapipe)
         self.non_blocking = non_blocking is not None and check_flag("non_blocking", non_blocking)
 
-    def _apply(self, batch: Any, context: BatchContext) -> Any:
-        move = mover(self.device, self.non_blocking)
-        if not streams.is_gpu(self.device):
-            return self._moved(batch, move)
-        device = streams.resolve(self.device)
-        stream, copies = streams.side(device, "copy"), []
-
-        def upload(leaf: Any) -> Any:
-            if type(leaf) is not torch.Tensor or not leaf.is_cpu or leaf.requires_grad or leaf.layout != torch.strided:
-                return move(leaf)
-            with streams.on(stream):
-                copies.append(streams.uploaded(leaf, device))
-            return copies[-1]
-
-        batch = self._moved(batch, upload)
-        if copies:
-            stream.record_event().synchronize()  # a wait queued on the consumer's stream would hold up its work
-            for copy in copies:
-                streams.keep_for(copy, streams.current(device))
-        return batch
-
-    def _fuse(self, following: Sequence[Any]) -> Any:
-        """A `Replayer` of this stage and some that follow, if they sample and pad on a GPU."""
-        if not streams.is_gpu(self.device) or self.extra_attrs or self._is_users or not following:
-            return None
-        from gbpipes.steps.bounded import BoundedStages
-        from gbpipes.steps.replay import Replayer
-
-        bounded = BoundedStages.find(streams.resolve(self.device), following)
-        return None if bounded is None else Replayer(self, bounded)
-
-    def _moved(self, batch: Any, move: Callable[[Any], Any]) -> Any:
-        def move_record(leaf: Any) -> Any:
-            if not isinstance(leaf, Record):
-                return move(leaf)
-            for name in self.extra_attrs:
-                getattr(leaf, name)  # a misspelt name must not pass unnoticed
-            return leaf._mapped(move, leaf._movable(self.extra_attrs) if isinstance(leaf, MiniBatch) else None)
-
-        return map_leaves(move_record, batch)
+    def _step(self, options: RunOptions) -> Step:
+        return MoveToDevice(check_device(self.device), self.non_blocking, self.extra_attrs)
 
 
 def _names(names: Any) -> tuple[str, ...]:
@@ -102,6 +65,6 @@ def _names(names: Any) -> tuple[str, ...]:
 
 def check_gpu_fanouts(datapipe: Pipe, fanouts: Iterable[Iterable[int]]) -> None:
     """Refuse fanouts that have no GPU kernel, if the batches of ``datapipe`` are on a GPU."""
-    copy = next((part for part in datapipe._upstream() if isinstance(part, CopyTo)), None)
+    copy = next((part for part in upstream_pipes(datapipe) if isinstance(part, CopyTo)), None)
     if copy is not None and streams.is_gpu(copy.device):
         check_fanout(max((fanout for layer in fanouts for fanout in layer), default=0))

@@ -5,23 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-
-from gbpipes.batch.minibatch import MiniBatch, check_minibatch
-from gbpipes.batch.subgraph import SampledSubgraph
-from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, describe, gb_warning
-from gbpipes.core.keys import BatchContext
-from gbpipes.core.types import TypeName, to_typed, type_name
-from gbpipes.engine.run import Runs
-from gbpipes.features.base import FeatureStore, requires_grad
-from gbpipes.kernels.cpu.buffers import room_to_extend
-from gbpipes.padding.rows import count_real, pad_rows, pad_value
-from gbpipes.padding.sizes import Axes
-from gbpipes.pipes.base import is_built_in
+from gbpipes.core.errors import BadTypeError, check_flag, describe, gb_warning
+from gbpipes.core.types import type_name
+from gbpipes.engine.step import Placement, RunOptions, Step
+from gbpipes.features.base import FeatureKey, FeatureStore, requires_grad
 from gbpipes.pipes.transform import MiniBatchTransformer
-from gbpipes.sampling.reverse import reversed_name
-
-Keys = list[tuple[TypeName, str]]
+from gbpipes.steps.fetch import FetchFeatures
 
 
 class FeatureFetcher(MiniBatchTransformer):
@@ -56,110 +45,57 @@ class FeatureFetcher(MiniBatchTransformer):
         super().__init__(datapipe)
         self.feature_store = feature_store
         self.node_feature_keys, self.edge_feature_keys = node_feature_keys, edge_feature_keys
-        self._keys = {"node": _parse("node", node_feature_keys), "edge": _parse("edge", edge_feature_keys)}
-        self._wanted = [(domain, *key) for domain, keys in self._keys.items() for key in keys]
-        if self._wanted and not hasattr(feature_store, "read"):
+        self._keys = (*_parse("node", node_feature_keys), *_parse("edge", edge_feature_keys))
+        if self._keys and not hasattr(feature_store, "read"):
             raise BadTypeError(
                 f"feature_store must be a FeatureStore, but is {describe(feature_store)}. "
                 "Wrap tensors as BasicFeatureStore({('node', None, 'x'): x})."
             )
-        self._slots: Axes = {}
-        """The sizes of a padder that follows. Rows are read into memory with room for its padding."""
-        self._prepare(None)
 
-    def _prepare(self, run: Any) -> None:
-        store = self.feature_store
-        self._collective = {key for key in self._wanted if getattr(_feature(store, key), "_collective", False)}
-        own = [key for key in self._wanted if key not in self._collective]
-        self._all_ours = not own or (isinstance(store, FeatureStore) and all(map(store._thread_safe, own)))
-        self._trained = [key for key in own if requires_grad(_feature(store, key))]
-        if self._trained and run is not None and run.buffered and not run.calibrating:
+    @property
+    def _runs_user_code(self) -> bool:
+        store, own = self.feature_store, [key for key in self._keys if key not in self._collective]
+        return bool(own) and not (isinstance(store, FeatureStore) and all(map(store._thread_safe, own)))
+
+    @property
+    def _needs_caller(self) -> bool:
+        return bool(self._collective or self._trained)
+
+    @property
+    def _collective(self) -> frozenset[FeatureKey]:
+        """The features that all ranks must read together."""
+        return frozenset(key for key in self._keys if getattr(_feature(self.feature_store, key), "_collective", False))
+
+    @property
+    def _trained(self) -> list[FeatureKey]:
+        """The features that an optimiser changes between batches."""
+        return [key for key in self._keys if requires_grad(_feature(self.feature_store, key))]
+
+    def _step(self, options: RunOptions) -> Step:
+        if options.buffered and not options.calibrating and self._trained:
             gb_warning(
-                f"The feature {self._trained[0]} requires gradients, but a later buffer or prefetch reads it before "
-                "the optimiser's last steps. Put fetch_feature after those."
+                f"The feature {tuple(self._trained[0])} requires gradients, but a later buffer or prefetch reads it "
+                "before the optimiser's last steps. Put fetch_feature after those."
             )
-
-    @property
-    def _reads_edge_ids(self) -> bool:  # type: ignore[override]
-        return bool(self._keys["edge"])
-
-    @property
-    def _is_users(self) -> bool:
-        return not (self._all_ours and is_built_in(self))
-
-    @property
-    def _runs(self) -> Runs:
-        return Runs.ON_CALLER if self._collective or self._trained else super()._runs
-
-    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
-        check_minibatch(batch, "fetch_feature")
-        if tuple((context.pad_values or {}).items()) != (held := vars(batch).get("_pad_values", ())):
-            context.pad_values = dict(held) or context.pad_values  # the batch was padded in another pipe
-        nodes = self._read("node", 0, batch.input_nodes, batch.input_nodes_mask, context)
-        edges = [
-            self._read("edge", i, _edge_ids(layer), layer.edges_mask, context, vars(layer).get("_out_edges", False))
-            if self._keys["edge"]
-            else {}
-            for i, layer in enumerate(batch.sampled_subgraphs or ())
-        ]
-        return batch._with(node_features=nodes, edge_features=edges)
-
-    def _read(
-        self, domain: str, layer: int, ids: Any, masks: Any, context: BatchContext, turned: bool = False
-    ) -> dict[Any, torch.Tensor]:
-        """The features at ``ids``. A ``turned`` layer holds out-edges, under their types' reversed names."""
-        ids, masks, features = to_typed(ids), to_typed(masks), {}
-        ids = {type_name(key): value for key, value in ids.items()}
-        for kind, name in self._keys[domain]:
-            if ids and (kind is None) != (None in ids):
-                wanted = "a list of names, as the batch has no types" if None in ids else f"a dict by type: {list(ids)}"
-                raise BadTypeError(f"{domain}_feature_keys must be {wanted}.")
-            held = reversed_name(kind) if turned else kind
-            if ids.get(held) is None or (context.calibrating and (domain, kind, name) in self._collective):
-                self._check_exists(domain, kind, name)
-                continue
-            key, wanted_ids = name if kind is None else (held, name), ids[held]
-            if held not in masks:
-                with room_to_extend(len(wanted_ids), self._slots.get(f"{domain}s:{layer}", {}).get(held, 0)):
-                    features[key] = self.feature_store.read(domain, kind, name, wanted_ids)
-                continue
-            count = count_real(masks[held])
-            with room_to_extend(count, wanted_ids.shape[0]):
-                real = self.feature_store.read(domain, kind, name, wanted_ids[:count])
-            features[key] = pad_rows(
-                real, wanted_ids.shape[0], pad_value(context.pad_values or {}, key, real.dtype), not self._is_users
-            )
-        return features
-
-    def _check_exists(self, domain: str, kind: TypeName, name: str) -> None:
-        """A type that a batch lacks is passed over, but a misspelt one must not be."""
-        if kind is not None and type(self.feature_store).read is FeatureStore.read:
-            self.feature_store[domain, kind, name]
+        theirs = self._runs_user_code
+        placement = Placement.ON_CALLER if self._needs_caller else Placement.IN_ORDER if theirs else Placement.ANYWHERE
+        return FetchFeatures("fetch_feature", self.feature_store, self._keys, self._collective, theirs, placement)
 
 
-def _parse(domain: str, keys: Any) -> Keys:
-    parsed: Keys = []
+def _parse(domain: str, keys: Any) -> list[FeatureKey]:
+    parsed = []
     for kind, names in keys.items() if isinstance(keys, Mapping) else [(None, () if keys is None else keys)]:
         if isinstance(names, str) or not isinstance(names, Iterable):
             raise BadTypeError(
                 f"{domain}_feature_keys must be a list of names, or a dict of such lists by type, "
                 f"but has {describe(names)} in place of a list."
             )
-        parsed += [(type_name(kind), name) for name in names]
+        parsed += [FeatureKey(domain, type_name(kind), name) for name in names]
     return parsed
 
 
-def _feature(store: Any, key: tuple[str, TypeName, str]) -> Any:
+def _feature(store: Any, key: FeatureKey) -> Any:
     try:
         return store[key]
     except (KeyError, TypeError, NotImplementedError):  # reading reports a bad key, and a store may only define read
         return None
-
-
-def _edge_ids(layer: SampledSubgraph) -> Any:
-    if layer.original_edge_ids is None or layer._ids_are_positions:
-        raise BadValueError(
-            "Edge features are read by edge ID, but the graph does not record which edge is which. Build it with "
-            "from_edges, or with include_original_edge_id=True, or give it an ORIGINAL_EDGE_ID edge attribute."
-        )
-    return layer.original_edge_ids

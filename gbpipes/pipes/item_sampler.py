@@ -12,19 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes.batch.itemset import HeteroItemSet, ItemSet
+from gbpipes.batch.convert import to_sample
+from gbpipes.batch.itemset import HeteroItemSet, ItemSet, sets_by_type
 from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, check_int, describe, gb_warning
 from gbpipes.core.keys import BatchContext, derive_key, seed_or_fresh
+from gbpipes.core.sample import Sample
 from gbpipes.core.types import CANONICAL_ETYPE_DELIMITER, TypeName, of_type
-from gbpipes.engine.run import BatchStream, RunOptions
+from gbpipes.engine.step import BatchStream, Read, RunOptions, Step
 from gbpipes.kernels.cpu.buffers import release_with
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.random import permutation
+from gbpipes.packing.collate import Selection
 from gbpipes.packing.graph_set import GraphSet, without_subset
-from gbpipes.pipes.base import Pipe, Stage
 from gbpipes.pipes.minibatcher import PlainColumns, collate, minibatcher_default
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
 from gbpipes.pipes.state import fingerprint
+from gbpipes.steps.base import Call
+from gbpipes.steps.small_graphs import Collate
 
 Index = slice | torch.Tensor
 Taken = tuple[dict[TypeName, Any], dict[TypeName, int]]
@@ -52,8 +56,6 @@ class ItemSampler(Source):
     >>> [batch.seeds.tolist() for batch in ItemSampler(ItemSet(5, names="seeds"), 2)]
     [[0, 1], [2, 3], [4]]
     """
-
-    _handles_shard = True
 
     def __init__(
         self,
@@ -92,7 +94,7 @@ class ItemSampler(Source):
         self._window = None if buffer_size == -1 else -(-buffer_size // self._batch_size) * self._batch_size
         super().__init__(seed_or_fresh(seed))
         columns: list[Any] = []
-        for key, items in (item_set._itemsets if isinstance(item_set, HeteroItemSet) else {None: item_set}).items():
+        for key, items in sets_by_type(item_set).items():
             if isinstance(items, ItemSet):
                 _warn_of_transposed_links(items, key)
                 columns += items._columns
@@ -103,31 +105,41 @@ class ItemSampler(Source):
         return self._batches_in(len(self._item_set))
 
     @property
-    def _is_users(self) -> bool:
+    def _runs_user_code(self) -> bool:
         return self._minibatcher is not minibatcher_default
 
     def _batches_in(self, count: int) -> int:
         return count // self._batch_size if self._drop_last else -(-count // self._batch_size)
 
-    def _plan(self) -> tuple[Pipe, list[Stage]]:
-        return self, [_Minibatcher(self)] if self._is_users else []
+    def _steps(self, options: RunOptions) -> list[Step]:
+        name, items = type(self).__name__, self._item_set
+        if self._indexed and not (self._runs_user_code or options.calibrating) and (plain := PlainColumns.of(items)):
+            return [Read(name, functools.partial(self._emit, plain=plain), Sample)]
+        steps: list[Step] = (
+            [Read(name, self._emit, Selection), Collate()] if isinstance(items, GraphSet) else [Read(name, self._emit)]
+        )
+        if self._runs_user_code:
+            steps.append(Call("minibatcher", _minibatcher_call(self._minibatcher, getattr(items, "names", None))))
+        return steps
 
-    def _emit(self, run: RunOptions) -> BatchStream:
-        if run.calibrating:
+    def _emit(self, options: RunOptions, plain: PlainColumns | None = None) -> BatchStream:
+        if options.calibrating:
             samples = map(self._take, self._sample_indexes()) if self._indexed else self._look_ahead()
             return (self._finish(g, BatchContext(self.seed, -1, i, calibrating=True)) for i, g in enumerate(samples))
-        read = self._index_through if self._indexed else self._iterate_through
-        return read(self._take_epoch(), run.cursor or 0, *run.shard or (0, 1))
+        read = functools.partial(self._index_through, plain) if self._indexed else self._iterate_through
+        return read(self._take_epoch(), options.cursor or 0, *options.shard or (0, 1))
 
-    def _index_through(self, epoch: int, start: int, worker: int, workers: int) -> BatchStream:
+    def _index_through(
+        self, plain: PlainColumns | None, epoch: int, start: int, worker: int, workers: int
+    ) -> BatchStream:
         length = len(self)
         places = self._order(epoch)
-        plain = None if self._is_users else PlainColumns.of(self._item_set)
         for position in range(start + (worker - start) % workers, length, workers):
             context = BatchContext(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
             span = self._span(position)
             if span.start == span.stop:
-                yield self._finish(self._take(span), context)
+                context, batch = self._finish(self._take(span), context)
+                yield context, batch if plain is None else to_sample(batch)
             elif plain is None:
                 yield self._finish(self._take(torch.from_numpy(places(span))), context)
             else:
@@ -174,7 +186,9 @@ class ItemSampler(Source):
         items, count = self._item_set, index.shape[0]
         if isinstance(items, HeteroItemSet):
             return items._take(index) if count else _none_of_each_type(items)
-        if count or isinstance(items, GraphSet):
+        if isinstance(items, GraphSet):
+            return {None: items._select(index)}, {None: count}
+        if count:
             return {None: items._take(index)}, {None: count}
         return {None: _emptied(items._take(torch.zeros(1, dtype=torch.int64, device="cpu")))}, {None: 0}
 
@@ -250,7 +264,7 @@ class ItemSampler(Source):
     def _grouped(self, items: list[Any]) -> Taken:
         """Single items as columns, by type."""
         typed = isinstance(self._item_set, HeteroItemSet)
-        sets = self._item_set._itemsets if typed else {None: self._item_set}
+        sets = sets_by_type(self._item_set)
         rows: dict[TypeName, list[Any]] = {key: [] for key in sets}
         for item in items:
             for key, row in item.items() if typed else [(None, item)]:
@@ -262,17 +276,10 @@ class ItemSampler(Source):
         return columns, {key: len(found) for key, found in rows.items()}
 
 
-class _Minibatcher(Stage):
-    """Runs a user's minibatcher, by the rules for users' callables."""
-
-    _is_users = True
-
-    def __init__(self, sampler: ItemSampler) -> None:
-        self._function, self._names = sampler._minibatcher, getattr(sampler._item_set, "names", None)
-        self._by_keyword = _takes_names_by_keyword_only(self._function)
-
-    def _apply(self, batch: Any, context: BatchContext) -> Any:
-        return self._function(batch, names=self._names) if self._by_keyword else self._function(batch, self._names)
+def _minibatcher_call(minibatcher: Callable[..., Any], names: Any) -> Callable[[Any, BatchContext], Any]:
+    if _takes_names_by_keyword_only(minibatcher):
+        return lambda batch, context: minibatcher(batch, names=names)
+    return lambda batch, context: minibatcher(batch, names)
 
 
 def _warn_of_transposed_links(items: ItemSet, key: TypeName) -> None:

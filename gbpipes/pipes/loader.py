@@ -10,9 +10,14 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from gbpipes.core.errors import BadTypeError, check_int, describe
 from gbpipes.engine.ranks import usable_cores
-from gbpipes.engine.run import BatchStream, BatchTimes, RunOptions
+from gbpipes.engine.step import BatchStream, BatchTimes, Boundary, RunOptions, Step, Upstream
 from gbpipes.packing.graph_set import GraphSet
 from gbpipes.pipes.base import Pipe, as_pipe
+from gbpipes.pipes.chain import (
+    all_pipes,
+    placement_of,
+    steps_of,
+)
 
 
 class DataLoader(Pipe):
@@ -32,7 +37,6 @@ class DataLoader(Pipe):
     """
 
     _changes_batches = False
-    _handles_shard = True
 
     def __init__(
         self,
@@ -54,17 +58,21 @@ class DataLoader(Pipe):
             )
         self.datapipe = as_pipe(datapipe)
         self.num_workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
-        self._pace = BatchTimes()
+        self._times = BatchTimes()
 
     def __len__(self) -> int:
         return len(self.datapipe)  # type: ignore[arg-type]
 
-    def _emit(self, run: RunOptions) -> BatchStream:
-        workers = self._cores() if self.num_workers is None else self.num_workers
-        pace = self._pace if self.num_workers is None else None
-        return self.datapipe._flow(dataclasses.replace(run, workers=workers, pace=pace))
+    def _steps(self, options: RunOptions) -> list[Step]:
+        workers, times = (self._cores(), self._times) if self.num_workers is None else (self.num_workers, None)
+
+        def with_threads(upstream: Upstream, own: RunOptions) -> BatchStream:
+            return upstream(dataclasses.replace(own, workers=workers, times=times))
+
+        before = steps_of(self.datapipe, dataclasses.replace(options, workers=workers, times=times))
+        return [*before, Boundary(f"DataLoader({workers} threads)", with_threads, placement_of(self))]
 
     def _cores(self) -> int:
         if get_worker_info() is not None:  # torch's loader has spent the cores on processes
             return 0
-        return usable_cores(max(vars(part).get("_ranks_on_host") or 1 for part in self._parts()))
+        return usable_cores(max(vars(part).get("_ranks_on_host") or 1 for part in all_pipes(self)))

@@ -10,10 +10,13 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import default_collate
 
-from gbpipes.batch.itemset import HeteroItemSet, ItemSet, _Counted, indexes_for_itself
-from gbpipes.batch.links import pair_ends
+from gbpipes.batch.convert import COLUMN_FILLS, sample_of_columns
+from gbpipes.batch.itemset import ItemSet, _Counted, indexes_for_itself, sets_by_type
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 from gbpipes.core.errors import BadTypeError, gb_warning, import_extra
+from gbpipes.core.links import pair_ends
+from gbpipes.core.record import unchecked
+from gbpipes.core.sample import Sample
 from gbpipes.core.types import TypeName, from_typed
 
 _UNDERSTOOD = FIELDS | {"timestamp"}
@@ -45,7 +48,7 @@ def minibatcher_default(batch: Any, names: Sequence[str | None] | None) -> Any:
         if name == "node_pairs":
             values = {key: tuple(end.contiguous() for end in pair_ends(name, v)) for key, v in values.items()}
         fields[name] = from_typed(values)
-    return MiniBatch._of(**fields)
+    return unchecked(MiniBatch, **fields)
 
 
 def collate(items: Any) -> Any:
@@ -67,7 +70,7 @@ def collate(items: Any) -> Any:
 class PlainColumns:
     """The usual item set, of narrow CPU tensors, read through NumPy, whose calls cost far less than torch's.
 
-    Its batches equal those of `minibatcher_default`.
+    It reads straight into a `Sample`, which becomes the batch that `minibatcher_default` would make.
     """
 
     def __init__(self, sets: dict[TypeName, ItemSet]) -> None:
@@ -81,14 +84,15 @@ class PlainColumns:
     @classmethod
     def of(cls, item_set: Any) -> PlainColumns | None:
         """A reader of ``item_set``, if it is that simple."""
-        sets: Any = item_set._itemsets if isinstance(item_set, HeteroItemSet) else {None: item_set}
+        sets = sets_by_type(item_set)
         if not all(type(items) is ItemSet and all(map(_is_plain, items._columns)) for items in sets.values()):
             return None
         if indexes_for_itself(item_set) or not item_set.names:
             return None
-        return cls(sets) if _UNDERSTOOD - {"node_pairs"} >= set(item_set.names) else None
+        others = set(item_set.names) - COLUMN_FILLS.keys()
+        return cls(sets) if others in ({"seeds"}, {"seed_nodes"}) else None
 
-    def read(self, index: npt.NDArray[Any]) -> tuple[MiniBatch, dict[TypeName, int]]:
+    def read(self, index: npt.NDArray[Any]) -> tuple[Sample, dict[TypeName, int]]:
         """The batch of the items at ``index``, and their number by type."""
         fields: dict[str, Any] = {}
         counts = {}
@@ -99,11 +103,8 @@ class PlainColumns:
             counts[key] = len(own)
             for name, column in columns:
                 rows = torch.from_numpy(column.take(own, 0) if isinstance(column, np.ndarray) else own.astype(column))
-                if key is None:
-                    fields[name] = rows
-                else:
-                    fields.setdefault(name, {})[key] = rows
-        return MiniBatch._of(**fields), counts
+                fields.setdefault(name, {})[key] = rows
+        return sample_of_columns(fields), counts
 
 
 def _is_plain(column: Any) -> bool:

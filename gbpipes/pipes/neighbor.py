@@ -2,35 +2,27 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-import torch
-
-from gbpipes.batch.links import is_old
-from gbpipes.batch.minibatch import MiniBatch, check_minibatch
+from gbpipes.batch.convert import to_minibatch, to_sample
+from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
-from gbpipes.core.keys import BatchContext, current_context, derive_key, fresh_key
-from gbpipes.core.types import TypeName, from_typed, to_typed
-from gbpipes.engine.run import Step
-from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
+from gbpipes.core.keys import BatchContext, current_context, fresh_key
+from gbpipes.core.record import unchecked
+from gbpipes.engine.step import RunOptions, Step
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_csc
 from gbpipes.graph.methods import warn_if_untimed
-from gbpipes.kernels.rules import DrawOptions, Filters
-from gbpipes.padding.following import ready_for_layers, with_attribute
-from gbpipes.pipes.base import Stage
+from gbpipes.pipes.chain import seed_types_of
 from gbpipes.pipes.copy_to import check_gpu_fanouts
-from gbpipes.pipes.exclusion import SampleAndExclude, seed_types_of
-from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides, warn_of_ignored
-from gbpipes.sampling.exclusion import banned_edges, seed_edges
-from gbpipes.sampling.hop import attribute_filters, ids_are_positions, parse_fanouts
-from gbpipes.sampling.induced import induced_layers
-from gbpipes.sampling.layers import Layers, Layout, sample_layers
-from gbpipes.sampling.reverse import reversed_graph, reversed_pairs
-from gbpipes.sampling.reverse_types import check_reverse_types
-from gbpipes.sampling.seeds import Seeds, find_seeds
-
-_ALL_EDGES = DrawOptions(-1, False, 0, 0)
+from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides
+from gbpipes.sampling.hop import attribute_filters, parse_fanouts
+from gbpipes.sampling.layers import SamplingOptions
+from gbpipes.sampling.methods import InEdges, Labor, Method, Uniform
+from gbpipes.sampling.reverse import reversed_graph
+from gbpipes.sampling.seed_edges import ExclusionOptions
+from gbpipes.steps.sampling import SampleLayers
 
 
 class NeighborSampler(SubgraphSampler):
@@ -78,8 +70,7 @@ class NeighborSampler(SubgraphSampler):
         "direction",
     )
     _labor = False
-    _needs_edge_ids = False
-    """Whether a later stage reads edge features, so that the old dialect gets edge IDs too."""
+    _needs_timestamp = False
     layer_dependency = False
     batch_dependency = 1
     node_timestamp_attr_name: str | None = None
@@ -112,10 +103,10 @@ class NeighborSampler(SubgraphSampler):
     ) -> None:
         if check_flag("cooperative", cooperative):
             raise NotImplementedError("Cooperative sampling across GPUs is not supported. Leave cooperative off.")
-        self.graph = check_graph(graph)
+        self.graph, csc = graph, csc_of(graph)
         if isinstance(fanouts, (str, Mapping)) or not isinstance(fanouts, Iterable) or getattr(fanouts, "ndim", 1) == 0:
             raise BadTypeError(f"fanouts must be a list with an entry for each layer, but is {describe(fanouts)}.")
-        self.fanouts = [parse_fanouts(graph, fanout) for fanout in fanouts]
+        self.fanouts = [parse_fanouts(csc, fanout) for fanout in fanouts]
         self.replace = check_flag("replace", replace)
         self.prob_name = prob_name
         self.deduplicate = check_flag("deduplicate", deduplicate)
@@ -129,7 +120,8 @@ class NeighborSampler(SubgraphSampler):
             raise BadValueError("Reverse edges are excluded only with exclude_seed_edges=True. Pass that too.")
         self.ignore_timestamp = check_flag("ignore_timestamp", ignore_timestamp)
         self._choose_method(overlap_fetch if callable(overlap_fetch) else sampler)
-        self._filters()  # refuses a bad attribute now
+        times = self.node_timestamp_attr_name, self.edge_timestamp_attr_name
+        attribute_filters(csc, prob_name, *times)  # refuses a bad attribute now
         self.induced = check_flag("induced", induced)
         if induced and not (deduplicate and self.fanouts):
             raise BadValueError(
@@ -138,13 +130,12 @@ class NeighborSampler(SubgraphSampler):
             )
         self.direction = check_choice("direction", direction, ("in", "out"))
         if direction == "out":
-            self.graph = reversed_graph(graph, [prob_name, self.edge_timestamp_attr_name])
-        self._ids_are_positions = ids_are_positions(graph)
-        self._edge_types = graph._schema.edges
-        self._customised = overrides(self, "sample_subgraphs") or overrides(self, "sampling_stages")
+            self.graph = from_csc(reversed_graph(csc, [prob_name, self.edge_timestamp_attr_name]))
+        self._ids_are_positions, self._edge_types = csc.ids_are_positions, tuple(csc.schema.edges)
         staged = (self.graph, fanouts, replace, prob_name, deduplicate, self.sampler)
         super().__init__(datapipe, *(staged if overrides(self, "sampling_stages") else ()))
-        check_reverse_types(reverse_etypes_mapping, self._edge_types, seed_types_of(self.datapipe))
+        if (exclusion := self._exclusion()) is not None:
+            exclusion.check_types(self._edge_types)
         if not self._labor and (self.replace or prob_name is None):
             check_gpu_fanouts(self.datapipe, self.fanouts)
 
@@ -158,11 +149,6 @@ class NeighborSampler(SubgraphSampler):
             self._labor = sampler == self.graph.sample_layer_neighbors
 
     @property
-    def _bounded_by_fanouts(self) -> bool:
-        """Whether the fanouts and the graph's degrees bound the size of a batch."""
-        return not (self._customised or self.induced)
-
-    @property
     def sampler(self) -> Any:
         """The graph's method that samples one hop as this stage does."""
         return self.graph.sample_layer_neighbors if self._labor else self.graph.sample_neighbors
@@ -171,103 +157,49 @@ class NeighborSampler(SubgraphSampler):
         """Return ``(input_nodes, subgraphs)`` for seed nodes, as the stage would sample them."""
         if seeds_pre_time_window is not None:
             raise BadValueError("A stage has one window for all seeds: pass window= to a temporal sampler.")
-        batch = MiniBatch._of(seeds=seeds, timestamp=seeds_timestamp)
-        batch = self._sample(batch, current_context.get() or BatchContext(fresh_key(), 0, 0))
+        sample = to_sample(unchecked(MiniBatch, seeds=seeds, timestamp=seeds_timestamp))
+        batch = to_minibatch(self._sampling_step()(sample, current_context.get() or BatchContext(fresh_key(), 0, 0)))
         return batch.input_nodes, batch.sampled_subgraphs
 
     def _describe(self) -> dict[str, Any]:
         return {**super()._describe(), "labor": self._labor}
 
-    def _keeping_edge_ids(self) -> Stage:
-        if self.graph._has_edge_ids:
-            return self
-        twin = object.__new__(type(self))
-        vars(self).setdefault("_warned", set())
-        vars(twin).update(vars(self), _needs_edge_ids=True)
-        return twin
+    def _step(self, options: RunOptions) -> Step:
+        return super()._step(options) if self._runs_user_code else self._sampling_step()
 
-    def _joined_with(self, following: Step) -> Step | None:
-        plain = self.deduplicate and self.direction == "in" and not (self.disjoint or self.induced)
-        if (
-            type(self) not in (NeighborSampler, LayerNeighborSampler, InSubgraphSampler)
-            or not plain
-            or self.graph._schema.typed
-        ):
+    def _sampling_step(self) -> SampleLayers:
+        times = self._needs_timestamp, self.ignore_timestamp
+        return SampleLayers(type(self).__name__, csc_of(self.graph), self._sampling_options(), self._warnings, *times)
+
+    def _sampling_options(self) -> SamplingOptions:
+        exclusion, outward = self._exclusion(), self.direction == "out"
+        return SamplingOptions(
+            fanouts=tuple(parse_fanouts(csc_of(self.graph), fanout) for fanout in self.fanouts),
+            method=self._method(),
+            weights=self.prob_name,
+            node_times=self.node_timestamp_attr_name,
+            edge_times=self.edge_timestamp_attr_name,
+            window=self.window,
+            deduplicate=self.deduplicate,
+            disjoint=self.disjoint,
+            induced=self.induced,
+            outward=outward,
+            exclusion=exclusion,
+            edge_types=() if exclusion is None else self._edge_types,
+            ids_are_positions=outward and self._ids_are_positions,
+        )
+
+    def _method(self) -> Method:
+        """How each hop picks. A new sampler overrides this."""
+        if self._labor:
+            return Labor(self.replace, self.layer_dependency, self.batch_dependency, self._needs_timestamp)
+        return Uniform(self.replace, self.strategy == "last")
+
+    def _exclusion(self) -> ExclusionOptions | None:
+        if not self.excludes_seed_edges:
             return None
-        return SampleAndExclude.of(self, following)
-
-    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
-        if self._customised:
-            return super()._apply(batch, context)
-        return self._sample(check_minibatch(batch, type(self).__name__), context)
-
-    def _sample(self, batch: MiniBatch, context: BatchContext) -> MiniBatch:
-        graph = self.graph
-        seeds, layout = find_seeds(batch, graph, self.disjoint), self._layout(batch)
-        batch, filters = ready_for_layers(batch), self._filters()
-        warn_of_ignored(self, batch, context, self.ignore_timestamp or isinstance(self, TemporalNeighborSampler))
-        if self.excludes_seed_edges:
-            reverses = self.include_reverse_edges, self.reverse_etypes_mapping
-            links = seed_edges(batch, *reverses, self._edge_types, layout.owned)
-            banned = banned_edges(graph, reversed_pairs(links) if self.direction == "out" else links)
-            filters = (filters or Filters())._replace(banned=banned)
-        if graph._schema.typed:
-            self._note_dead_ends(seeds.nodes, context)
-        layers = self._layers(seeds, self._draw(context), layout, filters)
-        batch = batch._with(**seeds.fields, sampled_subgraphs=layers.subgraphs, input_nodes=from_typed(layers.rows))
-        if layers.owners is not None:
-            batch._per_seed = True
-            batch = with_attribute(batch, "owners", from_typed(layers.owners)) if self.disjoint else batch
-        return batch
-
-    def _layers(self, seeds: Seeds, draw: DrawOptions, layout: Layout, filters: Filters | None) -> Layers:
-        graph, window = self.graph, self.window
-        layers = sample_layers(graph, seeds, self.fanouts, draw, layout, filters, window, self.layer_dependency)
-        if self.induced:
-            everyone = seeds._replace(nodes=layers.rows, owners=layers.owners)
-            (hop,) = sample_layers(graph, everyone, [(-1,)], _ALL_EDGES, layout, filters, window).subgraphs
-            columns = to_typed(layers.subgraphs[-1].original_column_node_ids)
-            layers = layers._replace(subgraphs=induced_layers(hop, columns, len(self.fanouts)))
-        if self.direction == "out":
-            for layer in layers.subgraphs:
-                layer._out_edges = True
-                if self._ids_are_positions:
-                    layer._ids_are_positions = True
-        return layers
-
-    def _layout(self, batch: MiniBatch) -> Layout:
-        timed = self.node_timestamp_attr_name is not None or self.edge_timestamp_attr_name is not None
-        old = is_old(batch)
-        return Layout(
-            self.deduplicate, self.disjoint or timed, last_copy=old, positions_as_ids=not old or self._needs_edge_ids
-        )
-
-    def _filters(self) -> Filters | None:
-        return attribute_filters(
-            self.graph, self.prob_name, self.node_timestamp_attr_name, self.edge_timestamp_attr_name
-        )
-
-    def _draw(self, context: BatchContext) -> DrawOptions:
-        if not self._labor:
-            return DrawOptions(0, self.replace, context.next_key("neighbor"), 0, latest=self.strategy == "last")
-        period = self.batch_dependency
-        if period == 1 or (context.calibrating and period):
-            return DrawOptions(0, self.replace, context.next_key("labor"), 0, True)
-        key = functools.partial(derive_key, context.seed, context.rank, "labor", context.next_ordinal("labor"))
-        if period == 0:
-            return DrawOptions(0, self.replace, key(), 0, True)
-        # A source of unknown length gives each epoch a stretch of its own.
-        turn, step = divmod(context.epoch * (context.length or period << 40) + context.position, period)
-        return DrawOptions(0, self.replace, key(turn), 0, True, key(turn + 1), step / period)
-
-    def _note_dead_ends(self, nodes: Mapping[TypeName, torch.Tensor], context: BatchContext) -> None:
-        for name in nodes:
-            if not self.graph._schema.edges_into[name] and self.fanouts:
-                self._warn_once(
-                    context,
-                    f"The node type {name!r} has no {self.direction}-edges, so its seeds get no neighbours. "
-                    "Add reverse edge types, as from_edges(..., undirected=True) does.",
-                )
+        reverses = self.include_reverse_edges, self.reverse_etypes_mapping
+        return ExclusionOptions.checked(*reverses, seed_types_of(self.datapipe))
 
 
 class LayerNeighborSampler(NeighborSampler):
@@ -325,6 +257,8 @@ class TemporalNeighborSampler(NeighborSampler):
 
     _options: ClassVar[tuple[str, ...]] = ("node_timestamp_attr_name", "edge_timestamp_attr_name", "window", "strategy")
 
+    _needs_timestamp = True
+
     def __init__(
         self,
         datapipe: Iterable[Any],
@@ -355,14 +289,6 @@ class TemporalNeighborSampler(NeighborSampler):
         warn_if_untimed(node_timestamp_attr_name, edge_timestamp_attr_name)
         super().__init__(datapipe, graph, fanouts, replace, prob_name, disjoint, disjoint=disjoint, **options)
 
-    def _sample(self, batch: MiniBatch, context: BatchContext) -> MiniBatch:
-        if vars(batch).get("timestamp") is None:
-            raise BadValueError("Temporal sampling needs each seed's time. Add an ItemSet column named 'timestamp'.")
-        return super()._sample(batch, context)
-
-    def _draw(self, context: BatchContext) -> DrawOptions:
-        return super()._draw(context)._replace(split_parallel=self._labor)
-
 
 class TemporalLayerNeighborSampler(TemporalNeighborSampler):
     """`TemporalNeighborSampler`, choosing by LABOR. Functional form: ``temporal_sample_layer_neighbor``."""
@@ -378,17 +304,8 @@ class InSubgraphSampler(NeighborSampler):
     ) -> None:
         super().__init__(datapipe, graph, [-1], ignore_timestamp=ignore_timestamp)
 
-    def _draw(self, context: BatchContext) -> DrawOptions:
-        return _ALL_EDGES
+    def _method(self) -> Method:
+        return InEdges()
 
-    def _layout(self, batch: MiniBatch) -> Layout:
-        return super()._layout(batch)._replace(positions_as_ids=True)
-
-    def _sample(self, batch: MiniBatch, context: BatchContext) -> MiniBatch:
-        batch = super()._sample(batch, context)
-        (layer,) = batch.sampled_subgraphs
-        columns = to_typed(layer.original_column_node_ids)  # GraphBolt lists only the seeds' types here
-        layer.original_column_node_ids = from_typed(
-            {key: ids for key, ids in columns.items() if key is None or len(ids)}
-        )
-        return batch
+    def _sampling_options(self) -> SamplingOptions:  # both are as in GraphBolt
+        return dataclasses.replace(super()._sampling_options(), keep_edge_ids=True, seed_types_only=True)

@@ -10,13 +10,16 @@ import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, check_int, check_probability, describe
 from gbpipes.core.keys import BatchContext, derive_key
-from gbpipes.core.types import to_typed
+from gbpipes.core.record import replace
+from gbpipes.core.types import attribute_key, to_typed
+from gbpipes.engine.step import RunOptions, Step
 from gbpipes.kernels.cpu.collate import redraw
 from gbpipes.packing.graph_batch import GraphBatch, spelled
-from gbpipes.packing.graph_columns import Field, attribute_key
+from gbpipes.packing.graph_columns import Field
 from gbpipes.packing.graph_levels import check_known
 from gbpipes.padding.rows import IGNORED_LABEL
 from gbpipes.pipes.base import Stage
+from gbpipes.steps.base import Call
 
 
 class FeatureCorrupter(Stage):
@@ -56,12 +59,15 @@ class FeatureCorrupter(Stage):
             for key, sizes in vocabularies.items()
         }
 
+    def _step(self, options: RunOptions) -> Step:
+        return Call(type(self).__name__, self._apply, runs_user_code=False)
+
     def _apply(self, batch: Any, context: BatchContext) -> GraphBatch:
         if not isinstance(batch, GraphBatch):
             raise BadTypeError(f"corrupt_features needs GraphBatches, but got {describe(batch)}.")
         tensors = dict(batch._tensors())
         check_known("vocabularies", self.vocabularies, [*tensors])
-        key, result = context.next_key("noise"), batch._with()
+        key, result = context.next_key("noise"), replace(batch)
         for field, clean in tensors.items():
             vocabulary = self.vocabularies.get((field.owner, field.name), self.vocabularies.get(field.name))
             if vocabulary is None:

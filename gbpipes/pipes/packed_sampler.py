@@ -9,7 +9,7 @@ import numpy as np
 
 from gbpipes.core.errors import check_flag, check_int
 from gbpipes.core.keys import BatchContext, derive_key, seed_or_fresh
-from gbpipes.engine.run import BatchStream, RunOptions
+from gbpipes.engine.step import BatchStream, RunOptions
 from gbpipes.kernels.cpu.buffers import release_with
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.packing import Plan, Trader, best_fit, split_packs
@@ -19,8 +19,8 @@ from gbpipes.packing.graph_batch import GraphBatch, stack
 from gbpipes.packing.graph_padding import padding_for
 from gbpipes.packing.graph_set import GraphSet, check_graph_set
 from gbpipes.packing.options import FixedSizeOptions, OverSizeStrategy, check_options
-from gbpipes.packing.overflow import StatsDelta, count_batch, make_fit, policy_of, too_large
-from gbpipes.padding.stats import PaddingStats
+from gbpipes.packing.overflow import StatsDelta, count_batch, fit, policy_of, too_large
+from gbpipes.padding.stats import PaddingStats, add_counts
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source
 from gbpipes.pipes.state import fingerprint
 
@@ -56,7 +56,6 @@ class PackedSampler(Source):
     """
 
     _options = ("packs_per_step", "world_size")
-    _handles_shard = True
     _first: tuple[int, Plan] | None = None
     """A seed, and the plan of its first epoch."""
     _trader: tuple[Plan, Trader] | None = None
@@ -101,9 +100,9 @@ class PackedSampler(Source):
         return self._padding.options
 
     def __len__(self) -> int:
-        return self._steps(self._first_plan())
+        return self._num_steps(self._first_plan())
 
-    def _steps(self, plan: Plan) -> int:
+    def _num_steps(self, plan: Plan) -> int:
         return -(-plan.num_packs // ((self.packs_per_step or 1) * self.world_size))
 
     def _packs_of(self, epoch: int) -> _Epoch:
@@ -144,28 +143,28 @@ class PackedSampler(Source):
             return np.arange(count, dtype=np.int64)
         return permutation(derive_key(self.seed, epoch, kind), count).numpy()
 
-    def _emit(self, run: RunOptions) -> BatchStream:
-        if run.calibrating:
+    def _emit(self, options: RunOptions) -> BatchStream:
+        if options.calibrating:
             packs = self._packs_of(-1)
-            steps = range(min(CALIBRATION_BATCHES, self._steps(packs.plan)))
+            steps = range(min(CALIBRATION_BATCHES, self._num_steps(packs.plan)))
             return (
-                (BatchContext(self.seed, -1, i, calibrating=True), self._step(packs, i, StatsDelta())) for i in steps
+                (BatchContext(self.seed, -1, i, calibrating=True), self._stack(packs, i, StatsDelta())) for i in steps
             )
-        return self._epoch(self._take_epoch(), run.cursor or 0, *run.shard or (0, 1))
+        return self._epoch(self._take_epoch(), options.cursor or 0, *options.shard or (0, 1))
 
     def _epoch(self, epoch: int, start: int, worker: int, workers: int) -> BatchStream:
         packs = self._packs_of(epoch)
-        length = self._steps(packs.plan)
+        length = self._num_steps(packs.plan)
         if start == worker == self.rank == 0:
-            self.stats._add(overflows=self._skipped, skipped_graphs=self._skipped)
+            add_counts(self.stats, {"overflows": self._skipped, "skipped_graphs": self._skipped})
         for position in range(start + (worker - start) % workers, length, workers):
             context = BatchContext(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
             delta = StatsDelta()
-            step = self._step(packs, position * self.world_size + self.rank, delta)
-            context.on_delivery.append(functools.partial(self.stats._add, **delta))
+            step = self._stack(packs, position * self.world_size + self.rank, delta)
+            context.on_delivery.append(functools.partial(add_counts, self.stats, delta))
             yield context, step
 
-    def _step(self, packs: _Epoch, number: int, delta: StatsDelta) -> GraphBatch:
+    def _stack(self, packs: _Epoch, number: int, delta: StatsDelta) -> GraphBatch:
         if self.packs_per_step is None:
             return self._pack(packs, number, delta)
         return stack([self._pack(packs, number * self.packs_per_step + k, delta) for k in range(self.packs_per_step)])
@@ -184,9 +183,7 @@ class PackedSampler(Source):
     def _fitted(self, graph: int, delta: StatsDelta) -> Selection:
         """One graph, trimmed if it is too large."""
         whole = self.graph_set._select(np.array([graph], np.int64))
-        if not self._is_too_large[graph]:
-            return whole
-        return make_fit(whole, self._padding, self._policy, f"Graph {graph}", delta) or whole[:0]
+        return fit(whole, self._padding, self._policy, f"Graph {graph}", delta)[0] or whole[:0]
 
     def _save(self) -> dict[str, Any]:
         saved = super()._save()

@@ -16,17 +16,25 @@ import torch.distributed as dist
 
 from gbpipes.core.errors import BadValueError, check_flag, check_int, gb_warning
 from gbpipes.core.keys import BatchContext
-from gbpipes.engine.run import BatchStream, RunOptions, close
+from gbpipes.engine.run import close
+from gbpipes.engine.step import BatchStream, Placement, RunOptions, Step, Upstream
 from gbpipes.kernels.cpu.packing import fill_in_order
 from gbpipes.packing.collate import Selection, join
 from gbpipes.packing.graph_batch import GraphBatch, on_device, stack
 from gbpipes.packing.graph_columns import Columns, check_alike
 from gbpipes.packing.graph_padding import Padding, padding_for
 from gbpipes.packing.options import FixedSizeOptions, OverSizeStrategy, check_options, saved_limits, with_saved_limits
-from gbpipes.packing.overflow import StatsDelta, count_batch, make_fit, policy_of
-from gbpipes.padding.stats import PaddingStats
+from gbpipes.packing.overflow import StatsDelta, count_batch, fit, policy_of
+from gbpipes.padding.stats import PaddingStats, add_counts
 from gbpipes.pipes.base import Pipe, as_pipe
-from gbpipes.pipes.graph_sources import graphs_in, padding_for_stream, sample_of_graphs, without_copying
+from gbpipes.pipes.chain import (
+    all_pipes,
+    placement_of,
+    sources_of,
+    steps_of,
+)
+from gbpipes.pipes.graph_sources import padding_for_stream, sample_of_graphs
+from gbpipes.steps.small_graphs import PackGraphs, graphs_in
 
 _PATIENCE = datetime.timedelta(minutes=5)
 
@@ -98,14 +106,14 @@ class GraphPacker(Pipe):
         raise TypeError("The number of packs is not known before they are filled. A PackedSampler has a length.")
 
     def _join_ranks(self) -> Any:
-        is_dealt = any(getattr(part, "world_size", 1) > 1 for part in self.datapipe._parts())
+        is_dealt = any(getattr(part, "world_size", 1) > 1 for part in all_pipes(self.datapipe))
         if not self.even_steps:
             if is_dealt:
                 gb_warning("The ranks may get different numbers of packs. To train, pass even_steps=True to pack.")
             return None
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("even_steps needs a process group. Call torch.distributed.init_process_group() first.")
-        if self.datapipe._stays_on_caller:
+        if placement_of(self.datapipe) is Placement.ON_CALLER:
             raise BadValueError(
                 "An earlier stage needs all ranks to read a batch together, but each reads as many as its packs "
                 "take. Read sharded features after packing, in a map that calls feature.read(pack.node_ids)."
@@ -113,8 +121,8 @@ class GraphPacker(Pipe):
         return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     @property
-    def _stays_on_caller(self) -> bool:
-        return self.even_steps or super()._stays_on_caller
+    def _needs_caller(self) -> bool:
+        return self.even_steps
 
     def _describe(self) -> dict[str, Any]:
         return {**super()._describe(), "limits": self._given_limits, "on_overflow": str(self._policy)}
@@ -126,14 +134,20 @@ class GraphPacker(Pipe):
     def _restore(self, saved: dict[str, Any]) -> None:
         self._sizes, self._padding = with_saved_limits(self._sizes, saved["sizes"]), None
 
-    def _emit(self, run: RunOptions) -> BatchStream:
+    def _steps(self, options: RunOptions) -> list[Step]:
         self._derive_edge_limit()
-        position, cursor, used = run.cursor or (0, None, 0)
-        flow = without_copying(self.datapipe)._flow(dataclasses.replace(run, cursor=cursor))
-        source: Any = next(part for part in self.datapipe._upstream() if part._is_source)
-        epoch = -1 if run.calibrating else source._epochs.upcoming - 1
-        blank = BatchContext(source.seed, epoch, 0, None, source.rank, source.world_size, calibrating=run.calibrating)
-        return self._steps(flow, _Reader(cursor, used), blank, position)
+        before = steps_of(self.datapipe, dataclasses.replace(options, buffered=False))
+        return [*before, PackGraphs("PackGraphs", self._open, placement_of(self))]
+
+    def _open(self, upstream: Upstream, options: RunOptions) -> BatchStream:
+        position, cursor, used = options.cursor or (0, None, 0)
+        stream = upstream(dataclasses.replace(options, cursor=cursor))
+        source, epochs = next(iter(sources_of(self.datapipe).items()))
+        epoch = -1 if options.calibrating else epochs.upcoming - 1
+        blank = BatchContext(
+            source.seed, epoch, 0, None, source.rank, source.world_size, calibrating=options.calibrating
+        )
+        return self._stacks(stream, _Reader(cursor, used), blank, position)
 
     def _derive_edge_limit(self) -> None:
         if self._padding is None and self._sizes.num_edges is None:
@@ -150,9 +164,9 @@ class GraphPacker(Pipe):
             self._use(padding)
         return padding
 
-    def _steps(self, flow: BatchStream, reader: _Reader, blank: BatchContext, start: int) -> BatchStream:
+    def _stacks(self, stream: BatchStream, reader: _Reader, blank: BatchContext, start: int) -> BatchStream:
         count = self.packs_per_step or 1
-        with contextlib.closing(self._packs(flow, reader)) as packs:
+        with contextlib.closing(self._packs(stream, reader)) as packs:
             try:
                 for position in itertools.count(start):
                     step = list(itertools.islice(packs, count))
@@ -164,19 +178,19 @@ class GraphPacker(Pipe):
                     context.cursor = [position + 1, reader.cursor, reader.used]
                     context.calibrating, context.draws = blank.calibrating, dict(last.draws)
                     if not blank.calibrating:
-                        context.on_delivery.append(functools.partial(self.stats._add, **reader.delta))
+                        context.on_delivery.append(functools.partial(add_counts, self.stats, reader.delta))
                     reader.delta = StatsDelta()
                     yield context, on_device(step[0] if self.packs_per_step is None else stack(step), reader.device)
             finally:
-                close(flow)
+                close(stream)
         if not blank.calibrating:
-            self.stats._add(**reader.delta)  # graphs that were skipped after the last pack
+            add_counts(self.stats, reader.delta)  # graphs that were skipped after the last pack
 
-    def _packs(self, flow: BatchStream, reader: _Reader) -> Generator[GraphBatch, None, None]:
+    def _packs(self, stream: BatchStream, reader: _Reader) -> Generator[GraphBatch, None, None]:
         """Whenever this yields, ``reader`` is at the first graph that is in no pack."""
         pieces: list[Selection] = []
         room = None
-        for reader.context, batch in flow:
+        for reader.context, batch in stream:
             graphs, reader.device = graphs_in(batch)
             if reader.graphs is not None and reader.graphs.columns is not graphs.columns:
                 check_alike(reader.graphs.columns, graphs.columns)
@@ -194,7 +208,7 @@ class GraphPacker(Pipe):
                     pieces, room = [], padding.room
                 if is_too_large:
                     what = f"Graph {graphs.graph_ids[stop]}"
-                    fitted = make_fit(graphs[stop : stop + 1], padding, self._policy, what, reader.delta)
+                    fitted, _ = fit(graphs[stop : stop + 1], padding, self._policy, what, reader.delta)
                     if fitted is not None:
                         pieces, room = [fitted], room - fitted.sizes()[0]
                     reader.used += 1

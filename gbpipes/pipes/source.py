@@ -8,6 +8,7 @@ from typing import Any
 
 from gbpipes.core.errors import BadValueError
 from gbpipes.engine import ranks
+from gbpipes.engine.step import BatchStream, Read, RunOptions, Step
 from gbpipes.pipes.base import Pipe
 from gbpipes.pipes.torch_loader import Epochs
 
@@ -15,7 +16,7 @@ CALIBRATION_BATCHES = 32
 
 
 class Source(Pipe):
-    """A pipe that issues tickets.
+    """A pipe that makes batches, and gives each its `BatchContext`.
 
     Attributes:
         seed: Seeds every stage of the pipe.
@@ -34,6 +35,13 @@ class Source(Pipe):
         """Become one of several ranks' sources. ``seed`` is the constructor's argument, as it was given."""
         place = ranks.join(self.seed, seed is not None, num_items, rank, world_size)
         self.rank, self.world_size, self.seed, self._ranks_on_host = place
+
+    def _steps(self, options: RunOptions) -> list[Step]:
+        return [Read(type(self).__name__, self._emit)]
+
+    def _emit(self, options: RunOptions) -> BatchStream:
+        """Start a pass. It takes the epoch at once, and reads nothing until a batch is asked for."""
+        raise NotImplementedError
 
     def _take_epoch(self) -> int:
         """The epoch of a pass that starts now."""

@@ -1,7 +1,7 @@
 """Saving where a pipe has got to, and going on from there.
 
 A batch is a function of data, seed, epoch and position, so a state holds no batch and no generator: only each
-source's seed and epoch, the last delivered ticket's cursor, the fixed sizes, and enough about the stages to
+source's seed and epoch, the last delivered context's cursor, the fixed sizes, and enough about the stages to
 tell another pipeline from this one.
 """
 
@@ -19,6 +19,11 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, describe, gb_warning
+from gbpipes.pipes.chain import (
+    all_pipes,
+    epochs_of,
+)
+from gbpipes.pipes.progress import INSIDE, Progress, bookmark_of
 
 if TYPE_CHECKING:
     from gbpipes.pipes.base import Pipe
@@ -30,82 +35,10 @@ _LONGEST_LIST = 256
 _OPAQUE: Any = object()
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Progress:
-    """How far the consumer is in a pass."""
-
-    sources: dict[int, dict[str, Any]]
-    """What the sources saved just before the pass began, by their place among the pipe's parts."""
-    cursor: Any = None
-    begun: bool = True
-    """False for a loaded state, until the next pass takes it up."""
-    ended: bool = False
-    stages: list[dict[str, Any]] | None = None
-    """The description, kept because torchdata asks for a state after every batch."""
-    delivered: int = 0
-    is_open: bool = False
-    """Whether the pass's iterator can still deliver batches."""
-    interrupted: list[tuple[Pipe, Progress]] = dataclasses.field(default_factory=list)
-    """The passes over these pipes that were open when this one began."""
-
-
-INSIDE = Progress({})
-"""Marks a pipe whose batches last went into another pipe, which alone knows how many were delivered."""
-
-
-def begin(pipe: Pipe) -> Progress:
-    """Start counting a pass over ``pipe``: the loaded one, if there is one."""
-    parts = pipe._parts()
-    interrupted = [(part, part._progress) for part in parts if part._progress is not None and part._progress.is_open]
-    for part in parts[1:]:
-        if part._progress is not None and not part._progress.begun:
-            raise RuntimeError(
-                f"A state was loaded into a {type(part).__name__}, but the loop is over the {type(pipe).__name__} "
-                "that follows it. Call load_state_dict on the one that you iterate."
-            )
-        part._progress = INSIDE
-    progress = pipe._progress
-    if progress is None or progress.begun:
-        progress = pipe._progress = Progress({i: part._save() for i, part in enumerate(parts) if part._is_source})
-    else:
-        progress.begun = True
-        for i, saved in progress.sources.items():  # another loader may have used a source meanwhile
-            parts[i]._restore(saved)
-    progress.interrupted = interrupted
-    return progress
-
-
-def skip_used_epochs(pipe: Pipe, progress: Progress) -> None:
-    """Once a loaded pass has taken its epoch, go past those that other passes took before the state was saved."""
-    parts = pipe._parts()
-    for i, saved in progress.sources.items():
-        if "next_epoch" in saved:
-            vars(parts[i])["_epochs"].upcoming = saved.pop("next_epoch")
-
-
-def advance(pipe: Pipe, progress: Progress, cursor: Any) -> None:
-    """Count a delivered batch. The pass that delivered last is the one that a state describes."""
-    progress.cursor = cursor
-    progress.delivered += 1
-    if pipe._progress is not progress and pipe._progress is not None and pipe._progress.begun:
-        pipe._progress = progress
-
-
-def end(pipe: Pipe, progress: Progress) -> None:
-    """Close a pass. If it was only a look at one batch, the passes that it interrupted count again."""
-    progress.is_open, interrupted, progress.interrupted = False, progress.interrupted, []
-    if pipe._progress is progress and not progress.ended:
-        for part, earlier in interrupted:
-            if earlier.is_open and progress.delivered <= 1:
-                part._progress = earlier
-            elif earlier.is_open:
-                progress.interrupted.append((part, earlier))
-
-
 def save(pipe: Pipe, stay_in_pass: bool = False) -> dict[str, Any]:
     """The state of ``pipe``. After a pass it is the start of the next one, unless ``stay_in_pass``."""
-    _check_counts_batches(pipe)
-    progress, parts = pipe._progress, pipe._parts()
+    bookmark, parts = bookmark_of(pipe), all_pipes(pipe)
+    progress = bookmark.progress
     if progress is INSIDE:
         raise RuntimeError(
             f"This {type(pipe).__name__} ran as part of a longer pipe. Call state_dict on the one that you iterate."
@@ -113,7 +46,8 @@ def save(pipe: Pipe, stay_in_pass: bool = False) -> dict[str, Any]:
     if progress is None or (progress.ended and not stay_in_pass):
         progress = Progress({})
     if any(
-        other.is_open and other.delivered > progress.delivered for part, other in progress.interrupted if part is pipe
+        own is bookmark and other.is_open and other.delivered > progress.delivered
+        for own, other in progress.interrupted
     ):
         gb_warning(
             f"Two loops over this {type(pipe).__name__} are under way, and the state is that of the later one. To save "
@@ -121,8 +55,8 @@ def save(pipe: Pipe, stay_in_pass: bool = False) -> dict[str, Any]:
         )
     if progress.stages is None:
         progress.stages = _stages(parts)
-    saved = [_saved(part, progress.sources.get(i)) for i, part in enumerate(parts) if part._changes_batches]
-    state = {"stages": progress.stages, "saved": saved[::-1], "rank": _rank(parts), "cursor": progress.cursor}
+    saved = [_saved(part, progress.sources.get(i)) for i, part in described(parts).items()]
+    state = {"stages": progress.stages, "saved": saved, "rank": _rank(parts), "cursor": progress.cursor}
     return {"format": FORMAT, "version": VERSION, **copy.deepcopy(state)}
 
 
@@ -136,8 +70,7 @@ def _saved(part: Pipe, at_start: dict[str, Any] | None) -> dict[str, Any]:
 
 def load(pipe: Pipe, state: Mapping[str, Any]) -> None:
     """Make the next pass over ``pipe`` go on from ``state``. A state that is refused changes nothing."""
-    _check_counts_batches(pipe)
-    parts = pipe._parts()
+    parts = all_pipes(pipe)
     _check_format(state)
     _check_same(state["stages"], _stages(parts))
     cursor = state["cursor"]
@@ -146,9 +79,8 @@ def load(pipe: Pipe, state: Mapping[str, Any]) -> None:
             f"The state is rank {state['rank']}'s, but this is rank {_rank(parts)}. A pipe that regroups its "
             "batches is at another place on each rank, so save and load a state for each."
         )
-    places = [i for i, part in enumerate(parts) if part._changes_batches]
-    saved = dict(zip(places, copy.deepcopy(state["saved"][::-1])))
-    sources = {i: entry for i, entry in saved.items() if parts[i]._is_source}
+    saved = dict(zip(described(parts), copy.deepcopy(state["saved"])))
+    sources = {i: entry for i, entry in saved.items() if epochs_of(parts[i]) is not None}
     numbers = [
         n for entry in sources.values() for n in (entry.get("seed"), entry.get("epoch"), entry.get("next_epoch", 0))
     ]
@@ -156,13 +88,12 @@ def load(pipe: Pipe, state: Mapping[str, Any]) -> None:
         raise _damaged("a seed or an epoch is not an integer")
     for i in sorted(saved, key=sources.__contains__):  # sizes first, as they alone can still be refused
         parts[i]._restore(saved[i])
-    pipe._progress = Progress(sources, copy.deepcopy(cursor), begun=False)
+    bookmark_of(pipe).progress = Progress(sources, copy.deepcopy(cursor), begun=False)
 
 
-def options_of(pipe: Pipe) -> dict[str, Any]:
-    """The attributes that the pipe's classes list as ``_options``, as JSON data. The others cannot be compared."""
-    names = [name for kind in reversed(type(pipe).__mro__) for name in vars(kind).get("_options", ())]
-    return as_json({name: vars(pipe)[name] for name in names if name in vars(pipe)})
+def described(parts: list[Pipe]) -> dict[int, Pipe]:
+    """Those of `all_pipes` that have entries in a state, in its order and by their places."""
+    return {i: part for i, part in reversed([*enumerate(parts)]) if part._changes_batches}
 
 
 def fingerprint(count: int, columns_at: Callable[[torch.Tensor], Iterable[Any]]) -> str:
@@ -204,19 +135,11 @@ def as_json(value: Any) -> Any:
 
 
 def _stages(parts: list[Pipe]) -> list[dict[str, Any]]:
-    return [part._describe() for part in reversed(parts) if part._changes_batches]
+    return [part._describe() for part in described(parts).values()]
 
 
 def _rank(parts: list[Pipe]) -> int:
-    return max((vars(part).get("rank", 0) for part in parts if part._is_source), default=0)
-
-
-def _check_counts_batches(pipe: Pipe) -> None:
-    if not pipe._iterates_as_ours:
-        raise BadTypeError(
-            f"{type(pipe).__name__} has an __iter__ of its own, so it does not count its batches. "
-            "Wrap it in DataLoader, and save and load that."
-        )
+    return max((vars(part).get("rank", 0) for part in parts if epochs_of(part) is not None), default=0)
 
 
 def _check_format(state: Any) -> None:

@@ -1,23 +1,33 @@
-"""The base of subgraph samplers, and the stages from which users assemble their own."""
+"""The base of subgraph samplers, and the stages from which users assemble their own.
+
+These hand users' code the batch as GraphBolt does, with the frontier in ``_seed_nodes`` and ``_seeds_timestamp``.
+"""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
-from gbpipes.batch.links import is_old
+from gbpipes.batch.compaction import compact_layer
+from gbpipes.batch.convert import dialect_of, to_csc_formats, to_layer, to_minibatch, to_sample
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
 from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, describe
 from gbpipes.core.keys import BatchContext
+from gbpipes.core.record import replace, unchecked
+from gbpipes.core.sample import Layer
 from gbpipes.core.types import from_typed, to_typed
-from gbpipes.graph.fused import FusedCSCSamplingGraph
-from gbpipes.padding.following import ready_for_layers
+from gbpipes.engine.step import RunOptions, Step
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of
 from gbpipes.pipes.base import Pipe, Stage, as_pipe
 from gbpipes.pipes.state import as_json
 from gbpipes.pipes.transform import MiniBatchTransformer
-from gbpipes.sampling.compaction import compact_layer
-from gbpipes.sampling.seeds import find_seeds
+from gbpipes.sampling.layers import with_layers
+from gbpipes.sampling.seeds import ignored_negatives, seed_nodes
+from gbpipes.steps.base import Call
+from gbpipes.steps.sampling import ignored_times
+
+_NODES, _TIMES = "_seed_nodes", "_seeds_timestamp"
 
 
 class SubgraphSampler(MiniBatchTransformer):
@@ -49,27 +59,37 @@ class SubgraphSampler(MiniBatchTransformer):
         """
         return as_pipe(datapipe).transform(self._sample_started)
 
+    @property
+    def _runs_user_code(self) -> bool:
+        return self._staged or overrides(self, "sample_subgraphs")
+
+    def _step(self, options: RunOptions) -> Step:
+        return Call(type(self).__name__, self._apply)
+
     def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
         if not self._staged:
             batch = self._sample_started(_start(batch))
-        fields = {name: value for name, value in vars(batch).items() if name not in ("_seed_nodes", "_seeds_timestamp")}
-        warn_of_ignored(self, batch, context, True)
-        if fields.get("timestamp") is not None and all(map(_is_forest, batch.sampled_subgraphs or ())):
+        fields = {name: value for name, value in vars(batch).items() if name not in (_NODES, _TIMES)}
+        if batch.negative_srcs is not None or batch.negative_dsts is not None:  # noqa: SIM102
+            if said := ignored_negatives(to_sample(batch)):
+                self._warnings.once(context, said)
+        if fields.get("timestamp") is not None and all(
+            _is_forest(to_layer(own)) for own in batch.sampled_subgraphs or ()
+        ):
             fields["_per_seed"] = True
-        return type(batch)._of(**fields)
+        return unchecked(type(batch), **fields)
 
     def _sample_started(self, batch: Any) -> MiniBatch:
-        arguments = batch._seed_nodes, batch._seeds_timestamp
-        result = call_with_accepted(self.sample_subgraphs, arguments, least=1)
+        result = call_with_accepted(self.sample_subgraphs, (getattr(batch, _NODES), getattr(batch, _TIMES)), least=1)
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise BadTypeError(
                 f"sample_subgraphs must return (input_nodes, subgraphs), but returned {describe(result)}."
             )
-        return batch._with(input_nodes=result[0], sampled_subgraphs=result[1])
+        return replace(batch, input_nodes=result[0], sampled_subgraphs=result[1])
 
 
 class SamplePerLayer(Stage):
-    """Adds one outer layer, in node IDs, for ``compact_per_layer`` to finish. Functional form: ``sample_per_layer``.
+    """Adds one outer layer, in graph IDs, for ``compact_per_layer`` to finish. Functional form: ``sample_per_layer``.
 
     Args:
         datapipe: The upstream pipe.
@@ -78,7 +98,8 @@ class SamplePerLayer(Stage):
         overlap_fetch, asynchronous: These tuned GraphBolt's internals, and have no effect.
     """
 
-    _options = ("fanout", "replace", "prob_name")
+    _options: ClassVar[tuple[str, ...]] = ("fanout", "replace", "prob_name")
+    _runs_user_code = True  # the sampler finds its key through the current context, and may be anyone's
 
     def __init__(
         self,
@@ -96,28 +117,30 @@ class SamplePerLayer(Stage):
         self.sampler, self.fanout, self.prob_name = sampler, fanout, prob_name
         self.replace = check_flag("replace", replace)
 
-    def _describe(self) -> dict[str, Any]:
-        graph = getattr(self.sampler, "__self__", None)
-        if not isinstance(graph, FusedCSCSamplingGraph):
-            return super()._describe()
-        return {**super()._describe(), "method": self.sampler.__name__, "graph": as_json(graph)}
-
     @property
-    def _is_users(self) -> bool:
-        return True  # the sampler finds its key through the current ticket, and may be anyone's
+    def _graph(self) -> FusedCSCSamplingGraph | None:
+        """The graph whose method ``sampler`` is, if it is one."""
+        graph = getattr(self.sampler, "__self__", None)
+        return graph if isinstance(graph, FusedCSCSamplingGraph) else None
+
+    def _describe(self) -> dict[str, Any]:
+        method = {} if self._graph is None else {"method": self.sampler.__name__, "graph": as_json(self._graph)}
+        return {**super()._describe(), **method}
+
+    def _step(self, options: RunOptions) -> Step:
+        return Call(type(self).__name__, self._apply)
 
     def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
-        if "_seed_nodes" not in vars(check_minibatch(batch, "sample_per_layer")):
+        if _NODES not in vars(check_minibatch(batch, "sample_per_layer")):
             batch = _start(batch)
-        layer = self.sampler(batch._seed_nodes, self.fanout, self.replace, self.prob_name)
-        graph = getattr(self.sampler, "__self__", None)
-        if isinstance(graph, FusedCSCSamplingGraph):
-            warn_of_ignored(self, batch, context, False)
-            if is_old(batch) and not graph._has_edge_ids:
-                layer = layer._with(original_edge_ids=None)
+        layer, graph = self.sampler(getattr(batch, _NODES), self.fanout, self.replace, self.prob_name), self._graph
+        if graph is not None and vars(batch).get("timestamp") is not None:
+            self._warnings.once(context, ignored_times(type(self).__name__))
+        if graph is not None and not (dialect_of(batch).positions_as_ids or csc_of(graph).has_edge_ids):
+            layer = replace(layer, original_edge_ids=None)
         if batch.node_features or batch.edge_features:  # of nodes and layers that are about to change
-            batch = batch._with(node_features=None, edge_features=None)
-        return batch._with(sampled_subgraphs=[layer, *(batch.sampled_subgraphs or ())])
+            batch = replace(batch, node_features=None, edge_features=None)
+        return replace(batch, sampled_subgraphs=[layer, *(batch.sampled_subgraphs or ())])
 
 
 class CompactPerLayer(Stage):
@@ -129,62 +152,39 @@ class CompactPerLayer(Stage):
         super().__init__(datapipe)
         self.deduplicate = check_flag("deduplicate", deduplicate)
 
+    def _step(self, options: RunOptions) -> Step:
+        return Call(type(self).__name__, self._apply, runs_user_code=False)
+
     def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
         layers = check_minibatch(batch, "compact_per_layer").sampled_subgraphs
         if not layers or layers[0].original_row_node_ids is not None:
             raise BadValueError("compact_per_layer needs a layer in node IDs. Put it after sample_per_layer.")
-        seeds = to_typed(batch._seed_nodes)
-        rows, edges = compact_layer(layers[0].sampled_csc, batch._seed_nodes, self.deduplicate, is_old(batch))
-        columns = {key: seeds.get(key, ids[:0]) for key, ids in rows.items()}
-        layer = layers[0]._with(
-            sampled_csc=from_typed(edges),
+        frontier = getattr(batch, _NODES)
+        rows, edges = compact_layer(layers[0].sampled_csc, frontier, self.deduplicate, dialect_of(batch).last_copy)
+        columns, nodes = {key: to_typed(frontier).get(key, ids[:0]) for key, ids in rows.items()}, from_typed(rows)
+        layer = replace(
+            layers[0],
+            sampled_csc=to_csc_formats(edges),
             original_column_node_ids=from_typed(columns),
-            original_row_node_ids=from_typed(rows),
+            original_row_node_ids=nodes,
         )
-        return batch._with(
-            sampled_subgraphs=[layer, *layers[1:]], input_nodes=from_typed(rows), _seed_nodes=from_typed(rows)
-        )
+        return replace(batch, sampled_subgraphs=[layer, *layers[1:]], input_nodes=nodes, **{_NODES: nodes})
 
 
 def _start(batch: Any) -> MiniBatch:
-    seeds = find_seeds(check_minibatch(batch, "A subgraph sampler"))
-    times = None
+    """``batch`` with no layers yet, and its seed nodes as the frontier."""
+    sample = to_sample(check_minibatch(batch, "A subgraph sampler"))
+    seeds, times = seed_nodes(sample), None
     if seeds.times is not None and seeds.owners is not None:
         times = from_typed({key: seeds.times[owners] for key, owners in seeds.owners.items()})
-    nodes = from_typed(seeds.nodes)
-    return ready_for_layers(batch)._with(
-        **seeds.fields, _seed_nodes=nodes, _seeds_timestamp=times, input_nodes=nodes, sampled_subgraphs=[]
-    )
+    batch = to_minibatch(with_layers(sample, seeds, (), seeds.nodes, False, {}))
+    return replace(batch, sampled_subgraphs=[], **{_NODES: batch.input_nodes, _TIMES: times})
 
 
-def _is_forest(layer: Any) -> bool:
+def _is_forest(layer: Layer) -> bool:
     """Whether every edge of a layer brought a row of its own."""
-    rows, columns = (
-        sum(map(len, to_typed(ids).values())) for ids in (layer.original_row_node_ids, layer.original_column_node_ids)
-    )
-    return rows > 0 and rows == columns + sum(len(csc.indices) for csc in to_typed(layer.sampled_csc).values())
-
-
-def warn_of_ignored(stage: Stage, batch: MiniBatch, context: BatchContext, times_are_handled: bool) -> None:
-    """Warn of columns that look as if a sampler would use them, where it does not."""
-    fields = vars(batch)
-    if not times_are_handled and fields.get("timestamp") is not None:
-        stage._warn_once(
-            context,
-            f"The batch has a timestamp, but {type(stage).__name__} also samples edges from after it. Use a temporal "
-            "sampler, such as temporal_sample_neighbor, or if the times are not meant for it, ignore_timestamp=True.",
-        )
-    if batch.node_pairs is None and (batch.negative_srcs is not None or batch.negative_dsts is not None):
-        stage._warn_once(
-            context,
-            "negative_srcs and negative_dsts go with node_pairs, so beside seeds they get no neighbours. Name the "
-            "pairs 'node_pairs', or list the negatives as rows of seeds, with labels.",
-        )
-    if isinstance(batch.node_pairs, dict):
-        for name in ("negative_srcs", "negative_dsts"):
-            having = [key for key, ids in to_typed(fields.get(name)).items() if ids is not None]
-            if having and batch.node_pairs.keys() - having:
-                stage._warn_once(context, f"Only some types have {name}, so none of them is used. Give all types some.")
+    rows, columns = (sum(map(len, (ids or {}).values())) for ids in (layer.rows, layer.columns))
+    return rows > 0 and rows == columns + sum(len(edges.indices) for edges in layer.edges.values())
 
 
 def overrides(stage: object, method: str) -> bool:

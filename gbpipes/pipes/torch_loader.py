@@ -17,6 +17,12 @@ from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 from gbpipes.core.errors import gb_warning
 from gbpipes.core.keys import current_context, derive_key
 from gbpipes.pipes import state as states
+from gbpipes.pipes.chain import (
+    all_pipes,
+    epochs_of,
+    sources_of,
+)
+from gbpipes.pipes.progress import INSIDE, bookmark_of
 
 if TYPE_CHECKING:
     from gbpipes.pipes.base import Pipe
@@ -44,13 +50,12 @@ class Epochs(IterDataPipe):
             # The workers of a StatefulDataLoader load a state, from which the next epoch's workers must go on.
             state = _state_in(getattr(caller.f_locals.get("loader"), "next_iter_state", None))
             if state is not None and pipe is not None:
-                parts = [part for part in reversed(pipe._parts()) if part._changes_batches]
-                for part, saved in zip(parts, state["saved"]):
-                    if vars(part).get("_epochs", self) is self:
+                for part, saved in zip(states.described(all_pipes(pipe)).values(), state["saved"]):
+                    if epochs_of(part) in (None, self):
                         part._restore(saved)
             self.upcoming += 1
             if pipe is not None:
-                pipe._progress = None  # the workers have taken up a loaded state
+                bookmark_of(pipe).progress = None  # the workers have taken up a loaded state
 
 
 def enter_worker(pipe: Pipe) -> tuple[int, int] | None:
@@ -59,19 +64,19 @@ def enter_worker(pipe: Pipe) -> tuple[int, int] | None:
     # A pipe that a stage, or an item of a map-style dataset, iterates for its own ends is no part of the loader's pass.
     if worker is None or not isinstance(worker.dataset, IterableDataset) or current_context.get() is not None:
         return None
-    sources: list[Any] = [part for part in pipe._parts() if part._is_source]
-    for source in sources:
-        if source._epochs.counted_by_parent:
+    sources = sources_of(pipe)
+    for source, epochs in sources.items():
+        if epochs.counted_by_parent:
             continue
-        source._epochs.counted_by_parent = True
+        epochs.counted_by_parent = True
         if source.world_size == 1:  # the workers share nothing else that changes from pass to pass
-            source._epochs.upcoming += derive_key(worker.seed - worker.id) >> 32
+            epochs.upcoming += derive_key(worker.seed - worker.id) >> 32
         else:
             gb_warning(
                 "Inside another dataset, a distributed pipe repeats its first epoch unless the loader has "
                 "persistent_workers=True. Give the loader the pipe itself, or use gbpipes' DataLoader."
             )
-    if sources and all(source._epochs.made_in_worker for source in sources):
+    if sources and all(epochs.made_in_worker for epochs in sources.values()):
         return None
     return worker.id, worker.num_workers
 
@@ -107,7 +112,7 @@ def _show_state(wrapper: Any) -> Pipe | None:
 
 def _load_once(pipe: Pipe, state: Mapping[str, Any]) -> None:
     """torchdata loads the state into the dataset, starts the pass, and loads it again into the iterator."""
-    if pipe._progress in (None, states.INSIDE) or states.save(pipe, stay_in_pass=True) != state:
+    if bookmark_of(pipe).progress in (None, INSIDE) or states.save(pipe, stay_in_pass=True) != state:
         states.load(pipe, state)
 
 

@@ -6,16 +6,20 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from gbpipes.batch.exclusion import exclude_seed_edges
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.core.errors import BadTypeError, check_flag, describe
 from gbpipes.core.keys import BatchContext
-from gbpipes.engine.run import DROP, Runs
+from gbpipes.core.record import replace
+from gbpipes.engine.step import DROP, RunOptions, Step
 from gbpipes.packing.graph_batch import GraphBatch
-from gbpipes.pipes.base import Stage, is_built_in
+from gbpipes.pipes.base import Stage
+from gbpipes.pipes.exclusion import exclusion_step
+from gbpipes.steps.base import Call
 
 
 class Mapper(Stage):
-    """Yields ``fn(batch)``, whatever that is."""
+    """Yields ``fn(batch)``, whatever that is. Functional form: ``map``."""
 
     def __init__(self, datapipe: Iterable[Any], fn: Callable[[Any], Any], *, thread_safe: bool = False) -> None:
         if not callable(fn):
@@ -23,24 +27,31 @@ class Mapper(Stage):
         super().__init__(datapipe)
         self.fn = fn
         self._thread_safe = check_flag("thread_safe", thread_safe)
-        while isinstance(fn, functools.partial):
-            fn = fn.func
-        self._fn_is_ours = str(getattr(fn, "__module__", "")).startswith("gbpipes.") and not hasattr(fn, "__self__")
 
     @property
-    def _is_users(self) -> bool:
-        return not (self._fn_is_ours and is_built_in(self))
+    def _function(self) -> Callable[[Any], Any]:
+        return self.fn
 
     @property
-    def _runs(self) -> Runs:
-        return Runs.ANYWHERE if self._thread_safe else super()._runs
+    def _runs_user_code(self) -> bool:
+        function = self._function
+        while isinstance(function, functools.partial):
+            function = function.func
+        return not str(getattr(function, "__module__", "")).startswith("gbpipes.") or hasattr(function, "__self__")
+
+    def _step(self, options: RunOptions) -> Step:
+        call = self._function if isinstance(self._function, functools.partial) else functools.partial(self._function)
+        known = call.keywords.keys() <= {"include_reverse_edges", "reverse_etypes_mapping"} and not call.args
+        if call.func is exclude_seed_edges and known and not self._drops_batches:  # as GraphBolt's programs spell it
+            return exclusion_step(self.datapipe, **call.keywords)
+        return Call(type(self).__name__, self._apply, self._runs_user_code, self._thread_safe)
 
     def _apply(self, batch: Any, context: BatchContext) -> Any:
         return self.fn(batch)
 
 
 class Filter(Mapper):
-    """Yields the batches for which ``fn(batch)`` is true."""
+    """Yields the batches for which ``fn(batch)`` is true. Functional form: ``filter``."""
 
     _drops_batches = True
 
@@ -69,8 +80,12 @@ class MiniBatchTransformer(Mapper):
         super().__init__(datapipe, _unchanged if transformer is None else transformer, thread_safe=thread_safe)
         self.transformer = self.fn
 
+    @property
+    def _function(self) -> Callable[[Any], Any]:
+        return self.transformer
+
     def _apply(self, batch: Any, context: BatchContext) -> Any:
-        result = self.transformer(batch._with() if isinstance(batch, (MiniBatch, GraphBatch)) else batch)
+        result = self.transformer(replace(batch) if isinstance(batch, (MiniBatch, GraphBatch)) else batch)
         if not isinstance(result, (MiniBatch, GraphBatch)):
             raise BadTypeError(
                 f"The function given to transform must return a MiniBatch or a GraphBatch, but returned "

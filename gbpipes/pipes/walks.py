@@ -5,26 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-
-from gbpipes.batch.minibatch import MiniBatch, check_minibatch
-from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
 from gbpipes.core.errors import BadValueError, check_choice, check_flag, check_int, check_probability
-from gbpipes.core.keys import BatchContext, derive_key
-from gbpipes.core.types import Tensors, TypeName, as_tensor, from_typed, of_type, to_typed
-from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
-from gbpipes.kernels.cpu.visits import most_visited
-from gbpipes.kernels.rules import DrawOptions, Filters
-from gbpipes.padding.following import with_attribute
+from gbpipes.engine.step import RunOptions, Step
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_csc
 from gbpipes.pipes.neighbor import NeighborSampler
-from gbpipes.pipes.subgraph_sampler import warn_of_ignored
 from gbpipes.pipes.transform import MiniBatchTransformer
-from gbpipes.sampling.compaction import relabel
-from gbpipes.sampling.hop import attribute_filters, node_ids, with_every_type
-from gbpipes.sampling.layers import Layers, Layout
+from gbpipes.sampling.hop import attribute_filters
+from gbpipes.sampling.methods import Method
 from gbpipes.sampling.reverse import reversed_graph
-from gbpipes.sampling.seeds import Seeds
-from gbpipes.sampling.walks import parse_metapaths, random_walks
+from gbpipes.sampling.walks import MostVisited, WalkOptions, parse_metapaths
+from gbpipes.steps.sampling import SampleWalks
 
 
 class RandomWalkSampler(MiniBatchTransformer):
@@ -68,32 +58,17 @@ class RandomWalkSampler(MiniBatchTransformer):
         self.metapath, self.prob_name = metapath, prob_name
         self.stop_prob = check_probability("stop_prob", stop_prob)
         self.direction = check_choice("direction", direction, ("in", "out"))
-        outward = direction == "out"
-        self._paths = parse_metapaths(check_graph(graph), metapath, outward, False)
+        csc, outward = csc_of(graph), direction == "out"
+        self._paths = parse_metapaths(csc, metapath, outward, False)
         for path in self._paths.values():
             if len(path) < self.length:  # it repeats, so it must be closed
-                parse_metapaths(graph, [step.name for step in path], outward, True)
-        attribute_filters(graph, prob_name)  # refuses a bad attribute now
-        self.graph = reversed_graph(graph, [prob_name]) if outward else graph
+                parse_metapaths(csc, [step.name for step in path], outward, True)
+        attribute_filters(csc, prob_name)  # refuses a bad attribute now
+        self.graph = from_csc(reversed_graph(csc, [prob_name])) if outward else graph
 
-    def _apply(self, batch: Any, context: BatchContext) -> MiniBatch:
-        if check_minibatch(batch, "sample_random_walk").seeds_mask is not None:
-            raise BadValueError("Walks start from unpadded node seeds. Put pad_to_fixed_size after this stage.")
-        seeds = {name: as_tensor("seeds", ids) for name, ids in to_typed(batch.seeds).items()}
-        if batch.seeds is None or any(ids.ndim != 1 for ids in seeds.values()):
-            raise BadValueError("Walks start from nodes, so the batch needs seeds of shape (N,).")
-        key, filters, walks = context.next_key("walk"), attribute_filters(self.graph, self.prob_name), {}
-        for name, ids in seeds.items():
-            starts = node_ids(self.graph, name, ids)
-            if name not in self._paths:
-                raise BadValueError(
-                    f"No metapath starts from the seeds{of_type(name)}, only from {list(self._paths)}. Add one."
-                )
-            shape, own = (self.num_walks, self.length), derive_key(key, str(name))
-            steps = random_walks(self.graph, starts, self._paths[name], shape, 1, self.stop_prob, own, filters)
-            walks[name] = torch.cat([starts[:, None, None].expand(-1, self.num_walks, 1), steps], 2)
-        warn_of_ignored(self, batch, context, self.ignore_timestamp)
-        return with_attribute(batch, "walks", from_typed(walks))
+    def _step(self, options: RunOptions) -> Step:
+        walks, csc = WalkOptions(self._paths, self.num_walks, self.length, self.stop_prob), csc_of(self.graph)
+        return SampleWalks("sample_random_walk", csc, walks, self.prob_name, self._warnings, self.ignore_timestamp)
 
 
 class RandomWalkNeighborSampler(NeighborSampler):
@@ -141,7 +116,7 @@ class RandomWalkNeighborSampler(NeighborSampler):
         self.num_traversals = check_int("num_traversals", num_traversals, 1)
         self.metapath, self.stop_prob = metapath, check_probability("stop_prob", stop_prob)
         outward = check_choice("direction", direction, ("in", "out")) == "out"
-        self._paths = parse_metapaths(check_graph(graph), metapath, outward, True)
+        self._paths = parse_metapaths(csc_of(graph), metapath, outward, True)
         super().__init__(
             datapipe,
             graph,
@@ -156,43 +131,5 @@ class RandomWalkNeighborSampler(NeighborSampler):
         if any(len(fanout) > 1 for fanout in self.fanouts):
             raise BadValueError(f"Walks take one fanout a layer, not one for each edge type, but got {self.fanouts}.")
 
-    @property
-    def _bounded_by_fanouts(self) -> bool:
-        return False
-
-    def _note_dead_ends(self, nodes: Mapping[TypeName, torch.Tensor], context: BatchContext) -> None:
-        super()._note_dead_ends({name: ids for name, ids in nodes.items() if name in self._paths}, context)
-
-    def _draw(self, context: BatchContext) -> DrawOptions:
-        return DrawOptions(0, False, context.next_key("walk_neighbor"), 0)
-
-    def _layers(self, seeds: Seeds, draw: DrawOptions, layout: Layout, filters: Filters | None) -> Layers:
-        graph = self.graph
-        columns = with_every_type(graph, seeds.nodes, graph.indices.dtype)
-        layers: list[SampledSubgraphImpl] = []
-        for hop, (fanout,) in enumerate(reversed(self.fanouts)):
-            rows, edges, counts = dict(columns), {}, {}
-            for node_type, path in self._paths.items():
-                starts, key = columns[node_type], derive_key(draw.key, hop, str(node_type))
-                shape = self.num_walks, self.num_traversals
-                visits = random_walks(graph, starts, path, shape, len(path), self.stop_prob, key, filters)
-                found = most_visited(visits.flatten(1).cpu(), starts.cpu(), fanout)
-                name = None if node_type is None else f"{node_type}:visits:{node_type}"
-                indptr, nodes, counts[name] = (tensor.to(starts.device) for tensor in found)
-                size = graph._schema.nodes[node_type].size
-                rows[node_type], (indices,) = relabel(starts, [nodes], True, size, layout.last_copy)
-                edges[name] = CSCFormatBase._of(indptr=indptr, indices=indices)
-            layers.insert(0, _visit_layer(edges, counts, rows, columns))
-            columns = rows
-        return Layers(layers, columns, None)
-
-
-def _visit_layer(
-    edges: dict[TypeName, CSCFormatBase], counts: Tensors, rows: Tensors, columns: Tensors
-) -> SampledSubgraphImpl:
-    return SampledSubgraphImpl._of(
-        sampled_csc=from_typed(edges),
-        original_column_node_ids=from_typed(columns),
-        original_row_node_ids=from_typed(rows),
-        visit_counts=from_typed(counts),
-    )
+    def _method(self) -> Method:
+        return MostVisited(WalkOptions(self._paths, self.num_walks, self.num_traversals, self.stop_prob, True))

@@ -11,7 +11,15 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from gbpipes.core.errors import BadTypeError, BadValueError, SizeOverflowError, check_flag, check_int, describe
+from gbpipes.core.errors import (
+    BadTypeError,
+    BadValueError,
+    SizeOverflowError,
+    check_flag,
+    check_int,
+    describe,
+    gb_warning,
+)
 from gbpipes.core.types import etype_str_to_tuple
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.packing.collate import Selection, select_all
@@ -32,7 +40,7 @@ from gbpipes.packing.options import FixedSizeOptions, check_options
 from gbpipes.packing.overflow import StatsDelta, count_batch, count_trimmed
 from gbpipes.packing.pyg_graphs import check_keys, pyg_data, raw_graphs, to_pyg_batch
 from gbpipes.packing.trim_graphs import trim
-from gbpipes.padding.stats import PaddingStats
+from gbpipes.padding.stats import PaddingStats, add_counts
 from gbpipes.pyg.flatten import check_graph
 
 _MASKS = ("nodes_mask", "edges_mask", "graphs_mask")
@@ -67,8 +75,19 @@ class Collater:
             try:
                 graphs = self._in_columns(graphs)
             except UnbatchableError:  # such attributes cannot be padded, but PyG can join them
+                self._warn_of_dropped(graphs)
                 return pyg_data().Batch.from_data_list(graphs, [*self.follow_batch], [*self.exclude_keys])
         return self._to_pyg(graphs.graphs.collate(), graphs.model)
+
+    def _warn_of_dropped(self, graphs: list[Any]) -> None:
+        """PyG joins only the attributes that the first graph has."""
+        first, *others = ({(store._key, name) for store in data.stores for name in store} for data in graphs)
+        dropped = {name for own in others for _, name in own - first} - {*self.exclude_keys, "num_nodes"}
+        if dropped:
+            gb_warning(
+                f"The attributes {sorted(dropped)} are left out of this batch, as in PyG, because its first graph "
+                "lacks them. Give them to every graph, or list them in exclude_keys."
+            )
 
     def _in_columns(self, graphs: Any) -> Chosen:
         if not isinstance(graphs, list):
@@ -125,7 +144,7 @@ class FixedSizeCollater(Collater):
 
     def __call__(self, graphs: Any) -> Any:
         batch, delta = self._padded(graphs)
-        self.stats._add(**delta)
+        add_counts(self.stats, delta)
         return batch
 
     def _survey(self, graphs: Iterable[RawGraph]) -> Survey:

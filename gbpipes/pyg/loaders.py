@@ -20,7 +20,7 @@ from gbpipes.packing.options import FixedSizeOptions, FixedSizeStrategy, OverSiz
 from gbpipes.packing.overflow import StatsDelta, policy_of
 from gbpipes.packing.pyg_graphs import pyg_data, raw_graphs
 from gbpipes.packing.sizing import worst_case_options
-from gbpipes.padding.stats import PaddingStats
+from gbpipes.padding.stats import PaddingStats, add_counts
 from gbpipes.pyg.collaters import Chosen, Collater, FixedSizeCollater, combine
 from gbpipes.pyg.stream_packing import TypedStreamPackingSampler
 
@@ -286,7 +286,7 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
         return map(self._delivered, super().__iter__())
 
     def _delivered(self, counted: _Counted) -> Any:
-        self.stats._add(**counted.delta)
+        add_counts(self.stats, counted.delta)
         return counted.batch
 
 

@@ -18,7 +18,7 @@ from gbpipes.kernels.cpu.packing import fill_in_order
 from gbpipes.packing.graph_columns import EDGE, NODE, Axis, counted
 from gbpipes.packing.graph_levels import check_indexable
 from gbpipes.packing.sizing import measure
-from gbpipes.padding.stats import PaddingStats
+from gbpipes.padding.stats import PaddingStats, add_counts
 
 _READ_AHEAD = 4096  # indices
 
@@ -115,7 +115,7 @@ class StreamPackingSampler(Sampler[list[int]]):
                 if self._lets_through:
                     yield [run[done]]
                 elif self.allow_skip_data:
-                    stats._add(overflows=1, skipped_graphs=1)
+                    add_counts(stats, {"overflows": 1, "skipped_graphs": 1})
                 else:
                     raise self._too_large(run[done])
                 done += 1

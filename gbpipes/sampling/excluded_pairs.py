@@ -7,14 +7,14 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from gbpipes.core.types import TypeName
-from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.core.csc import Csc
+from gbpipes.core.types import TypeName, reverse_type
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.negatives import are_in_ranges, are_listed
 from gbpipes.kernels.cpu.pairs import pair_set
 from gbpipes.kernels.rules import DrawOptions
-from gbpipes.sampling.reverse import edge_ranges, reversed_edges, reversed_name
+from gbpipes.sampling.reverse import edge_ranges, reversed_edges
 
 _LONGEST_SCAN = 1 << 17  # in-edges of one node; beyond it, bisecting the reversed graph pays for building it
 
@@ -53,16 +53,16 @@ class PairList:
         return rows[found], self.ends[end][found]
 
 
-class Edges:
+class GraphEdges:
     """The edges of one type in a graph on the CPU."""
 
-    def __init__(self, graph: FusedCSCSamplingGraph, edge_type: TypeName) -> None:
-        self.graph, self.edge_type = graph, edge_type
-        relation = graph._schema.edge_type(edge_type)
-        self.nodes = graph._schema.nodes[relation.source], graph._schema.nodes[relation.destination]
+    def __init__(self, csc: Csc, edge_type: TypeName) -> None:
+        self.csc, self.edge_type = csc, edge_type
+        relation = csc.schema.edge_type(edge_type)
+        self.nodes = csc.schema.nodes[relation.source], csc.schema.nodes[relation.destination]
 
     def holds(self, sources: Array, destinations: Array) -> Array:
-        if "reversed" not in self.graph._derived:
+        if "reversed" not in self.csc.cache:
             ranges, indices = self._lists(destinations, 0)
             if (ranges[1] - ranges[0]).max(initial=0) <= _LONGEST_SCAN:
                 return are_in_ranges(ranges, indices.numpy(), sources + self.nodes[0].first, False)
@@ -76,8 +76,8 @@ class Edges:
         return np.repeat(np.arange(len(anchors)), ranges[1] - ranges[0]), nodes.numpy()
 
     def _lists(self, anchors: Array, end: int) -> tuple[Array, torch.Tensor]:
-        graph = reversed_edges(self.graph).graph if end else self.graph
-        return edge_ranges(graph, reversed_name(self.edge_type) if end else self.edge_type, anchors), graph.indices
+        csc = reversed_edges(self.csc).csc if end else self.csc
+        return edge_ranges(csc, reverse_type(self.edge_type) if end else self.edge_type, anchors), csc.indices
 
 
 def find_sorted(ascending: Array, values: Array) -> tuple[Array, Array]:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gbpipes.core.csc import Csc, version_of
 from gbpipes.core.errors import BadTypeError, BadValueError, check_int, describe
 from gbpipes.core.types import ORIGINAL_EDGE_ID, Tensors, TypeName, as_id_vector, as_ids, of_type, type_name
-from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.ranges import all_in_time, is_sorted_by_time, time_ranges
 from gbpipes.kernels.rules import STREAMS_PER_HOP, DrawOptions, Filters
@@ -21,14 +21,22 @@ Fanouts = tuple[int, ...]
 _WEIGHT_DTYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class Picked(NamedTuple):
+class SampledEdges(NamedTuple):
     """The edges of one type that a hop chose, with a column for each frontier node of its destination type."""
 
     indptr: torch.Tensor
-    positions: torch.Tensor
-    """In the graph's ``indices``."""
+    positions: Any
+    """In the graph's ``indices``, or ``None`` for edges that are not the graph's."""
     sources: torch.Tensor
-    """IDs within the source type."""
+    """Graph IDs."""
+
+
+class Hop(NamedTuple):
+    """What one hop picked."""
+
+    edges: dict[TypeName, SampledEdges]
+    attributes: Mapping[str, Tensors] = {}
+    """By name and edge type, tensors with a row for each edge, which become attributes of the layer."""
 
 
 class Eligibility(NamedTuple):
@@ -43,17 +51,17 @@ class Eligibility(NamedTuple):
 
 
 def sample_hop(
-    graph: FusedCSCSamplingGraph,
+    csc: Csc,
     frontier: Tensors,
     fanouts: Fanouts,
     draw: DrawOptions,
     eligible: Eligibility | None = None,
-) -> dict[TypeName, Picked]:
+) -> Hop:
     """Sample the edges into ``frontier``, which has every node type, in the dtype of the graph's ``indices``.
 
     ``draw.stream`` is the hop's number, and its fanout is not read. The result has every edge type, in ID order.
     """
-    schema, (indptr, indices, _, type_per_edge, *_) = graph._schema, graph._parts
+    schema, (indptr, indices, _, type_per_edge, *_) = csc.schema, csc.parts
     picked = {}
     for node_type, nodes in frontier.items():
         kernels, edge_types = backend(nodes), schema.edges_into[node_type]
@@ -61,20 +69,18 @@ def sample_hop(
         parts = (
             [whole] if type_per_edge is None else kernels.type_ranges(whole, type_per_edge, [e.id for e in edge_types])
         )
-        filters = None if eligible is None else _column_filters(graph, eligible, node_type, nodes)
+        filters = None if eligible is None else _column_filters(csc, eligible, node_type, nodes)
         if len(fanouts) == 1 and len(edge_types) > 1:
-            together = _pick(
-                graph, whole, _for(draw, fanouts[0], edge_types[0].id), filters, (0, schema.num_nodes), True
-            )
+            together = _pick(csc, whole, _for(draw, fanouts[0], edge_types[0].id), filters, (0, schema.num_nodes), True)
             for edge_type, ranges in zip(edge_types, parts):
-                picked[edge_type.name] = Picked(
+                picked[edge_type.name] = SampledEdges(
                     *kernels.edges_within(together, ranges, *schema.nodes[edge_type.source])
                 )
             continue
         for edge_type, ranges in zip(edge_types, parts):
             own = _for(draw, fanouts[edge_type.id if len(fanouts) > 1 else 0], edge_type.id)
-            picked[edge_type.name] = _pick(graph, ranges, own, filters, schema.nodes[edge_type.source], False)
-    return {name: picked[name] for name in schema.edges}
+            picked[edge_type.name] = _pick(csc, ranges, own, filters, schema.nodes[edge_type.source], False)
+    return Hop({name: picked[name] for name in schema.edges})
 
 
 def _for(draw: DrawOptions, fanout: int, edge_type: int) -> DrawOptions:
@@ -83,71 +89,75 @@ def _for(draw: DrawOptions, fanout: int, edge_type: int) -> DrawOptions:
     return DrawOptions(fanout, draw.replace, draw.key, stream, *draw[4:])
 
 
-def _column_filters(
-    graph: FusedCSCSamplingGraph, eligible: Eligibility, node_type: TypeName, nodes: torch.Tensor
-) -> Filters:
+def _column_filters(csc: Csc, eligible: Eligibility, node_type: TypeName, nodes: torch.Tensor) -> Filters:
     filters = eligible.filters
     if eligible.before is not None:
         after = None if eligible.after is None else eligible.after[node_type]
         filters = filters._replace(before=eligible.before[node_type], after=after)
     if filters.banned is not None:
-        columns = nodes.long() + graph._schema.nodes[node_type].first
+        columns = nodes.long() + csc.schema.nodes[node_type].first
         if eligible.owners is not None:
             columns = with_owners(columns, eligible.owners[node_type])
-        filters = filters._replace(columns=columns, type_per_edge=graph.type_per_edge)
+        filters = filters._replace(columns=columns, type_per_edge=csc.parts.type_per_edge)
     return filters
 
 
 def _pick(
-    graph: FusedCSCSamplingGraph,
+    csc: Csc,
     ranges: torch.Tensor,
     draw: DrawOptions,
     filters: Filters | None,
     sources: tuple[int, int],
     across_types: bool,
-) -> Picked:
-    indptr, indices = graph._parts[:2]
+) -> SampledEdges:
+    indptr, indices = csc.indptr, csc.indices
     pick_edges = backend(ranges).pick_edges
     if filters is not None and filters.before is not None and filters.edge_times is not None and ranges.is_cpu:
         times, limits = filters.edge_times, (filters.before, filters.after)
         others = filters.weights is not None or filters.node_times is not None or filters.banned is not None
-        if _is_sorted(graph, times, across_types):
+        if _is_sorted(csc, times, across_types):
             narrowed = time_ranges(ranges, times, *limits, draw.fanout if draw.latest and not others else -1)
-            picked = Picked(*pick_edges(narrowed, indices, draw, filters if others else None, *sources, indptr.dtype))
+            picked = SampledEdges(
+                *pick_edges(narrowed, indices, draw, filters if others else None, *sources, indptr.dtype)
+            )
             # Times can be overwritten unnoticed, through NumPy or a shared file. That must not leak the future.
             if others or all_in_time(picked.indptr, picked.positions, times, *limits):
                 return picked
-    return Picked(*pick_edges(ranges, indices, draw, filters, *sources, indptr.dtype))
+    return SampledEdges(*pick_edges(ranges, indices, draw, filters, *sources, indptr.dtype))
 
 
-def _is_sorted(graph: FusedCSCSamplingGraph, times: torch.Tensor, across_types: bool) -> bool:
+def _is_sorted(csc: Csc, times: torch.Tensor, across_types: bool) -> bool:
     """Whether binary search can stand in for reading every time. The answer is kept until the times change."""
-    key = "sorted", times.data_ptr(), times.stride(), 0 if times.is_inference() else times._version, across_types
-    if key not in graph._derived:
-        types = None if across_types else graph.type_per_edge
+    key = "sorted", times.data_ptr(), times.stride(), version_of(times), across_types
+    if key not in csc.cache:
+        types = None if across_types else csc.parts.type_per_edge
         # The times are held, so that no others get their address.
-        graph._derived[key] = is_sorted_by_time(graph.csc_indptr, types, times), times
-    return graph._derived[key][0]
+        csc.cache[key] = is_sorted_by_time(csc.indptr, types, times), times
+    return csc.cache[key][0]
 
 
-def edge_ids_at(graph: FusedCSCSamplingGraph, positions: Tensors) -> Tensors:
+def window_start(times: torch.Tensor, window: torch.Tensor | int) -> torch.Tensor:
+    """``times - window`` for a window that is not negative, stopping at the least int64."""
+    start = times - window
+    return start.masked_fill_(start > times, torch.iinfo(torch.int64).min)
+
+
+def edge_ids_at(csc: Csc, positions: Tensors) -> Tensors:
     """The ``ORIGINAL_EDGE_ID`` at each of these positions, or the positions if the graph has none."""
-    if not graph._has_edge_ids:
+    if not csc.has_edge_ids:
         return positions
-    ids = graph.edge_attribute(ORIGINAL_EDGE_ID)
+    ids = csc.attribute("edge", ORIGINAL_EDGE_ID)
     return {name: backend(places).take_rows(ids, places) for name, places in positions.items()}
 
 
-def ids_are_positions(graph: FusedCSCSamplingGraph) -> bool:
-    """Whether `edge_ids_at` gives positions that are not in the order of the user's edge features."""
-    return not graph._has_edge_ids and (len(graph._schema.edges) > 1 or graph._edge_order_lost)
-
-
-def node_ids(graph: FusedCSCSamplingGraph, node_type: TypeName, ids: Any) -> torch.Tensor:
+def node_ids(csc: Csc, node_type: TypeName, ids: Any) -> torch.Tensor:
     """``ids`` of any integer dtype and shape, checked against the type's range, in the dtype of ``indices``."""
-    size, indices = graph._schema.node_range(node_type).size, graph._parts.indices
-    ids = as_ids(f"Seeds{of_type(node_type)}", ids)
-    if ids.device != indices.device and not (ids.is_cuda and indices.is_pinned()):
+    size, indices = (csc.schema.nodes.get(node_type) or csc.schema.node_range(node_type)).size, csc.indices
+    if type(ids) is not torch.Tensor or ids.dtype != indices.dtype or ids.layout is not torch.strided:
+        ids = as_ids(f"Seeds{of_type(node_type)}", ids)
+    ids = ids.contiguous()
+    readable = indices.is_cpu if ids.is_cpu else ids.device == indices.device or (ids.is_cuda and indices.is_pinned())
+    if not readable:
         raise BadValueError(
             f"The seeds are on {ids.device} but the graph is on {indices.device}. To sample on a GPU, move or pin "
             "the graph with graph.to(), and put copy_to directly after the item sampler. Otherwise put copy_to last."
@@ -156,22 +166,22 @@ def node_ids(graph: FusedCSCSamplingGraph, node_type: TypeName, ids: Any) -> tor
     return ids if ids.dtype == indices.dtype else ids.to(indices.dtype)
 
 
-def with_every_type(graph: FusedCSCSamplingGraph, values: Tensors, dtype: torch.dtype) -> Tensors:
+def with_every_type(csc: Csc, values: Tensors, dtype: torch.dtype) -> Tensors:
     """``values`` in the order of the graph's node types, with an empty tensor for each absent one."""
-    if not graph._schema.typed and values:
+    if not csc.schema.typed and values:
         return values
-    device = next(iter(values.values()), graph.indices).device
+    device = next(iter(values.values()), csc.indices).device
     return {
         name: values[name] if name in values else torch.empty(0, dtype=dtype, device=device)
-        for name in graph._schema.nodes
+        for name in csc.schema.nodes
     }
 
 
-def parse_fanouts(graph: FusedCSCSamplingGraph, fanout: Any) -> Fanouts:
+def parse_fanouts(csc: Csc, fanout: Any) -> Fanouts:
     """One layer's fanouts, from an int, a vector by edge type ID, or a dict by edge type."""
-    edge_types = graph._schema.edges
+    edge_types = csc.schema.edges
     if isinstance(fanout, Mapping):
-        named = {graph._schema.edge_type(type_name(name)).name: value for name, value in fanout.items()}
+        named = {csc.schema.edge_type(type_name(name)).name: value for name, value in fanout.items()}
         if len(named) != len(edge_types):
             missing = [name for name in edge_types if name not in named]
             raise BadValueError(f"The fanouts lack the edge types {missing}. Give 0 to sample none of a type.")
@@ -190,15 +200,15 @@ def parse_fanouts(graph: FusedCSCSamplingGraph, fanout: Any) -> Fanouts:
 
 
 def attribute_filters(
-    graph: FusedCSCSamplingGraph, weights: str | None, node_times: str | None = None, edge_times: str | None = None
+    csc: Csc, weights: str | None, node_times: str | None = None, edge_times: str | None = None
 ) -> Filters | None:
     """The graph's attributes of these names, checked and ready for the kernels. ``None`` if there is no name."""
     if weights is None and node_times is None and edge_times is None:
         return None
     return Filters(
-        weights=_vector(graph, weights, graph.edge_attribute(weights), _WEIGHT_DTYPES, "Sampling weights"),
-        edge_times=_vector(graph, edge_times, graph.edge_attribute(edge_times), (torch.int64,), "Timestamps"),
-        node_times=_vector(graph, node_times, graph.node_attribute(node_times), (torch.int64,), "Timestamps"),
+        weights=_vector(csc, "edge", weights, _WEIGHT_DTYPES, "Sampling weights"),
+        edge_times=_vector(csc, "edge", edge_times, (torch.int64,), "Timestamps"),
+        node_times=_vector(csc, "node", node_times, (torch.int64,), "Timestamps"),
     )
 
 
@@ -206,17 +216,16 @@ class BadDtypeError(BadTypeError, RuntimeError):
     """GraphBolt raises ``AssertionError`` for the dtype of weights, and ``RuntimeError`` for that of times."""
 
 
-def _vector(
-    graph: FusedCSCSamplingGraph, name: str | None, values: torch.Tensor | None, dtypes: tuple[Any, ...], role: str
-) -> Any:
-    if values is None:
+def _vector(csc: Csc, kind: str, name: str | None, dtypes: tuple[Any, ...], role: str) -> Any:
+    if name is None:
         return None
+    values = csc.attribute(kind, name)
     if values.dtype not in dtypes or values.numel() != values.shape[0]:
         raise BadDtypeError(
             f"{role} must be one number a row, of dtype {' or '.join(map(str, dtypes))}, "
             f"but the attribute {name!r} is {describe(values)}. Convert it."
         )
     vector = values.detach().reshape(-1)
-    if vector.is_contiguous() or (vector.is_cpu and not graph.indices.is_pinned()):
+    if vector.is_contiguous() or (vector.is_cpu and not csc.indices.is_pinned()):
         return vector  # CPU kernels read a column of a wider table in place, where a copy would be made for each batch
     return vector.contiguous()

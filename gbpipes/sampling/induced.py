@@ -1,38 +1,33 @@
-"""Replacing sampled edges with all the edges among the sampled nodes."""
+"""Induced subgraphs: replacing the sampled edges with all edges among the sampled nodes."""
 
 from __future__ import annotations
 
 import torch
 
-from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
-from gbpipes.core.types import Tensors, TypeName, ends_of, from_typed, to_typed
+from gbpipes.core.sample import Edges, Layer
+from gbpipes.core.types import Tensors, ends_of
 
 
-def induced_layers(hop: SampledSubgraphImpl, seeds: Tensors, num_layers: int) -> list[SampledSubgraphImpl]:
+def induced_layers(hop: Layer, seeds: Tensors, num_layers: int) -> list[Layer]:
     """Layers of the subgraph on the columns of ``hop``, which holds all their in-edges and starts with ``seeds``.
 
     All have every node as a row. The last has only the seeds as columns, since only their outputs are read.
     """
-    nodes, ids = to_typed(hop.original_column_node_ids), to_typed(hop.original_edge_ids)
+    nodes, ids = hop.columns or {}, hop.edge_ids
     whole, whole_ids, last, last_ids = {}, {}, {}, {}
-    for name, csc in to_typed(hop.sampled_csc).items():
+    for name, edges in hop.edges.items():
         source, destination = ends_of(name)
-        inside = (csc.indices < nodes[source].shape[0]).nonzero()[:, 0]
-        indptr, indices = torch.searchsorted(inside, csc.indptr.long()).to(csc.indptr.dtype), csc.indices[inside]
+        inside = (edges.indices < nodes[source].shape[0]).nonzero()[:, 0]
+        indptr, indices = torch.searchsorted(inside, edges.indptr.long()).to(edges.indptr.dtype), edges.indices[inside]
         count = seeds[destination].shape[0]
         into_seeds = int(indptr[count])
-        whole[name] = CSCFormatBase._of(indptr=indptr, indices=indices)
-        last[name] = CSCFormatBase._of(indptr=indptr[: count + 1], indices=indices[:into_seeds])
-        if ids:
+        whole[name], last[name] = Edges(indptr, indices), Edges(indptr[: count + 1], indices[:into_seeds])
+        if ids is not None:
             whole_ids[name] = ids[name][inside]
             last_ids[name] = whole_ids[name][:into_seeds]
 
-    def layer(edges: dict[TypeName, CSCFormatBase], edge_ids: Tensors, columns: Tensors) -> SampledSubgraphImpl:
-        return hop._with(
-            sampled_csc=from_typed({name: csc._with() for name, csc in edges.items()}),
-            original_row_node_ids=from_typed(dict(nodes)),
-            original_column_node_ids=from_typed(dict(columns)),
-            original_edge_ids=from_typed(dict(edge_ids)) if ids else None,
-        )
+    def layer(edges: dict[str | None, Edges], edge_ids: Tensors, columns: Tensors) -> Layer:
+        own_ids = None if ids is None else dict(edge_ids)
+        return hop._replace(edges=edges, edge_ids=own_ids, rows=dict(nodes), columns=dict(columns))
 
     return [*(layer(whole, whole_ids, nodes) for _ in range(num_layers - 1)), layer(last, last_ids, seeds)]

@@ -1,146 +1,220 @@
-"""Sampling hop after hop, from the seeds outward."""
+"""The hop loop: sampling layer after layer, from the seeds outward."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Collection
 
 import torch
 
-from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraphImpl
-from gbpipes.core.types import Tensors, TypeName, from_typed
-from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.core.axes import unplaced
+from gbpipes.core.csc import Csc
+from gbpipes.core.errors import gb_warning
+from gbpipes.core.options import only
+from gbpipes.core.sample import INPUT_NODES, LAYERS, SEEDS, Attribute, Edges, Fill, Layer, Path, Sample
+from gbpipes.core.types import ORIGINAL_EDGE_ID, Tensors, TypeName, ends_of
 from gbpipes.kernels import backend
-from gbpipes.kernels.cpu.hops import Hop, sample_hops
+from gbpipes.kernels.cpu.gather import take_rows
+from gbpipes.kernels.cpu.hops import sample_hops
 from gbpipes.kernels.rules import DrawOptions, Filters
-from gbpipes.sampling.compaction import relabel, relabel_per_seed
 from gbpipes.sampling.hop import (
     Eligibility,
     Fanouts,
-    Picked,
+    Hop,
+    attribute_filters,
     edge_ids_at,
-    ids_are_positions,
-    sample_hop,
+    window_start,
     with_every_type,
 )
-from gbpipes.sampling.seeds import Seeds
+from gbpipes.sampling.induced import induced_layers
+from gbpipes.sampling.methods import ALL_EDGES, InEdges, Method, Uniform
+from gbpipes.sampling.relabel import relabel, relabel_per_seed
+from gbpipes.sampling.reverse import reversed_pairs
+from gbpipes.sampling.seed_edges import ExclusionOptions, banned_edges, seed_edges
+from gbpipes.sampling.seeds import SeedNodes
+
+_UNIFORM = Uniform()
 
 
-class Layout(NamedTuple):
-    """How the sampled edges become layers."""
+@dataclasses.dataclass(frozen=True)
+class SamplingOptions:
+    """What the hop loop is asked for. `NeighborSampler` and `TemporalNeighborSampler` explain the options."""
 
-    deduplicate: bool = True
-    owned: bool = False
-    """Keep the nodes of different owners apart, and track each row's owner."""
-    last_copy: bool = False
-    """An edge from a repeated seed points at its last copy, not its first."""
-    positions_as_ids: bool = True
-    """On a graph without edge IDs, give the edges' positions instead of nothing."""
-
-
-class Layers(NamedTuple):
-    """What `sample_layers` returns."""
-
-    subgraphs: list[SampledSubgraphImpl]
+    fanouts: tuple[Fanouts, ...] = ()
     """Outermost first."""
-    rows: Tensors
-    """Of the outermost layer."""
-    owners: Tensors | None
+    method: Method = _UNIFORM
+    weights: str | None = None
+    node_times: str | None = None
+    edge_times: str | None = None
+    """These three name attributes of the graph."""
+    window: int | None = None
+    deduplicate: bool = True
+    disjoint: bool = False
+    induced: bool = False
+    outward: bool = False
+    """The graph is the reversed copy of the user's."""
+    exclusion: ExclusionOptions | None = None
+    edge_types: Collection[TypeName] = ()
+    """By the user's names, for ``exclusion``."""
+    keep_edge_ids: bool = False
+    """Give layers edge IDs whatever the dialect."""
+    ids_are_positions: bool = False
+    """The edge IDs of the reversed graph are positions in the user's."""
+    seed_types_only: bool = False
+    """Leave the node types that have no seed out of the last layer's columns."""
+
+    @functools.cached_property
+    def per_seed(self) -> bool:
+        """Whether each seed or link gets a subgraph of its own."""
+        return self.disjoint or self.node_times is not None or self.edge_times is not None
+
+    @functools.cached_property
+    def fits_one_call(self) -> bool:
+        """Whether `sample_hops`, which runs all hops in one kernel, gives these layers."""
+        return bool(self.fanouts) and only(self, "fanouts", "keep_edge_ids")
 
 
-def sample_layers(
-    graph: FusedCSCSamplingGraph,
-    seeds: Seeds,
-    fanouts: Sequence[Fanouts],
-    draw: DrawOptions,
-    layout: Layout,
-    filters: Filters | None = None,
-    window: int | None = None,
-    same_stream: bool = False,
-) -> Layers:
-    """Sample a layer for each of ``fanouts``, the last of which applies to the seeds.
+def sample_layers(sample: Sample, seeds: SeedNodes, csc: Csc, options: SamplingOptions, draw: DrawOptions) -> Sample:
+    """``sample`` with new layers around ``seeds``, and without whatever followed its old ones."""
+    if options.fits_one_call and (small := _in_one_call(sample, seeds.nodes, csc, options, draw.key)):
+        return with_layers(sample, seeds, small, small[0].rows or {}, False, {})
+    hops = _HopLoop(sample, seeds, csc, options)
+    for hop, fanouts in enumerate(reversed(options.fanouts)):
+        hops.expand(options.method, fanouts, draw, hop)
+    layers = hops.layers[::-1]
+    if options.induced:
+        nodes, owners = hops.frontier, hops.owners
+        hops.expand(InEdges(), (-1,), ALL_EDGES, 0)
+        layers = induced_layers(hops.layers[-1], layers[-1].columns or {}, len(layers))
+        hops.frontier, hops.owners = nodes, owners
+    if options.seed_types_only:
+        columns = {key: ids for key, ids in (layers[-1].columns or {}).items() if key is None or len(ids)}
+        layers[-1] = layers[-1]._replace(columns=columns)
+    sample = with_layers(sample, seeds, tuple(layers), hops.frontier, options.per_seed, hops.attributes)
+    if options.disjoint and hops.owners is not None:
+        return with_attribute(sample, "owners", Attribute(hops.owners, INPUT_NODES, Fill.NO_OWNER))
+    return sample
 
-    If ``filters`` has times, each row takes its owner's time, so the layout must be ``owned``. With
-    ``same_stream`` every hop draws the same variates.
+
+def with_layers(
+    sample: Sample,
+    seeds: SeedNodes,
+    layers: tuple[Layer, ...],
+    input_nodes: Tensors,
+    per_seed: bool,
+    attributes: dict[Path, Attribute],
+) -> Sample:
+    """``sample`` with new layers and their ``attributes``, and without whatever followed its old nodes and edges.
+
+    Its other attributes of unknown axis are older than the new layers, and so are placed with the seeds.
     """
-    columns = with_every_type(graph, seeds.nodes, graph._parts.indices.dtype)
-    plain = filters is None and layout.deduplicate and not (layout.owned or draw.labor or draw.replace or same_stream)
-    if plain and None in columns and columns[None].is_cpu:
-        parts = graph._parts
-        hops = sample_hops(parts.csc_indptr, parts.indices, columns[None], fanouts, draw.key, layout.last_copy)
-        if hops is not None:
-            return _from_hops(graph, columns[None], hops, layout)
-    owners = with_every_type(graph, seeds.owners or {}, torch.int64) if layout.owned else None
-    timed = filters is not None and (filters.edge_times is not None or filters.node_times is not None)
-    subgraphs: list[SampledSubgraphImpl] = []
-    for hop, hop_fanouts in enumerate(reversed(fanouts)):
-        before = after = None
-        if timed:
-            assert filters is not None and owners is not None
-            before = {name: backend(owned).take_rows(seeds.times, owned) for name, owned in owners.items()}
+    stale, feature_fields, kept = set(), sample.feature_fields, {}
+    if sample.layers is not None or sample.input_nodes is not None:
+        stale = {path[0] for path, attribute in sample.attributes.items() if attribute.axis not in (None, SEEDS)}
+        stale |= {LAYERS, *(path[0] for path, _, axes in unplaced(sample) if axes[0] != SEEDS)}
+        feature_fields = ()
+    for path, attribute in sample.attributes.items():
+        if path[0] not in stale:
+            kept[path] = attribute._replace(axis=SEEDS) if attribute.axis is None else attribute
+    new = seeds.compacted, layers, input_nodes, per_seed, feature_fields
+    return Sample(sample.seeds, kept | attributes, sample.dialect, *new, sample.masks, None, sample.origin)
+
+
+def with_attribute(sample: Sample, name: str, attribute: Attribute) -> Sample:
+    """``sample`` with an attribute that a sampler has made. Replacing a user's of that name is warned of."""
+    if any(path[0] == name and held.fill != attribute.fill for path, held in sample.attributes.items()):
+        gb_warning(f"The batch's own attribute {name!r} is replaced by the sampler's. Give it another name.")
+    others = {path: held for path, held in sample.attributes.items() if path[0] != name}
+    return sample._replace(attributes=others | {(name,): attribute})
+
+
+def _in_one_call(sample: Sample, columns: Tensors, csc: Csc, options: SamplingOptions, key: int) -> tuple[Layer, ...]:
+    """All layers from one kernel, if the batch is untyped, on the CPU, small and valid. Otherwise none."""
+    seeds, dialect = columns.get(None), sample.dialect
+    if seeds is None or not seeds.is_cpu:
+        return ()
+    table = csc.attribute("edge", ORIGINAL_EDGE_ID) if csc.has_edge_ids else None
+    has_ids = table is not None or dialect.positions_as_ids or options.keep_edge_ids
+    are_positions = has_ids and table is None and csc.parts.edge_order_lost
+    layers: tuple[Layer, ...] = ()
+    for indptr, positions, nodes, indices in (
+        sample_hops(csc.indptr, csc.indices, seeds, options.fanouts, key, dialect.last_copy) or ()
+    ):
+        rows: Tensors = {None: nodes}
+        ids: Tensors | None = {None: positions if table is None else take_rows(table, positions)} if has_ids else None
+        layers, columns = (Layer({None: Edges(indptr, indices)}, ids, rows, columns, are_positions), *layers), rows
+    return layers
+
+
+class _HopLoop:
+    """The state between the hops of one batch.
+
+    Attributes:
+        frontier: The nodes that the next hop expands, as graph IDs for every node type.
+        owners: The seed or link in whose subgraph each of those is, if they are kept apart.
+        layers: Innermost first.
+    """
+
+    def __init__(self, sample: Sample, seeds: SeedNodes, csc: Csc, options: SamplingOptions) -> None:
+        self.csc, self.options, self.times, self.last_copy = csc, options, seeds.times, sample.dialect.last_copy
+        self.frontier = seeds.nodes if None in seeds.nodes else with_every_type(csc, seeds.nodes, csc.indices.dtype)
+        self.owners = with_every_type(csc, seeds.owners or {}, torch.int64) if options.per_seed else None
+        self.layers: list[Layer] = []
+        self.attributes: dict[Path, Attribute] = {}
+        self.has_ids = sample.dialect.positions_as_ids or options.keep_edge_ids or csc.has_edge_ids
+        self.ids_are_positions = self.has_ids and (options.ids_are_positions or csc.ids_are_positions)
+        self.filters = attribute_filters(csc, options.weights, options.node_times, options.edge_times)
+        if options.exclusion is not None:
+            links = seed_edges(sample, options.exclusion, options.edge_types, options.per_seed)
+            banned = banned_edges(csc, reversed_pairs(links) if options.outward else links)
+            self.filters = (self.filters or Filters())._replace(banned=banned)
+
+    def expand(self, method: Method, fanouts: Fanouts, draw: DrawOptions, hop: int) -> None:
+        """Add a layer whose columns are the frontier, and make its rows the next frontier."""
+        columns = self.frontier
+        picked = method.pick(self.csc, columns, fanouts, draw, hop, self._eligibility())
+        edges = self._relabel(picked)
+        ids = None
+        if self.has_ids and not method.by_walks:
+            ids = edge_ids_at(self.csc, {name: own.positions for name, own in picked.edges.items()})
+        flags = ids is not None and self.ids_are_positions, self.options.outward and not method.by_walks
+        self.layers.append(Layer(edges, ids, self.frontier, columns, *flags, method.by_walks))
+        layer = len(self.options.fanouts) - 1 - hop
+        for name, values in picked.attributes.items():
+            self.attributes[LAYERS, layer, name] = Attribute(values, f"edges:{layer}")
+
+    def _eligibility(self) -> Eligibility | None:
+        """Which edges the frontier may take. With times, each node takes its owner's."""
+        filters, window, before, after = self.filters, self.options.window, None, None
+        if filters is None:
+            return None
+        if self.owners is not None and (filters.edge_times is not None or filters.node_times is not None):
+            before = {name: backend(owners).take_rows(self.times, owners) for name, owners in self.owners.items()}
             after = None if window is None else {name: window_start(times, window) for name, times in before.items()}
-        eligible = None if filters is None else Eligibility(filters, before, after, owners)
-        hop_draw = draw if same_stream or not hop else DrawOptions(0, draw.replace, draw.key, hop, *draw[4:])
-        picked = sample_hop(graph, columns, hop_fanouts, hop_draw, eligible)
-        layer, columns, owners = _compact(graph, picked, columns, owners, layout)
-        subgraphs.insert(0, layer)
-    return Layers(subgraphs, columns, owners)
+        return Eligibility(filters, before, after, self.owners)
 
-
-def window_start(times: torch.Tensor, window: torch.Tensor | int) -> torch.Tensor:
-    """``times - window`` for a window that is not negative, stopping at the least int64."""
-    start = times - window
-    return start.masked_fill_(start > times, torch.iinfo(torch.int64).min)
-
-
-def _compact(
-    graph: FusedCSCSamplingGraph,
-    picked: dict[TypeName, Picked],
-    columns: Tensors,
-    owners: Tensors | None,
-    layout: Layout,
-) -> tuple[SampledSubgraphImpl, Tensors, Tensors | None]:
-    schema = graph._schema
-    rows, row_owners, indices = {}, {}, {}
-    for node_type, nodes in columns.items():
-        edge_types = schema.edges_from[node_type]
-        sources = [picked[edge_type.name].sources for edge_type in edge_types]
-        if owners is None:
-            bound = schema.nodes[node_type].size
-            rows[node_type], places = relabel(nodes, sources, layout.deduplicate, bound, layout.last_copy)
-        else:
-            inherited = [
-                backend(ids).repeat_by_column(
-                    picked[edge_type.name].indptr, owners[edge_type.destination], ids.shape[0]
+    def _relabel(self, picked: Hop) -> dict[TypeName, Edges]:
+        """Add the picked sources to the frontier, and return the edges with their sources as positions in it."""
+        by_source: dict[TypeName, list[tuple[TypeName, TypeName]]] = {name: [] for name in self.frontier}
+        for name in picked.edges:
+            source, destination = ends_of(name)
+            by_source[source].append((name, destination))
+        rows, row_owners, indices, deduplicate = {}, {}, {}, self.options.deduplicate
+        for node_type, nodes in self.frontier.items():
+            sources = [picked.edges[name].sources for name, _ in by_source[node_type]]
+            if self.owners is None:
+                bound = self.csc.schema.nodes[node_type].size
+                rows[node_type], places = relabel(nodes, sources, deduplicate, bound, self.last_copy)
+            else:
+                inherited = [
+                    backend(ids).repeat_by_column(picked.edges[name].indptr, self.owners[destination], ids.shape[0])
+                    for (name, destination), ids in zip(by_source[node_type], sources)
+                ]
+                rows[node_type], row_owners[node_type], places = relabel_per_seed(
+                    nodes, self.owners[node_type], sources, inherited, deduplicate
                 )
-                for edge_type, ids in zip(edge_types, sources)
-            ]
-            rows[node_type], row_owners[node_type], places = relabel_per_seed(
-                nodes, owners[node_type], sources, inherited, layout.deduplicate
-            )
-        for edge_type, found in zip(edge_types, places):
-            indices[edge_type.name] = found
-    edges = {name: CSCFormatBase._of(indptr=chosen.indptr, indices=indices[name]) for name, chosen in picked.items()}
-    positions = {name: chosen.positions for name, chosen in picked.items()}
-    layer = _layer(graph, from_typed(edges), from_typed(columns), from_typed(rows), positions, layout)
-    return layer, rows, None if owners is None else row_owners
-
-
-def _from_hops(graph: FusedCSCSamplingGraph, columns: torch.Tensor, hops: list[Hop], layout: Layout) -> Layers:
-    subgraphs: list[SampledSubgraphImpl] = []
-    for indptr, positions, rows, indices in hops:
-        edges = CSCFormatBase._of(indptr=indptr, indices=indices)
-        subgraphs.insert(0, _layer(graph, edges, columns, rows, {None: positions}, layout))
-        columns = rows
-    return Layers(subgraphs, {None: columns}, None)
-
-
-def _layer(
-    graph: FusedCSCSamplingGraph, edges: Any, columns: Any, rows: Any, positions: Tensors, layout: Layout
-) -> SampledSubgraphImpl:
-    layer = SampledSubgraphImpl._of(sampled_csc=edges, original_column_node_ids=columns, original_row_node_ids=rows)
-    if layout.positions_as_ids or graph._has_edge_ids:
-        layer.original_edge_ids = from_typed(edge_ids_at(graph, positions))
-        if ids_are_positions(graph):
-            layer._ids_are_positions = True
-    return layer
+            for (name, _), found in zip(by_source[node_type], places):
+                indices[name] = found
+        self.frontier, self.owners = rows, None if self.owners is None else row_owners
+        return {name: Edges(own.indptr, indices[name]) for name, own in picked.edges.items()}

@@ -1,7 +1,7 @@
-"""Drawing negative links.
+"""Drawing negative links by rejection sampling: draw a node, and draw again if the pair is excluded.
 
-A negative is first drawn blindly, and again while it is taboo. After a few tries the free nodes are listed and one
-of those is taken. Either way it has the pool's distribution over the free nodes, and the work is bounded.
+After 24 tries, draw from a list of the allowed nodes. Either way a negative has the pool's distribution over the
+allowed nodes, and the work is bounded.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadValueError, check_fits_memory
 from gbpipes.core.types import ID_DTYPES, TypeName, ends_of, of_type
-from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.negatives import choose_free, propose, stack_uniform
@@ -75,7 +75,7 @@ class Rules(NamedTuple):
     stream: int
     pools: dict[int, Pool]
     """By end."""
-    taboos: Sequence[ExcludedPairs]
+    excluded: Sequence[ExcludedPairs]
 
 
 def corrupt(rules: Rules, mode: str, pairs: Sequence[Array], ratio: int, times: Array | None) -> dict[int, Array]:
@@ -107,10 +107,10 @@ def _replace(rules: Rules, end: int, anchors: Array, slots: Array, limits: Array
     places = propose(rules.key, stream, slots, limits, pool.totals)
     pending = np.flatnonzero(places >= 0)
     for attempt in range(1, _TRIES + 1):
-        if not rules.taboos or not len(pending):
+        if not rules.excluded or not len(pending):
             return places
         ends = anchors[pending], pool.nodes_at(places[pending])
-        held = (taboo.holds(*(ends if end == DESTINATION else ends[::-1])) for taboo in rules.taboos)
+        held = (pairs.holds(*(ends if end == DESTINATION else ends[::-1])) for pairs in rules.excluded)
         pending = pending[functools.reduce(np.logical_or, held)]
         if len(pending) and attempt < _TRIES:
             places[pending] = propose(rules.key, stream + attempt, slots[pending], limits[pending], pool.totals)
@@ -132,8 +132,8 @@ def _replace(rules: Rules, end: int, anchors: Array, slots: Array, limits: Array
 def _free_places(rules: Rules, end: int, anchors: Array) -> Array:
     pool = rules.pools[end]
     free = np.ones((len(anchors), pool.size), np.bool_)
-    for taboo in rules.taboos:
-        rows, nodes = taboo.partners(anchors, end)
+    for pairs in rules.excluded:
+        rows, nodes = pairs.partners(anchors, end)
         places, present = pool.places_of(nodes)
         free.reshape(-1)[(rows * pool.size + places)[present]] = False
     return free
@@ -167,10 +167,10 @@ def _replace_both(rules: Rules, slots: Array, limits: dict[int, Array]) -> dict[
     return places
 
 
-def check_pairs(graph: FusedCSCSamplingGraph, edge_type: TypeName, pairs: Sequence[torch.Tensor], ratio: int) -> None:
+def check_pairs(csc: Csc, edge_type: TypeName, pairs: Sequence[torch.Tensor], ratio: int) -> None:
     """Refuse pairs that are not nodes of the graph, and more negatives than memory holds."""
     for node_type, ids in zip(ends_of(edge_type), pairs):
-        node_ids(graph, node_type, ids)
+        node_ids(csc, node_type, ids)
     count = pairs[0].shape[0] * ratio
     check_fits_memory(48 * count, f"{count:,} negatives{of_type(edge_type)}", "Lower negative_ratio.")
     if ratio >= 2**40:
@@ -183,7 +183,7 @@ def dtype_for(like: torch.Tensor, count: int) -> torch.dtype:
 
 
 def uniform_destinations(
-    graph: FusedCSCSamplingGraph,
+    csc: Csc,
     edge_type: TypeName,
     pairs: tuple[torch.Tensor, torch.Tensor],
     ratio: int,
@@ -191,22 +191,22 @@ def uniform_destinations(
     stream: int,
 ) -> torch.Tensor:
     """(N, ratio) nodes of the destination type, on the pairs' device, in their dtype if every such node fits it."""
-    check_pairs(graph, edge_type, pairs, ratio)
-    count, like = graph._schema.node_range(ends_of(edge_type)[1]).size, pairs[1]
+    check_pairs(csc, edge_type, pairs, ratio)
+    count, like = csc.schema.node_range(ends_of(edge_type)[1]).size, pairs[1]
     drawn = backend(like).random_integers(key, stream, count, like.shape[0] * ratio, like.device)
     return drawn.view(like.shape[0], ratio).to(dtype_for(like, count))
 
 
 def with_uniform_negatives(
-    graph: FusedCSCSamplingGraph, pairs: Any, ratio: int, key: int, stream: int
+    csc: Csc, pairs: Any, ratio: int, key: int, stream: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
     """`uniform_destinations`, `stack_negatives` and `labels_and_indexes` in one call, for usual, untyped links.
 
     Returns ``None`` for anything else, and for bad pairs.
     """
-    if type(pairs) is not torch.Tensor or pairs.shape[1:] != (2,) or graph._schema.typed:
+    if type(pairs) is not torch.Tensor or pairs.shape[1:] != (2,) or csc.schema.typed:
         return None
-    count, indices = graph._schema.num_nodes, graph._parts.indices
+    count, indices = csc.schema.num_nodes, csc.indices
     usual = pairs.is_cpu and indices.is_cpu and pairs.dtype in ID_DTYPES and pairs.is_contiguous() and count < 2**31
     if not usual or not 0 < pairs.shape[0] * (1 + ratio) <= _MOST_AT_ONCE:
         return None

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadTypeError, BadValueError, describe
 from gbpipes.core.types import TypeName, as_tensor, ends_of, of_type
-from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.sampling.hop import attribute_filters
 from gbpipes.sampling.negatives import SOURCE, Pool
@@ -22,14 +22,14 @@ from gbpipes.sampling.reverse import degrees, on_host
 class Pools:
     """The pools of one stage, each built when it is first needed. The arguments are `UniformNegativeSampler`'s."""
 
-    def __init__(self, graph: FusedCSCSamplingGraph, weights: Any, power: float, times: str | None) -> None:
+    def __init__(self, csc: Csc, weights: Any, power: float, times: str | None) -> None:
         if isinstance(power, bool) or not isinstance(power, numbers.Real) or not math.isfinite(power):
             raise BadTypeError(f"power must be a finite number, but is {describe(power)}.")
         if weights is None and power != 1:
             raise BadValueError(f"power={power} has no effect without weights. Pass weights='degree' too.")
         if isinstance(weights, str) and weights != "degree":
             raise BadValueError(f"weights must be 'degree' or a weight for each node, but is {weights!r}.")
-        self.graph: FusedCSCSamplingGraph = graph
+        self.csc: Csc = csc
         self.power: float = float(power)
         self.by_degree: bool = isinstance(weights, str)
         given = (
@@ -39,7 +39,7 @@ class Pools:
             name: self._scaled(self._checked(name, values)) for name, values in given.items()
         }
         self.weighted: bool = weights is not None
-        filters = attribute_filters(graph, None, times)
+        filters = attribute_filters(csc, None, times)
         self.times: Any = None if filters is None or filters.node_times is None else filters.node_times.cpu().numpy()
         self._built: dict[Any, Any] = {}
 
@@ -48,7 +48,7 @@ class Pools:
         node_type = ends_of(edge_type)[end]
         key = "pool", (edge_type, end) if self.by_degree else node_type
         if key not in self._built:
-            (first, size), weights = self.graph._schema.nodes[node_type], self._weights(edge_type, end)
+            (first, size), weights = self.csc.schema.nodes[node_type], self._weights(edge_type, end)
             if self.times is None:
                 self._built[key] = Pool(size, None, weights)
             else:
@@ -65,8 +65,8 @@ class Pools:
     def _weights(self, edge_type: TypeName, end: int) -> Array | None:
         if self.by_degree:
             if (edge_type, end) not in self._built:
-                self.graph._schema.edge_type(edge_type)
-                self._built[edge_type, end] = self._scaled(degrees(on_host(self.graph), edge_type, end == SOURCE))
+                self.csc.schema.edge_type(edge_type)
+                self._built[edge_type, end] = self._scaled(degrees(on_host(self.csc), edge_type, end == SOURCE))
             return self._built[edge_type, end]
         node_type = ends_of(edge_type)[end]
         if self.weighted and node_type not in self.given:
@@ -74,7 +74,7 @@ class Pools:
         return self.given.get(node_type)
 
     def _checked(self, node_type: TypeName, values: Any) -> Array:
-        size, what = self.graph._schema.node_range(node_type).size, f"weights{of_type(node_type)}"
+        size, what = self.csc.schema.node_range(node_type).size, f"weights{of_type(node_type)}"
         tensor = as_tensor(what, values)
         if tensor.shape not in ((size,), (size, 1)) or tensor.is_complex():
             raise BadValueError(f"{what} must have a real number for each of {size} nodes, but is {describe(tensor)}.")

@@ -1,14 +1,15 @@
-"""The entrance of every subgraph sampler: from a batch's seeds, in either dialect, to the nodes to start from."""
+"""The start of every subgraph sampler: from a batch's seeds to the nodes that the first hop expands."""
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes.batch.links import Links, links_of
-from gbpipes.batch.minibatch import MiniBatch
+from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadValueError, describe
+from gbpipes.core.sample import NO_SEEDS, TIMESTAMP, Sample, Seeds
 from gbpipes.core.types import (
     ID_DTYPES,
     Tensors,
@@ -17,26 +18,24 @@ from gbpipes.core.types import (
     as_tensor,
     column_types,
     ends_of,
-    from_typed,
     of_type,
-    to_typed,
+    type_name,
 )
-from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.kernels.cpu.relabel import compact_arrays
 from gbpipes.kernels.vectors import converted
-from gbpipes.sampling.compaction import relabel, relabel_per_seed
 from gbpipes.sampling.hop import BadDtypeError, node_ids
+from gbpipes.sampling.relabel import relabel, relabel_per_seed
 
 
-class Seeds(NamedTuple):
-    """Where sampling starts."""
+class SeedNodes(NamedTuple):
+    """The nodes from which sampling starts."""
 
     nodes: Tensors
-    """By node type: the columns of the last layer."""
-    fields: dict[str, Any]
-    """The batch's ``compacted_`` fields."""
+    """Graph IDs by node type: the columns of the last layer."""
+    compacted: Seeds = NO_SEEDS
+    """The links as positions in ``nodes``."""
     owners: Tensors | None = None
-    """For each node, the number of its seed or pair among all the batch's. Only with times or ``disjoint``."""
+    """For each node, the number of its seed or link among all the batch's. Only with times or ``disjoint``."""
     times: torch.Tensor | None = None
     """By owner."""
 
@@ -45,7 +44,8 @@ class _Piece(NamedTuple):
     """Some of the seeds' IDs, all of one node type."""
 
     key: TypeName
-    field: str
+    part: int
+    """Which field of `Seeds` holds them."""
     node_type: TypeName
     ids: torch.Tensor
     first_row: int = 0
@@ -53,25 +53,24 @@ class _Piece(NamedTuple):
     per_row: int = 1
 
 
-def find_seeds(batch: MiniBatch, graph: FusedCSCSamplingGraph | None = None, disjoint: bool = False) -> Seeds:
-    """List the seed nodes, checked against ``graph`` if there is one.
+def seed_nodes(sample: Sample, csc: Csc | None = None, disjoint: bool = False, expanded: bool = False) -> SeedNodes:
+    """List the seed nodes, checked against the graph if there is one. If they are ``expanded`` next, that may check.
 
     Node seeds are used as given. The ends of links are merged in order of first appearance: not at all if the
     batch has a ``timestamp``, and only within a link if ``disjoint``.
     """
-    if batch.input_nodes_mask is not None or "_real_rows" in vars(batch):
+    if sample.padding is not None:
         raise BadValueError("A padded batch cannot be sampled again. Put pad_to_fixed_size after the sampler.")
-    timestamp, old_links = vars(batch).get("timestamp"), batch.node_pairs is not None
-    plain = not (old_links or disjoint) and timestamp is None
-    if plain and graph is not None and (usual := _untyped_seeds(batch.seeds, graph)) is not None:
+    timestamp = sample.attributes.get(TIMESTAMP)
+    owned = disjoint or timestamp is not None
+    if not owned and csc is not None and (usual := _untyped_seeds(sample, csc, expanded)) is not None:
         return usual
-    pieces, rows = _old_pieces(batch) if old_links else _pieces(batch.seeds)
-    ids = [as_ids("Seeds", p.ids) if graph is None else node_ids(graph, p.node_type, p.ids) for p in pieces]
-    owners = _owners(pieces, rows) if disjoint or timestamp is not None else None
-    times = None if timestamp is None else _times(timestamp, rows)
-    if all(piece.field == "nodes" for piece in pieces):
-        keys = [piece.node_type for piece in pieces]
-        return Seeds(dict(zip(keys, ids)), {}, None if owners is None else dict(zip(keys, owners)), times)
+    pieces, rows, are_nodes = _pieces(sample)
+    ids = [as_ids("Seeds", p.ids) if csc is None else node_ids(csc, p.node_type, p.ids) for p in pieces]
+    owners = _owners(pieces, rows) if owned else None
+    times = None if timestamp is None else _times(timestamp.values, rows)
+    if are_nodes:
+        return SeedNodes(dict(zip(rows, ids)), NO_SEEDS, None if owners is None else dict(zip(rows, owners)), times)
 
     nodes, node_owners = {}, {}
     places: dict[int, torch.Tensor] = {}
@@ -80,7 +79,7 @@ def find_seeds(batch: MiniBatch, graph: FusedCSCSamplingGraph | None = None, dis
         dtype = ids[members[0]].dtype if all(ids[i].dtype == ids[members[0]].dtype for i in members) else torch.int64
         flat = [converted(ids[i] if ids[i].ndim == 1 else ids[i].view(-1), dtype) for i in members]
         if owners is None:
-            bound = None if graph is None else graph._schema.nodes[node_type].size
+            bound = None if csc is None else csc.schema.nodes[node_type].size
             nodes[node_type], found = relabel(flat[0][:0], flat, True, bound)
         else:
             own = [owners[i] for i in members]
@@ -88,75 +87,84 @@ def find_seeds(batch: MiniBatch, graph: FusedCSCSamplingGraph | None = None, dis
                 flat[0][:0], own[0][:0], flat, own, disjoint
             )
         places.update(zip(members, found))
-    compacted = [_like(places[i], piece.ids) for i, piece in enumerate(pieces)]
-    return Seeds(nodes, _fields(pieces, compacted), None if owners is None else node_owners, times)
+    compacted = _assembled(pieces, [_like(places[i], piece.ids) for i, piece in enumerate(pieces)])
+    return SeedNodes(nodes, compacted, None if owners is None else node_owners, times)
 
 
-def _untyped_seeds(seeds: Any, graph: FusedCSCSamplingGraph) -> Seeds | None:
-    """`find_seeds` for one tensor of nodes, or of links on the CPU, with as few calls as can be."""
-    if type(seeds) is not torch.Tensor:
+def ignored_negatives(sample: Sample) -> str | None:
+    """A warning about negatives that `seed_nodes` passes over, as GraphBolt does, if there are any."""
+    for name, side in zip(sample.dialect.fields[1:], sample.seeds[1:]):
+        having = [key for key, ids in side.items() if ids is not None]
+        if having and not sample.dialect.negatives_beside:
+            return (
+                "negative_srcs and negative_dsts go with node_pairs, so beside seeds they get no neighbours. Name the "
+                "pairs 'node_pairs', or list the negatives as rows of seeds, with labels."
+            )
+        if having and sample.seeds.ids.keys() - having:
+            return f"Only some types have {name}, so none of them is used. Give all types some."
+    return None
+
+
+def checked_times(name: str, value: Any) -> torch.Tensor:
+    """``value`` as a contiguous int64 vector."""
+    times = as_tensor(name, value)
+    if times.dtype != torch.int64 or times.ndim == 0 or times.numel() != len(times):
+        raise BadDtypeError(f"{name} must be an int64 vector, but is {describe(times)}. Convert with .long().")
+    return times.reshape(-1).contiguous()
+
+
+def _untyped_seeds(sample: Sample, csc: Csc, expanded: bool) -> SeedNodes | None:
+    """`seed_nodes` for one tensor of nodes, or of links on the CPU, with as few calls as can be."""
+    seeds = sample.seeds.ids.get(None)
+    if type(seeds) is not torch.Tensor or sample.dialect.split_pairs:
         return None
     if seeds.ndim == 1:
-        return Seeds({None: node_ids(graph, None, seeds)}, {})
+        indices = csc.indices
+        usable = expanded and seeds.dtype == indices.dtype and seeds.is_cpu and indices.is_cpu and not csc.schema.typed
+        usable = usable and seeds.layout is torch.strided and seeds.is_contiguous()
+        return SeedNodes(sample.seeds.ids if usable else {None: node_ids(csc, None, seeds)})
     if not seeds.is_cpu or seeds.shape[1:] != (2,):
         return None
-    ends = node_ids(graph, None, seeds).numpy().reshape(-1)
-    nodes, places = compact_arrays(ends[:0], ends, graph._schema.num_nodes)
+    ends = node_ids(csc, None, seeds).numpy().reshape(-1)
+    nodes, places = compact_arrays(ends[:0], ends, csc.schema.num_nodes)
     compacted = _like(torch.from_numpy(places.reshape(-1, 2)), seeds)
-    return Seeds({None: torch.from_numpy(nodes)}, {"compacted_seeds": compacted})
+    return SeedNodes({None: torch.from_numpy(nodes)}, Seeds({None: compacted}))
 
 
-def _pieces(seeds: Any) -> tuple[list[_Piece], dict[TypeName, int]]:
-    """The pieces of ``seeds`` in the order in which they are scanned, and the number of rows by key."""
-    if seeds is None:
+def _pieces(sample: Sample) -> tuple[list[_Piece], dict[TypeName, int], bool]:
+    """The seeds' IDs in the order in which they become nodes, the rows by type, and whether the seeds are nodes."""
+    if sample.seeds is NO_SEEDS:
         raise BadValueError(
             "The batch has no seeds to sample from. Name an ItemSet column 'seeds' (or 'seed_nodes' or 'node_pairs')."
         )
-    pieces, rows = [], {}
-    for key, given in to_typed(seeds).items():
+    pieces, rows, ranks = [], {}, set()
+    for key, given in sample.seeds.ids.items():
         ids = as_tensor("seeds", given)
         if ids.ndim == 1:
-            pieces.append(_Piece(key, "nodes", key, ids))
+            pieces.append(_Piece(key, 0, key, ids))
         elif ids.ndim != 2 or ids.shape[1] == 0:
             raise BadValueError(f"seeds{of_type(key)} must have shape (N,) or (N, M), but have {tuple(ids.shape)}.")
-        elif key is None:
-            pieces.append(_Piece(None, "seeds", None, ids, per_row=ids.shape[1]))
+        elif key is None and not sample.dialect.split_pairs:
+            pieces.append(_Piece(None, 0, None, ids, per_row=ids.shape[1]))
         else:
-            pieces += [_Piece(key, "seeds", name, ids[:, i]) for i, name in enumerate(column_types(key, ids.shape[1]))]
-        rows[key] = ids.shape[0]
-    if len({piece.field for piece in pieces}) > 1:
+            names = column_types(type_name(key), ids.shape[1])
+            pieces += [_Piece(key, 0, name, ids[:, i]) for i, name in enumerate(names)]
+        rows[key] = ids.shape[0] * (1 + sample.ratio(key))
+        ranks.add(ids.ndim)
+    if len(ranks) > 1:
         raise BadValueError(
             f"The seeds of a batch must be all nodes or all links, but its types {list(rows)} mix them."
         )
-    return pieces, rows
-
-
-def _old_pieces(batch: MiniBatch) -> tuple[list[_Piece], dict[TypeName, int]]:
-    links = links_of(batch)
-    pieces = [
-        _Piece(key, "node_pairs", node_type, ids)
-        for key, link in links.items()
-        for node_type, ids in zip(ends_of(key), link[:2])
-    ]
-    for end, field in enumerate(("negative_srcs", "negative_dsts")):
-        sides = {key: link[2 + end] for key, link in links.items()}
+    links = {key: sample.seeds.links(key) for key in rows} if sample.dialect.negatives_beside else {}
+    for end in (0, 1):
+        sides: dict[TypeName, Any] = {key: own[2 + end] for key, own in links.items()}
         if all(side is not None for side in sides.values()):
-            pieces += [
-                _Piece(key, field, ends_of(key)[end], side, len(side))
-                for key, side in sides.items()
-                if side is not None
-            ]
-    return pieces, {key: _num_links(link) for key, link in links.items()}
-
-
-def _num_links(links: Links) -> int:
-    return links.sources.shape[0] * (1 + links.ratio)
+            pieces += [_Piece(key, 1 + end, ends_of(key)[end], side, len(side)) for key, side in sides.items()]
+    return pieces, rows, 2 not in ranks
 
 
 def _owners(pieces: list[_Piece], rows: dict[TypeName, int]) -> list[torch.Tensor]:
-    firsts, total = {}, 0
-    for key, count in rows.items():
-        firsts[key], total = total, total + count
+    firsts = dict(zip(rows, itertools.accumulate(rows.values(), initial=0)))
     return [
         torch.arange(piece.ids.numel(), device=piece.ids.device) // piece.per_row
         + (firsts[piece.key] + piece.first_row)
@@ -164,9 +172,9 @@ def _owners(pieces: list[_Piece], rows: dict[TypeName, int]) -> list[torch.Tenso
     ]
 
 
-def _times(timestamp: Any, rows: dict[TypeName, int]) -> torch.Tensor:
+def _times(given: Tensors, rows: dict[TypeName, int]) -> torch.Tensor:
     """A time for every row. Rows past the given times are negatives, equally many for each positive."""
-    given, parts = to_typed(timestamp), []
+    parts = []
     for key, count in rows.items():
         if key not in given:
             raise BadValueError(f"timestamp must have the types of the seeds, {list(rows)}, but has {list(given)}.")
@@ -179,30 +187,16 @@ def _times(timestamp: Any, rows: dict[TypeName, int]) -> torch.Tensor:
     return torch.cat(parts) if parts else torch.empty(0, dtype=torch.int64)
 
 
-def checked_times(name: str, value: Any) -> torch.Tensor:
-    """``value`` as a contiguous int64 vector."""
-    times = as_tensor(name, value)
-    if times.dtype != torch.int64 or times.ndim == 0 or times.numel() != len(times):
-        raise BadDtypeError(f"{name} must be an int64 vector, but is {describe(times)}. Convert with .long().")
-    return times.reshape(-1).contiguous()
-
-
 def _like(places: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     places = converted(places, ids.dtype if ids.dtype in ID_DTYPES else torch.int64)
     return places if places.ndim == ids.ndim else places.view(ids.shape)
 
 
-def _fields(pieces: list[_Piece], compacted: list[torch.Tensor]) -> dict[str, Any]:
-    grouped: dict[str, dict[TypeName, list[torch.Tensor]]] = {}
+def _assembled(pieces: list[_Piece], compacted: list[torch.Tensor]) -> Seeds:
+    """The pieces' compacted IDs, in the shapes of the seeds."""
+    parts: list[dict[TypeName, list[torch.Tensor]]] = [{}, {}, {}]
     for piece, places in zip(pieces, compacted):
-        grouped.setdefault(piece.field, {}).setdefault(piece.key, []).append(places)
-
-    def assemble(field: str, key: TypeName, parts: list[torch.Tensor]) -> Any:
-        if field == "node_pairs":
-            return tuple(parts)
-        return torch.stack(parts, 1) if field == "seeds" and key is not None else parts[0]
-
-    return {
-        f"compacted_{field}": from_typed({key: assemble(field, key, parts) for key, parts in by_key.items()})
-        for field, by_key in grouped.items()
-    }
+        parts[piece.part].setdefault(piece.key, []).append(places)
+    return Seeds(
+        *({key: own[0] if own[0].ndim == 2 else torch.stack(own, 1) for key, own in part.items()} for part in parts)
+    )

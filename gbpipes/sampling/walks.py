@@ -1,37 +1,55 @@
-"""Random walks, as hops of fanout 1 that are never compacted."""
+"""Random walks, as hops of fanout 1 that are never relabelled, and the neighbours that they visit most."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadTypeError, BadValueError, check_fits_memory, describe
 from gbpipes.core.keys import derive_key
 from gbpipes.core.schema import EdgeType
-from gbpipes.core.types import TypeName, type_name
-from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.core.types import Tensors, TypeName, type_name
 from gbpipes.kernels import backend
-from gbpipes.kernels.rules import DrawOptions, Filters
-from gbpipes.sampling.hop import Eligibility, sample_hop, with_every_type
+from gbpipes.kernels.cpu.visits import most_visited
+from gbpipes.kernels.rules import DrawOptions
+from gbpipes.sampling.hop import Eligibility, Fanouts, Hop, SampledEdges, sample_hop, with_every_type
+from gbpipes.sampling.methods import Method
 
-Path = list[EdgeType]
-"""The type of each step, in a graph that is read from destination to source."""
+Metapath = list[EdgeType]
+"""The edge type of each step, in a graph that is read from destination to source."""
 
 
-def parse_metapaths(graph: FusedCSCSamplingGraph, metapath: Any, outward: bool, closed: bool) -> dict[TypeName, Path]:
+@dataclasses.dataclass(frozen=True)
+class WalkOptions:
+    """How to walk from each node."""
+
+    metapaths: Mapping[TypeName, Metapath]
+    """By the node type that they start from. Steps cycle through one."""
+    num_walks: int
+    length: int
+    """The number of visits that a walk records."""
+    stop_prob: float = 0.0
+    """The chance of stopping after each visit."""
+    whole_rounds: bool = False
+    """Record a visit after each round of the metapath, and not after each step."""
+
+
+def parse_metapaths(csc: Csc, metapath: Any, outward: bool, closed: bool) -> dict[TypeName, Metapath]:
     """By the node type that they start from, the steps of one metapath or of a list of several.
 
     If ``outward`` they are steps in the reversed graph. A ``closed`` one must end on the type that it starts from.
     """
-    schema = graph._schema
+    schema = csc.schema
     if metapath is None and len(schema.edges) != 1:
         raise BadValueError(f"On a typed graph a walk needs a metapath: a list out of {list(schema.edges)}.")
     metapath = list(schema.edges) if metapath is None else metapath
     if isinstance(metapath, (str, Mapping)) or not isinstance(metapath, Sequence) or not metapath:
         raise BadTypeError(f"metapath must be a list of edge types, or a list of such, but is {describe(metapath)}.")
-    paths: dict[TypeName, Path] = {}
+    paths: dict[TypeName, Metapath] = {}
     for names in metapath if all(isinstance(item, list) and item for item in metapath) else [metapath]:
         if not all(name is None or isinstance(name, (str, tuple)) for name in names):
             raise BadTypeError(f"A metapath must list edge types, but is {names}.")
@@ -49,41 +67,62 @@ def parse_metapaths(graph: FusedCSCSamplingGraph, metapath: Any, outward: bool, 
 
 
 def random_walks(
-    graph: FusedCSCSamplingGraph,
-    starts: torch.Tensor,
-    path: Path,
-    shape: tuple[int, int],
-    stride: int,
-    stop_prob: float,
-    key: int,
-    filters: Filters | None,
+    csc: Csc, node_type: TypeName, starts: torch.Tensor, options: WalkOptions, key: int, eligible: Eligibility | None
 ) -> torch.Tensor:
-    """(starts, walks, length): where each walk is after every ``stride`` steps, or -1 once it has ended.
-
-    ``shape`` is (walks, length). Steps cycle through ``path``, and a walk stops with ``stop_prob`` after each stride.
-    """
-    count, (num_walks, length) = starts.shape[0], shape
+    """(starts, num_walks, length) graph IDs: each walk's visits after its start, and -1 once it has ended."""
+    count, num_walks, length, path = starts.shape[0], options.num_walks, options.length, options.metapaths[node_type]
     cells = max(count, 1) * num_walks * (length + 8)
     check_fits_memory(8 * cells, f"{count * num_walks:,} walks of length {length:,}", "Take fewer or shorter walks.")
     visits = starts.new_full((length, count * num_walks), -1)
     nodes, walkers = starts.repeat_interleave(num_walks), torch.arange(count * num_walks, device=starts.device)
-    eligible, names = None if filters is None else Eligibility(filters), list(graph._schema.edges)
-    stop_key = derive_key(key, "stop")
+    stride, stop_key = len(path) if options.whole_rounds else 1, derive_key(key, "stop")
     for step in range(length * stride):
-        if step and stop_prob and step % stride == 0:
+        if step and options.stop_prob and step % stride == 0:
             coins = backend(nodes).random_integers(stop_key, step, 2**53, nodes.shape[0], nodes.device)
-            going = (coins >= int(stop_prob * 2**53)).nonzero()[:, 0]
+            going = (coins >= int(options.stop_prob * 2**53)).nonzero()[:, 0]
             nodes, walkers = nodes[going], walkers[going]
         if not nodes.shape[0]:
             break
-        relation = path[step % len(path)]
-        frontier = with_every_type(graph, {relation.destination: nodes}, nodes.dtype)
-        fanouts = tuple(int(i == relation.id) for i in range(len(names)))
-        draw = DrawOptions(0, filters is not None, key, step)  # one weighted draw is cheaper with replacement
-        picked = sample_hop(graph, frontier, fanouts, draw, eligible)[names[relation.id]]
+        picked = _step(csc, path[step % len(path)], nodes, key, step, eligible)
         nodes = picked.sources
         if nodes.shape[0] < walkers.shape[0]:
             walkers = walkers[picked.indptr.diff() > 0]
         if (step + 1) % stride == 0:
             visits[step // stride].index_copy_(0, walkers, nodes)
     return visits.t().contiguous().view(count, num_walks, length)
+
+
+def _step(
+    csc: Csc, relation: EdgeType, nodes: torch.Tensor, key: int, step: int, eligible: Eligibility | None
+) -> SampledEdges:
+    """One edge of this type into each of ``nodes`` that has any."""
+    names = list(csc.schema.edges)
+    frontier = with_every_type(csc, {relation.destination: nodes}, nodes.dtype)
+    fanouts = tuple(int(i == relation.id) for i in range(len(names)))
+    draw = DrawOptions(0, eligible is not None, key, step)  # one weighted draw is cheaper with replacement
+    return sample_hop(csc, frontier, fanouts, draw, eligible).edges[names[relation.id]]
+
+
+@dataclasses.dataclass(frozen=True)
+class MostVisited(Method):
+    """Takes as a node's neighbours those that walks from it visit most (PinSAGE), with their ``visit_counts``."""
+
+    key_kind = "walk_neighbor"
+    by_walks = True
+    walks: WalkOptions
+
+    def pick(
+        self, csc: Csc, frontier: Tensors, fanouts: Fanouts, draw: DrawOptions, hop: int, eligible: Eligibility | None
+    ) -> Hop:
+        edges, counts = {}, {}
+        for node_type in self.walks.metapaths:
+            starts, key = frontier[node_type], derive_key(draw.key, hop, str(node_type))
+            visits = random_walks(csc, node_type, starts, self.walks, key, eligible)
+            found = most_visited(visits.flatten(1).cpu(), starts.cpu(), fanouts[0])
+            name = None if node_type is None else f"{node_type}:visits:{node_type}"
+            indptr, nodes, counts[name] = (tensor.to(starts.device) for tensor in found)
+            edges[name] = SampledEdges(indptr, None, nodes)
+        return Hop(edges, {"visit_counts": counts})
+
+    def expands(self, csc: Csc) -> Collection[TypeName]:
+        return self.walks.metapaths

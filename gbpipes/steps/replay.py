@@ -1,7 +1,7 @@
-"""Running `BoundedStages` ahead of the consumer, on a stream of their own and as a CUDA graph.
+"""Running `BoundedSteps` ahead of the consumer, on a CUDA stream of their own and as a CUDA graph.
 
 The host waits only for the event that follows a batch's report, and never for the consumer's stream. A batch
-whose report shows an overflow or a fault is made again by the stages themselves, from the same ticket. So the
+whose report shows an overflow or a fault is made again by the ordinary steps, from the same context. So the
 overflow policies and the errors are theirs.
 """
 
@@ -21,29 +21,53 @@ from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.core.errors import gb_warning
 from gbpipes.core.keys import BatchContext
 from gbpipes.core.record import tensors_in
-from gbpipes.engine.run import BatchStream, apply_all, close
+from gbpipes.engine.pool import apply_all, calls_of
+from gbpipes.engine.run import close
+from gbpipes.engine.step import BatchStream, RunOptions, Step, Upstream
 from gbpipes.kernels import streams
-from gbpipes.steps.bounded import BoundedStages, Sampled
+from gbpipes.steps.bounded import BoundedSteps, GpuBatch
 
 _MOST_GRAPHS = 4
+_AHEAD = 2  # batches
 
 
-class _Graph:
-    """The sampling and padding of batches of one signature, with the tensors that it reads and writes."""
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """A copy to the GPU and the `BoundedSteps` after it, as one boundary."""
 
-    def __init__(self, bounded: BoundedStages, signature: Any, inputs: list[Any], kinds: list[str]) -> None:
+    bounded: BoundedSteps
+    fallback: Sequence[Step]
+    """The same work, step by step."""
+    runs_ahead: bool
+    """Whether the steps before may be asked for batches that the consumer has not."""
+    pools_upstream: bool
+    """Whether they may use the loader's threads, which no later step needs kept in order with itself."""
+
+    def open(self, upstream: Upstream, options: RunOptions) -> BatchStream:
+        """Start a pass."""
+        stream = upstream(dataclasses.replace(options, workers=options.workers * self.pools_upstream, buffered=True))
+        return _Replayer(self).map(stream, _AHEAD if options.workers and self.runs_ahead else 0)
+
+    def __str__(self) -> str:
+        return f"Replay({', '.join(str(step) for step in self.fallback if not step.is_conversion)})"
+
+
+class _CudaGraph:
+    """The recorded sampling and padding of batches of one signature, with the tensors that it reads and writes."""
+
+    def __init__(self, bounded: BoundedSteps, signature: Any, inputs: list[Any], kinds: list[str]) -> None:
         self.signature, self.checked = signature, False
         self._inputs, self._kinds = inputs, kinds
         # Triton compiles anew for a pointer that is not a multiple of 16, which must not happen while recording.
         self._keys = torch.zeros((len(kinds), 2), dtype=torch.int64, device=bounded.device)
         keys, batch = iter(self._keys), pytree.tree_unflatten(inputs, signature[-1])
-        self._replay, sampled = streams.record(
+        self._replay, made = streams.record(
             lambda: bounded.sample(batch, BatchContext(0, 0, 0), lambda _: next(keys)[:1]),
             streams.side(bounded.device, "record"),
         )
-        assert sampled is not None  # the batch before had this signature
-        self.sampled = sampled
-        self._leaves, self._structure = pytree.tree_flatten(sampled.batch)
+        assert made is not None  # the batch before had this signature
+        self.made = made
+        self._leaves, self._structure = pytree.tree_flatten(made.batch)
         self._outputs = tensors_in(self._leaves)
 
     def run(self, leaves: list[Any], context: BatchContext) -> MiniBatch:
@@ -61,11 +85,12 @@ class _Graph:
 
 
 @dataclasses.dataclass
-class _Memory:
-    """What is kept of a pipe from pass to pass."""
+class ReplayCache:
+    """The recordings of one pipe, kept from pass to pass."""
 
     settings: Any = None
-    graphs: list[_Graph] = dataclasses.field(default_factory=list)
+    """The options and addresses that the recordings have built in."""
+    graphs: list[_CudaGraph] = dataclasses.field(default_factory=list)
     last: tuple[Any, list[str]] = (None, [])
     """The signature and the kinds of key of the last batch that ran without a graph."""
     checked: bool = False
@@ -73,79 +98,82 @@ class _Memory:
     lock: Any = dataclasses.field(default_factory=threading.Lock)
 
 
-_memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
+caches: weakref.WeakKeyDictionary[Any, dict[Any, ReplayCache]] = weakref.WeakKeyDictionary()
+"""By an object that lives as long as the padding stage, and then by the features that are fetched."""
 
 
-class _Flight(NamedTuple):
-    """A batch that the card is working on."""
+class PendingBatch(NamedTuple):
+    """A batch that the GPU is working on."""
 
     batch: MiniBatch
     context: BatchContext
-    sampled: Sampled
+    made: GpuBatch
     report: torch.Tensor
     done: Any
     held: Any
-    """What the card reads meanwhile."""
+    """What the GPU reads meanwhile."""
 
 
-class Replayer:
-    """One pass of ``copy_to`` and the `BoundedStages` after it."""
+class _Replayer:
+    """One pass of a `Replay`."""
 
-    def __init__(self, copy_to: Any, bounded: BoundedStages) -> None:
-        self.stages: Sequence[Any] = [copy_to, *bounded.stages]
-        self._bounded, self._stream = bounded, streams.side(bounded.device, "load")
-        self._memory = _memories.setdefault(bounded.stages[-1], _Memory())
-        self._settings = bounded.settings()
+    def __init__(self, replay: Replay) -> None:
+        bounded, padder = replay.bounded, replay.bounded.padder
+        self._bounded, self._fallback = bounded, calls_of(replay.fallback)
+        self._stream = streams.side(bounded.device, "load")
+        features = bounded.fetcher and bounded.fetcher.keys
+        self._cache = caches.setdefault(padder.shapes, {}).setdefault(features, ReplayCache())
+        self._settings = bounded.sampling, padder.sizes, dict(padder.pad_values)
         self._versions: Any = None
 
-    def map(self, flow: BatchStream, ahead: int) -> BatchStream:
-        """The stages' results for ``flow``, with up to ``ahead`` further batches under way."""
-        pending: collections.deque[tuple[BatchContext, Any, Any]] = collections.deque()
+    def map(self, stream: BatchStream, ahead: int) -> BatchStream:
+        """The steps' results for ``stream``, with up to ``ahead`` further batches under way."""
+        queue: collections.deque[tuple[BatchContext, Any, Any]] = collections.deque()
         try:
             while True:
                 try:
-                    context, batch = next(flow)
+                    context, batch = next(stream)
                 except StopIteration:
                     break
                 except Exception:  # the source's error takes its turn like any other
-                    while pending:
-                        yield self._finish(*pending.popleft())
+                    while queue:
+                        yield self._finish(*queue.popleft())
                     raise
-                pending.append((context, batch, self._start(batch, context, in_step=not ahead)))
-                if len(pending) > ahead:
-                    yield self._finish(*pending.popleft())
-            while pending:
-                yield self._finish(*pending.popleft())
+                queue.append((context, batch, self._start(batch, context, in_step=not ahead)))
+                if len(queue) > ahead:
+                    yield self._finish(*queue.popleft())
+            while queue:
+                yield self._finish(*queue.popleft())
         finally:
-            for *_, flight in pending:
-                if isinstance(flight, _Flight):
-                    flight.done.synchronize()  # before what it reads can be freed
-            close(flow)
+            for *_, pending in queue:
+                if isinstance(pending, PendingBatch):
+                    pending.done.synchronize()  # before what it reads can be freed
+            close(stream)
 
-    def _start(self, batch: Any, context: BatchContext, in_step: bool) -> _Flight | Exception | None:
-        """Set the card going. Anything but a flight leaves the batch to the stages themselves."""
-        memory, tables = self._memory, self._bounded.tables()
-        if memory.given_up or tables is None or not _is_fresh(batch):
+    def _start(self, batch: Any, context: BatchContext, in_step: bool) -> PendingBatch | Exception | None:
+        """Set the GPU going. Any result but a `PendingBatch` leaves the batch to the ordinary steps."""
+        cache, tables = self._cache, self._bounded.tables()
+        if cache.given_up or tables is None or not _has_only_seeds(batch):
             return None
         leaves, structure = pytree.tree_flatten(batch)
         if not all(leaf is None or (isinstance(leaf, torch.Tensor) and not leaf.requires_grad) for leaf in leaves):
             return None
         try:
-            with memory.lock:
-                flight, maker = self._launch(leaves, structure, tables, _copy_of(context), in_step)
-            if flight is not None and not maker.checked:
-                maker.checked = self._check(flight, batch, context)
-        except Exception as error:  # most likely bad input, of which the stages tell when the batch's turn comes
+            with cache.lock:
+                pending, maker = self._launch(leaves, structure, tables, _copy_of(context), in_step)
+            if pending is not None and not maker.checked:
+                maker.checked = self._check(pending, batch, context)
+        except Exception as error:  # most likely bad input, of which the steps tell when the batch's turn comes
             return error
-        return flight
+        return pending
 
     def _launch(
         self, leaves: list[Any], structure: Any, tables: dict[Any, torch.Tensor], context: BatchContext, in_step: bool
-    ) -> tuple[_Flight | None, _Graph | _Memory]:
-        bounded, memory, graph_tensors = self._bounded, self._memory, self._bounded.graph_tensors()
+    ) -> tuple[PendingBatch | None, _CudaGraph | ReplayCache]:
+        bounded, cache, graph_tensors = self._bounded, self._cache, self._bounded.graph_tensors()
         settings = self._settings, [(tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in graph_tensors]
-        if memory.settings != settings:
-            memory.settings, memory.graphs, memory.last, memory.checked = settings, [], (None, []), False
+        if cache.settings != settings:
+            cache.settings, cache.graphs, cache.last, cache.checked = settings, [], (None, []), False
         held = [*graph_tensors, *tables.values()]
         versions = [(id(tensor), streams.version(tensor)) for tensor in held]
         if in_step or versions != self._versions or any(leaf is not None and not leaf.is_cpu for leaf in leaves):
@@ -154,22 +182,22 @@ class Replayer:
         shapes = [None if leaf is None else (leaf.shape, leaf.dtype) for leaf in leaves]
         signature = shapes, torch.is_inference_mode_enabled(), structure
         with streams.on(self._stream):
-            graph = next((graph for graph in memory.graphs if graph.signature == signature), None)
-            if graph is None and signature == memory.last[0] and len(memory.graphs) < _MOST_GRAPHS:
-                graph = _Graph(bounded, signature, self._uploaded(leaves), memory.last[1])
-                memory.graphs.append(graph)
+            graph = next((graph for graph in cache.graphs if graph.signature == signature), None)
+            if graph is None and signature == cache.last[0] and len(cache.graphs) < _MOST_GRAPHS:
+                graph = _CudaGraph(bounded, signature, self._uploaded(leaves), cache.last[1])
+                cache.graphs.append(graph)
             if graph is not None:
-                sampled, batch, memory.last = graph.sampled, graph.run(leaves, context), (None, [])
+                made, batch, cache.last = graph.made, graph.run(leaves, context), (None, [])
             else:
                 kinds: list[str] = []
                 given = pytree.tree_unflatten(self._uploaded(leaves), structure)
                 found = bounded.sample(given, context, self._key_maker(context, kinds))
                 if found is None:
-                    return None, memory
-                sampled, batch, memory.last = found, found.batch, (signature, kinds)
-            batch = bounded.fetch(batch, sampled, tables)
-            report = streams.pinned(tuple(sampled.report.shape), torch.int64).copy_(sampled.report, non_blocking=True)
-        return _Flight(batch, context, sampled, report, self._stream.record_event(), held), graph or memory
+                    return None, cache
+                made, batch, cache.last = found, found.batch, (signature, kinds)
+            batch = bounded.fetch(batch, made, tables)
+            report = streams.pinned(tuple(made.report.shape), torch.int64).copy_(made.report, non_blocking=True)
+        return PendingBatch(batch, context, made, report, self._stream.record_event(), held), graph or cache
 
     def _uploaded(self, leaves: list[Any]) -> list[Any]:
         return [None if leaf is None else streams.uploaded(leaf, self._bounded.device) for leaf in leaves]
@@ -181,44 +209,44 @@ class Replayer:
 
         return key_of
 
-    def _check(self, flight: _Flight, batch: Any, context: BatchContext) -> bool:
-        """Compare the first batch made in each way with the stages' own. Says whether there was one to compare."""
-        flight.done.synchronize()
-        if not flight.sampled.fits(flight.report.tolist()):
+    def _check(self, pending: PendingBatch, batch: Any, context: BatchContext) -> bool:
+        """Compare the first batch made in each way with the ordinary steps'. Says whether there was one to compare."""
+        pending.done.synchronize()
+        if pending.made.lengths(pending.report.tolist()) is None:
             return False
-        ours, structure = pytree.tree_flatten(flight.batch)
-        theirs, expected = pytree.tree_flatten(apply_all(self.stages, batch, _copy_of(context)))
+        ours, structure = pytree.tree_flatten(pending.batch)
+        theirs, expected = pytree.tree_flatten(apply_all(self._fallback, batch, _copy_of(context)))
         if structure != expected or not all(map(_same_bits, ours, theirs)):
             raise RuntimeError("a batch made under fixed bounds differs from the one made stage by stage")
         return True
 
     def _finish(
-        self, context: BatchContext, batch: Any, flight: _Flight | Exception | None
+        self, context: BatchContext, batch: Any, pending: PendingBatch | Exception | None
     ) -> tuple[BatchContext, Any]:
-        if isinstance(flight, _Flight):
-            flight.done.synchronize()
-            report = flight.report.tolist()
-            if flight.sampled.fits(report) and not self._memory.given_up:
+        if isinstance(pending, PendingBatch):
+            pending.done.synchronize()
+            lengths = pending.made.lengths(pending.report.tolist())
+            if lengths is not None and not self._cache.given_up:
                 consumer = streams.current(self._bounded.device)
-                for tensor in tensors_in(flight.batch):
+                for tensor in tensors_in(pending.batch):
                     streams.keep_for(tensor, consumer)
-                context.draws = flight.context.draws
-                context.on_delivery += flight.context.on_delivery
-                self._bounded.count(flight.sampled, report, context)
-                return context, flight.batch
-        result = apply_all(self.stages, batch, context)
-        if isinstance(flight, Exception) and not self._memory.given_up:
-            self._memory.given_up, self._memory.graphs = True, []
+                context.draws = pending.context.draws
+                context.on_delivery += pending.context.on_delivery
+                self._bounded.padder.count(pending.made.sample, pending.made.capacity.usage(lengths), context)
+                return context, pending.batch
+        result = apply_all(self._fallback, batch, context)
+        if isinstance(pending, Exception) and not self._cache.given_up:
+            self._cache.given_up, self._cache.graphs = True, []
             gb_warning(
-                f"This pipe cannot be replayed as a CUDA graph ({type(flight).__name__}: {flight}). From now on it "
+                f"This pipe cannot be replayed as a CUDA graph ({type(pending).__name__}: {pending}). From now on it "
                 "runs stage by stage, which gives the same batches more slowly."
             )
         return context, result
 
 
-def _is_fresh(batch: Any) -> bool:
+def _has_only_seeds(batch: Any) -> bool:
     """Whether the batch has only seeds and what goes with them."""
-    later = ("sampled_subgraphs", "input_nodes", "node_features", "edge_features", "seeds_mask", "timestamp", "owners")
+    later = ("sampled_subgraphs", "input_nodes", "node_features", "edge_features", "seeds_mask", "timestamp")
     return isinstance(batch, MiniBatch) and all(vars(batch).get(name) is None for name in later)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gbpipes.batch.convert import to_subgraph
 from gbpipes.batch.subgraph import SampledSubgraph
 from gbpipes.core.errors import (
     BadTypeError,
@@ -23,16 +24,18 @@ from gbpipes.core.errors import (
     check_int,
     describe,
 )
+from gbpipes.core.sample import NO_SEEDS, Dialect, Sample
 from gbpipes.core.types import Tensors, TypeName, from_typed, of_type, to_typed
 from gbpipes.features.base import Feature
 from gbpipes.features.memory import TorchBasedFeature
-from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph
+from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph, csc_of
 from gbpipes.kernels.cpu import buffers
-from gbpipes.kernels.rules import DrawOptions
-from gbpipes.sampling.layers import Layout, sample_layers
-from gbpipes.sampling.seeds import Seeds
+from gbpipes.sampling.layers import SamplingOptions, sample_layers
+from gbpipes.sampling.methods import ALL_EDGES, InEdges
+from gbpipes.sampling.seeds import SeedNodes
 
 Layer = Callable[[SampledSubgraph, Any], Any]
+_ALL_IN_EDGES = SamplingOptions(((-1,),), InEdges())
 
 
 @torch.no_grad()
@@ -102,10 +105,10 @@ def layerwise_inference(
 
 
 def _checked_inputs(graph: FusedCSCSamplingGraph, x: Any) -> dict[TypeName, Feature]:
-    nodes, inputs = graph._schema.nodes, {}
+    nodes, inputs = csc_of(graph).schema.nodes, {}
     for name, table in (x if isinstance(x, Mapping) else {None: x}).items():
         if name not in nodes:
-            wanted = f"a dict by node type, from {list(nodes)}" if graph._schema.typed else "one table"
+            wanted = f"a dict by node type, from {list(nodes)}" if csc_of(graph).schema.typed else "one table"
             raise BadValueError(f"x must be {wanted}, but has rows{of_type(name) or ' without a type'}.")
         inputs[name] = table if isinstance(table, Feature) else TorchBasedFeature(table)
         with contextlib.suppress(NotImplementedError):  # a user's feature needs only read()
@@ -118,7 +121,7 @@ def _checked_inputs(graph: FusedCSCSamplingGraph, x: Any) -> dict[TypeName, Feat
 
 def _spans(graph: FusedCSCSamplingGraph, batch_size: int, max_edges: int) -> Iterator[tuple[TypeName, range]]:
     """Runs of nodes of one type. A type without nodes has an empty one, which shows the shape of its rows."""
-    for name, (first, size) in graph._schema.nodes.items():
+    for name, (first, size) in csc_of(graph).schema.nodes.items():
         start = 0
         while start < size:
             offsets = graph.csc_indptr[first + start : first + min(start + batch_size, size) + 1]
@@ -134,9 +137,10 @@ def _apply(
     layer: Layer, graph: Any, inputs: dict[TypeName, Feature], node_type: TypeName, span: range, device: Any
 ) -> Any:
     columns = torch.arange(span.start, span.stop, dtype=graph.indices.dtype, device=graph.indices.device)
-    sampled = sample_layers(graph, Seeds({node_type: columns}, {}), [(-1,)], DrawOptions(-1, False, 0, 0), Layout())
-    x = {name: feature.read(sampled.rows[name]).to(device) for name, feature in inputs.items()}
-    return layer(sampled.subgraphs[0].to(device), from_typed(x))
+    seeds, sample = SeedNodes({node_type: columns}), Sample(NO_SEEDS, {}, Dialect())
+    (sampled,) = sample_layers(sample, seeds, csc_of(graph), _ALL_IN_EDGES, ALL_EDGES).layers or ()
+    x = {name: feature.read((sampled.rows or {})[name]).to(device) for name, feature in inputs.items()}
+    return layer(to_subgraph(sampled).to(device), from_typed(x))
 
 
 @contextlib.contextmanager
@@ -156,7 +160,7 @@ class _Outputs:
     """The rows that one layer gives, by type."""
 
     def __init__(self, graph: FusedCSCSamplingGraph, number: int, folder: Any) -> None:
-        self._schema, self._name, self._folder = graph._schema, f"layers[{number}]", folder
+        self._schema, self._name, self._folder = csc_of(graph).schema, f"layers[{number}]", folder
         self.tables: Tensors = {}
 
     def put(self, node_type: TypeName, span: range, result: Any) -> None:

@@ -8,6 +8,7 @@ import torch
 import gbpipes as gb
 from gbpipes.batch import union
 from gbpipes.batch.flat import to_flat
+from gbpipes.core.record import replace
 from tests.padding.pipelines import KINDS, ends, pipeline, signature, typed
 from tests.support import assert_same
 
@@ -144,9 +145,9 @@ def test_bad_input():
         gb.dense_adjacency(batch)
     with pytest.raises(ValueError, match="vector over"):
         gb.dense_adjacency(batch.to_flat(), torch.ones(1))
-    short = batch.sampled_subgraphs[0]._with(original_edge_ids=torch.arange(2))
+    short = replace(batch.sampled_subgraphs[0], original_edge_ids=torch.arange(2))
     with pytest.raises(ValueError, match="an ID for each edge"):
-        batch._with(sampled_subgraphs=[short]).to_flat()
+        replace(batch, sampled_subgraphs=[short]).to_flat()
     batch.sampled_subgraphs[0].sampled_csc.indices[0] = 10**6
     with pytest.raises(ValueError, match="out of range"):
         batch.to_flat()

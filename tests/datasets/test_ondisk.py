@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import gbpipes as gb
+from gbpipes.graph.fused import csc_of
 from tests.datasets import ondisk_samples as samples
 from tests.datasets.ondisk_samples import array, write
 from tests.support import plain
@@ -69,7 +70,12 @@ def test_a_typed_dataset_has_its_types_in_alphabetical_order(tmp_path):
     graph = dataset.graph
     assert graph.node_type_to_id == {"item": 0, "user": 1}
     assert graph.edge_type_to_id == {"item:sold_to:user": 0, "user:knows:user": 1, "user:likes:item": 2}
-    assert plain(list(graph._parts[:4])) == [[0, 2, 2, 3, 4, 6], [3, 4, 4, 0, 2, 3], [0, 3, 5], [2, 2, 2, 0, 0, 1]]
+    assert plain(list(csc_of(graph).parts[:4])) == [
+        [0, 2, 2, 3, 4, 6],
+        [3, 4, 4, 0, 2, 3],
+        [0, 3, 5],
+        [2, 2, 2, 0, 0, 1],
+    ]
     assert (plain(graph.node_attributes), graph.edge_attributes) == ({"x": [30, 31, 32, 20, 21]}, None)
     assert plain(dataset.tasks[0].train_set[:]) == {"user": [1, 0], "item": [2, 1, 0]}
     assert plain(dataset.all_nodes_set[:]) == {"item": [0, 1, 2], "user": [0, 1]}

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import gbpipes as gb
+from gbpipes.graph.fused import csc_of
 from tests.datasets import ondisk_samples as samples
 from tests.datasets.ondisk_samples import snapshot, summary
 from tests.support import assert_same, plain, small_typed_graph
@@ -41,7 +42,13 @@ def as_if_by_graphbolt(folder, graph_file):
 
 def test_graphbolts_files_are_read_without_dgl(tmp_path):
     untyped, typed = graph_at(UNTYPED, tmp_path), graph_at(TYPED, tmp_path)
-    assert plain(list(untyped._parts[:8])) == [[0, 1, 3, 4], [1, 2, 0, 0], *[None] * 4, {"born": [5, 6, 7]}, None]
+    assert plain(list(csc_of(untyped).parts[:8])) == [
+        [0, 1, 3, 4],
+        [1, 2, 0, 0],
+        *[None] * 4,
+        {"born": [5, 6, 7]},
+        None,
+    ]
     assert (typed.num_nodes, typed.indices.tolist()) == ({"item": 3, "user": 2}, [3, 4, 4, 0, 2, 3])
     assert typed.num_edges == {name: len(pairs) for name, pairs in samples.TYPED_EDGES.items()}
 
@@ -52,7 +59,7 @@ def test_our_graph_is_read_from_torch_save_or_from_its_folder(tmp_path):
     torch.save(graph, tmp_path / "graph.pt")
     graph.save(tmp_path / "folder")
     for name in ("graph.pt", "folder"):
-        assert_same(graph_at(name, tmp_path)._parts._asdict(), graph._parts._asdict())
+        assert_same(csc_of(graph_at(name, tmp_path)).parts._asdict(), csc_of(graph).parts._asdict())
 
 
 def test_nothing_that_a_file_names_is_run(tmp_path):  # T27
@@ -94,7 +101,7 @@ def test_damaged_and_newer_files_are_named(tmp_path):
 
 
 def test_a_flipped_bit_gives_an_error_that_names_the_file_or_changes_nothing(tmp_path):
-    rng, whole, refused = random.Random(0), graph_at(TYPED, tmp_path)._parts._asdict(), 0
+    rng, whole, refused = random.Random(0), csc_of(graph_at(TYPED, tmp_path)).parts._asdict(), 0
     for _ in range(200):
         data = bytearray(TYPED.read_bytes())
         data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
@@ -104,7 +111,7 @@ def test_a_flipped_bit_gives_an_error_that_names_the_file_or_changes_nothing(tmp
         except ValueError as error:
             refused += "graph.pt" in str(error)
         else:
-            assert_same(graph._parts._asdict(), whole)
+            assert_same(csc_of(graph).parts._asdict(), whole)
     assert refused > 50
 
 

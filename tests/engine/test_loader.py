@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gbpipes as gb
-from gbpipes.engine import run as execution
+from gbpipes.engine import pool
 from tests.pipes.loading import Passing, draw, items, our_threads, run_python, seeds_of
 from tests.support import assert_same, random_graph, random_typed_graph
 
@@ -170,7 +170,7 @@ def test_no_workers_means_no_thread():
 
 @pytest.mark.parametrize(("budget", "most"), [(1 << 30, 6), (1000, 3)])
 def test_work_in_flight_is_bounded_by_count_and_bytes(monkeypatch, budget, most):
-    monkeypatch.setattr(execution, "_BYTES_IN_FLIGHT", budget)
+    monkeypatch.setattr(pool, "_BYTES_IN_FLIGHT", budget)
     read = []
     source = gb.pipe(read.append(i) for i in range(40))
     ahead = [len(read) - i for i, _ in enumerate(gb.DataLoader(source.map(lambda _: torch.zeros(1000)), 4))]

@@ -11,7 +11,8 @@ import torch
 import gbpipes as gb
 from gbpipes.core.record import tensors_in
 from gbpipes.padding.sizes import FixedSizes
-from gbpipes.steps import replay
+from gbpipes.pipes.chain import upstream_pipes
+from gbpipes.steps import replay, rewrites
 from tests.gpu.support import assert_same_as_cpu, moved
 from tests.padding.pipelines import KINDS, World
 from tests.support import assert_same, random_graph, random_typed_graph, small_graph
@@ -59,7 +60,7 @@ def pair(items, stages, typed=False, place=None):
 
 
 def padder_of(pipe):
-    return next((part for part in pipe._upstream() if isinstance(part, gb.FixedSizePadder)), None)
+    return next((part for part in upstream_pipes(pipe) if isinstance(part, gb.FixedSizePadder)), None)
 
 
 def assert_same_batches(actual, expected):
@@ -70,7 +71,7 @@ def assert_same_batches(actual, expected):
 
 
 def graphs_of(pipe):
-    return [graph for part in pipe._upstream() if part in replay._memories for graph in replay._memories[part].graphs]
+    return [graph for cache in replay.caches.get(padder_of(pipe)._shapes, {}).values() for graph in cache.graphs]
 
 
 UNPADDED = {
@@ -198,6 +199,14 @@ def test_pinned_graph_and_features(cuda):
     assert graphs_of(actual)
 
 
+def test_replaying_changes_no_bit(cuda, monkeypatch):
+    replayed, plain = (pair(nodes(), small)[1] for _ in range(2))
+    batches = list(replayed)
+    monkeypatch.setattr(rewrites, "REWRITES", rewrites.REWRITES[1:])
+    assert_same_batches(batches, list(plain))
+    assert graphs_of(replayed) and not graphs_of(plain)
+
+
 def test_calibration_on_the_card(cuda, monkeypatch):
     monkeypatch.setattr("gbpipes.pipes.item_sampler.CALIBRATION_BATCHES", 3)
     assert padder_of(build(nodes(), small, "cuda")).sizes == padder_of(build(nodes(), small, "cpu")).sizes
@@ -301,8 +310,8 @@ def test_users_stages_and_resuming(cuda):
 
 def test_a_replay_that_differs_is_noticed_and_not_delivered(cuda, monkeypatch):
     expected, actual = pair(nodes(), small)
-    run = replay._Graph.run
-    monkeypatch.setattr(replay._Graph, "run", lambda *args: run(*args)._with(seeds=torch.zeros(8).cuda()))
+    run = replay._CudaGraph.run
+    monkeypatch.setattr(replay._CudaGraph, "run", lambda *args: run(*args)._with(seeds=torch.zeros(8).cuda()))
     with pytest.warns(gb.GBWarning, match="stage by stage"):
         assert_same_batches(list(gb.DataLoader(actual, 1)), list(expected))
 

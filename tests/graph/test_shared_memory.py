@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import gbpipes as gb
+from gbpipes.graph.fused import csc_of
 from gbpipes.graph.shared_memory import _system_name
 from tests.support import assert_same, small_graph, small_typed_graph
 
@@ -32,7 +33,7 @@ def test_all_eight_parts_are_shared(make, name):
     graph = make()
     shared = graph.copy_to_shared_memory(name)
     for copy in (shared, gb.load_from_shared_memory(name), pickle.loads(pickle.dumps(shared))):
-        assert_same(copy._parts._asdict(), graph._parts._asdict())
+        assert_same(csc_of(copy).parts._asdict(), csc_of(graph).parts._asdict())
 
 
 def test_a_shared_graph_samples_like_its_original(name):

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import gbpipes as gb
+from gbpipes.graph.fused import csc_of
 from gbpipes.kernels.cpu import hops, pick, relabel
-from gbpipes.pipes import exclusion
 from gbpipes.sampling import negatives, seeds
+from gbpipes.steps import rewrites
 from tests.support import assert_same, random_graph
 
 
@@ -90,9 +91,10 @@ def test_the_shortcuts_for_links_match_the_separate_steps(monkeypatch, number):
         return list(pipe.transform(function) if as_function else pipe.exclude_seed_edges(reverse))
 
     with monkeypatch.context() as patch:
-        patch.setattr(exclusion.SeedEdgeExcluder, "_apply", None)  # must not be needed
+        if fanouts:
+            patch.setattr("gbpipes.steps.sampling.without_seed_edges", None)  # must not be needed
         quick = batches()
-    monkeypatch.setattr(exclusion, "drop_seed_links", lambda *_: False)
+    monkeypatch.setattr(rewrites, "REWRITES", ())
     monkeypatch.setattr(negatives, "_MOST_AT_ONCE", 0)
     monkeypatch.setattr(seeds, "_untyped_seeds", lambda *_: None)
     assert_same(quick, batches())
@@ -129,6 +131,6 @@ def test_attributes_that_are_columns_of_a_table_are_read_in_place(options):
 
     graph, batches = sample(lambda values: values)
     assert_same(batches, sample(torch.Tensor.contiguous)[1])
-    assert [held.data_ptr() for _, held in graph._derived.values()] == [
+    assert [held.data_ptr() for _, held in csc_of(graph).cache.values()] == [
         by_edge[options["edge_timestamp_attr_name"]].data_ptr()
     ]

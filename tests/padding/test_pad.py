@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gbpipes as gb
+from gbpipes.core.record import replace
 from tests.padding.pipelines import KINDS, World, check_layout, pipeline, signature, typed
 from tests.support import assert_same, random_graph
 
@@ -180,7 +181,7 @@ def test_an_absent_type_keeps_its_own_dtype_and_width():
 
 def test_features_keep_their_gradient():
     table = torch.rand(200, 3, requires_grad=True)
-    pipe = pipeline()[1]().transform(lambda batch: batch._with(node_features={"x": table[batch.input_nodes]}))
+    pipe = pipeline()[1]().transform(lambda batch: replace(batch, node_features={"x": table[batch.input_nodes]}))
     batch = next(iter(pipe.pad_to_fixed_size()))
     batch.node_features["x"].sum().backward()
     assert table.grad[:, 0].nonzero()[:, 0].tolist() == sorted(batch.unpad().input_nodes.tolist())
@@ -257,11 +258,11 @@ def test_temporal_links_with_a_time_for_each_positive(sizes):
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
-        (lambda b: b._with(odd=torch.ones(int(b.input_nodes.sum()))), ValueError, "odd changes shape"),
-        (lambda b: b._with(labels=["a"] * len(b.seeds)), TypeError, "labels is a list"),
-        (lambda b: b._with(labels=b.labels[:2]), ValueError, "labels has 2 rows"),
-        (lambda b: b._with(node_features={"x": b.input_nodes.to_sparse()}), TypeError, "dense tensors"),
-        (lambda b: b._with(input_nodes=b.seeds), ValueError, "must agree"),
+        (lambda b: replace(b, odd=torch.ones(int(b.input_nodes.sum()))), ValueError, "odd changes shape"),
+        (lambda b: replace(b, labels=["a"] * len(b.seeds)), TypeError, "labels is a list"),
+        (lambda b: replace(b, labels=b.labels[:2]), ValueError, "labels has 2 rows"),
+        (lambda b: replace(b, node_features={"x": b.input_nodes.to_sparse()}), TypeError, "dense tensors"),
+        (lambda b: replace(b, input_nodes=b.seeds), ValueError, "must agree"),
     ],
 )
 def test_batches_that_cannot_be_padded(change, error, words):

@@ -351,3 +351,9 @@ def test_stream_packing_has_a_true_length_or_none():
         assert len(loader) == sum(1 for _ in loader)
         lengths.add(len(loader))
     assert len(lengths) > 1
+
+
+def test_an_attribute_that_the_first_graph_lacks_is_not_dropped_silently():
+    graphs = [geometric.data.Data(x=torch.ones(2, 1)), geometric.data.Data(x=torch.ones(2, 1), y=torch.tensor([1]))]
+    with pytest.warns(gb.GBWarning, match=r"\['y'\] are left out"):
+        assert "y" not in next(iter(pyg.DataLoader(graphs, 2)))

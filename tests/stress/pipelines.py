@@ -17,6 +17,7 @@ import warnings
 import torch
 
 import gbpipes as gb
+from gbpipes.core.record import replace
 from tests.sampling import plain_reference as reference
 from tests.sampling.plain_reference import ends, lists, typed
 from tests.support import assert_same
@@ -255,7 +256,7 @@ class Case:
         """With ``taps``, each stage's latest output is kept there under its position."""
 
         def tapped(pipe, position):
-            return pipe if taps is None else pipe.map(lambda batch: taps.update({position: batch._with()}) or batch)
+            return pipe if taps is None else pipe.map(lambda batch: taps.update({position: replace(batch)}) or batch)
 
         pipe = tapped(gb.ItemSampler(self.items, self.batch_size, shuffle=self.shuffle, seed=self.number), 0)
         for position, (add, _) in enumerate(self.stages, 1):

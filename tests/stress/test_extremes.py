@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import gbpipes as gb
-from gbpipes.graph.parts import Parts
+from gbpipes.core.csc import Parts
+from gbpipes.graph.fused import from_parts
 from tests.sampling import plain_reference as reference
 from tests.sampling.frequencies import only, source
 from tests.support import assert_same
@@ -119,7 +120,7 @@ def wide_graph(build):
 
 def unread(*arrays, **attributes):
     """Skips the pass over every edge, as opening a saved graph does."""
-    return gb.FusedCSCSamplingGraph._trusting(Parts(*arrays, **attributes))
+    return from_parts(Parts(*arrays, **attributes))
 
 
 @pytest.mark.parametrize("build", [unread, pytest.param(gb.fused_csc_sampling_graph, marks=pytest.mark.slow)])

@@ -14,7 +14,7 @@ import contextlib
 import contextvars
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,7 +27,8 @@ _T = TypeVar("_T")
 
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "uint8", "float32", "float64")}
 
-_SMALLEST = 1 << 17  # malloc recycles smaller blocks by itself
+_CPU = torch.device("cpu")
+SMALLEST = 1 << 17  # malloc recycles smaller blocks by itself
 _HEADROOM = 1.15  # lets a block serve the next batch, and lets padding extend it in place
 _MOST_IDLE_BYTES = 2 << 30
 _MOST_IDLE_BLOCKS = 96
@@ -38,7 +39,9 @@ _idle: dict[int, memoryview] = {}
 _leased: dict[int, weakref.ref[Array]] = {}
 _bytes_in_use: dict[int, int] = {}
 _wanted: dict[int, weakref.ref[Any] | None] = {}  # the blocks worth keeping, and for whom if that is known
-_room = contextvars.ContextVar("room", default=(0, 0))
+
+room_to_extend = contextvars.ContextVar("room", default=(0, 0))
+"""While it is ``(rows, slots)``, this thread's new tensors of ``rows`` rows can be extended to ``slots``."""
 
 idle_tables: list[Any] = []
 """Scratch that kernels keep between calls because of its contents. A thread pops one and appends it again."""
@@ -46,29 +49,19 @@ idle_tables: list[Any] = []
 
 def empty_array(length: int, dtype: Any) -> Array:
     """An uninitialised one-dimensional array."""
-    if length < _SMALLEST // 8:  # small in any dtype
+    if length < SMALLEST // 8:  # small in any dtype
         return np.empty(length, dtype)
     size = length * np.dtype(dtype).itemsize
-    return np.empty(length, dtype) if size < _SMALLEST else _lease(size).view(dtype)
+    return np.empty(length, dtype) if size < SMALLEST else _lease(size).view(dtype)
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """An uninitialised CPU tensor."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALLEST:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    rows, slots = _room.get()
+    if size < SMALLEST:
+        return torch.empty(shape, dtype=dtype, device=_CPU)
+    rows, slots = room_to_extend.get()
     return _as_tensor(_lease(size, size // rows * slots if shape[0] == rows else 0), shape, dtype)
-
-
-@contextlib.contextmanager
-def room_to_extend(rows: int, slots: int) -> Iterator[None]:
-    """Meanwhile, this thread's new tensors of ``rows`` rows can be extended to ``slots``."""
-    token = _room.set((rows, slots))
-    try:
-        yield
-    finally:
-        _room.reset(token)
 
 
 def extend(tensor: torch.Tensor, rows: int) -> torch.Tensor | None:
@@ -99,7 +92,7 @@ def release_with(user: object) -> None:
 
 def keep_for(user: object, tensor: torch.Tensor) -> torch.Tensor:
     """Return ``tensor``, whose block, if it has one, is kept no longer than ``user`` unless another takes it."""
-    if tensor.nbytes >= _SMALLEST and (address := tensor.data_ptr()) in _wanted:
+    if tensor.nbytes >= SMALLEST and (address := tensor.data_ptr()) in _wanted:
 
         def drop(_: object, wanted: Any = _wanted, idle: Any = _idle) -> None:
             wanted.pop(address, None)

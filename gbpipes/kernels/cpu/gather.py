@@ -92,7 +92,7 @@ def _first_outside(ids: Array, count: int) -> int:
 
 def check_ids(ids: torch.Tensor, count: int, what: str) -> None:
     """Raise unless all of the contiguous ``ids`` are in ``range(count)``. ``what`` names them in the error."""
-    flat = ids.numpy().reshape(-1)
+    flat = ids.numpy().ravel()
     bad = _first_outside(flat, count)
     if bad >= 0:
         raise bad_id(what, int(flat[bad]), count)

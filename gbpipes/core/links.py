@@ -1,8 +1,4 @@
-"""The two spellings of a batch's seeds, and the conversion between them.
-
-GraphBolt's final dialect stacks pairs and their negatives in ``seeds``. Its old dialect has ``seed_nodes``,
-or ``node_pairs`` with ``negative_srcs`` and ``negative_dsts``. The names that a batch holds choose its dialect.
-"""
+"""Links, which are (source, destination) pairs of nodes, and negatives that are held beside them."""
 
 from __future__ import annotations
 
@@ -11,61 +7,60 @@ from typing import Any, NamedTuple
 import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, describe
-from gbpipes.core.types import TypeName, as_tensor, of_type, to_typed, type_name
+from gbpipes.core.types import TypeName, as_tensor, of_type, type_name
+
+Ends = tuple[torch.Tensor, torch.Tensor]
+"""(N,) sources and (N,) destinations."""
 
 
 class Links(NamedTuple):
-    """N pairs of one type in the old dialect, each with R negatives that replace one end or both."""
+    """N links of one type, each with R negatives that replace one end or both. A side that stays is ``None``."""
 
     sources: torch.Tensor
     destinations: torch.Tensor
     negative_sources: torch.Tensor | None = None
     negative_destinations: torch.Tensor | None = None
 
-    def negatives(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def negatives(self) -> Ends | None:
         """Both ends of the negatives, each (N, R)."""
         sources, destinations = self.negative_sources, self.negative_destinations
         if sources is None:
             return None if destinations is None else (self.sources[:, None].expand_as(destinations), destinations)
         return sources, self.destinations[:, None].expand_as(sources) if destinations is None else destinations
 
-    def all_pairs(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Both ends of the positives and then of the negatives, row by row."""
+    def all_pairs(self) -> Ends:
+        """Both ends of the N positives and then of the N * R negatives, row by row."""
         negatives = self.negatives()
         if negatives is None:
             return self.sources, self.destinations
         return torch.cat([self.sources, negatives[0].flatten()]), torch.cat([self.destinations, negatives[1].flatten()])
 
+    def indexes(self) -> torch.Tensor:
+        """For each of `all_pairs`, the number of the positive that it belongs to."""
+        positives = torch.arange(self.sources.shape[0], device=self.sources.device)
+        return torch.cat([positives, positives.repeat_interleave(self.ratio)])
+
     @property
     def ratio(self) -> int:
         """R."""
-        negatives = self.negatives()
-        return 0 if negatives is None else negatives[0].shape[1]
+        side = self.negative_destinations if self.negative_sources is None else self.negative_sources
+        return 0 if side is None else side.shape[1]
 
 
-def is_old(batch: Any) -> bool:
-    """Whether the batch is spelled in the old dialect."""
-    return batch.node_pairs is not None or batch.seed_nodes is not None
+def checked_links(name: str, key: TypeName, pairs: Any, negative_sources: Any, negative_destinations: Any) -> Links:
+    """The `Links` of type ``key``, from pairs in either spelling and negatives of shape (N, R) or (N * R,)."""
+    sources, destinations = pair_ends(f"{name}{of_type(key)}", pairs)
+    left, right = (_negative_side(side, sources.shape[0]) for side in (negative_sources, negative_destinations))
+    if left is not None and right is not None and left.shape != right.shape:
+        raise BadValueError(
+            f"negative_srcs and negative_dsts{of_type(key)} must have one shape, but have "
+            f"{tuple(left.shape)} and {tuple(right.shape)}."
+        )
+    return Links(sources, destinations, left, right)
 
 
-def links_of(batch: Any, prefix: str = "") -> dict[TypeName, Links]:
-    """An old-dialect batch's pairs by type; with the prefix ``"compacted_"``, as positions in its output rows."""
-    sides = [to_typed(getattr(batch, f"{prefix}negative_{side}")) for side in ("srcs", "dsts")]
-    links = {}
-    for key, pairs in to_typed(getattr(batch, f"{prefix}node_pairs")).items():
-        sources, destinations = pair_ends(f"node_pairs{of_type(key)}", pairs)
-        negatives = [_negative_side(side.get(key), sources.shape[0]) for side in sides]
-        if negatives[0] is not None and negatives[1] is not None and negatives[0].shape != negatives[1].shape:
-            raise BadValueError(
-                f"negative_srcs and negative_dsts{of_type(key)} must have one shape, but have "
-                f"{tuple(negatives[0].shape)} and {tuple(negatives[1].shape)}."
-            )
-        links[key] = Links(sources, destinations, negatives[0], negatives[1])
-    return links
-
-
-def pair_ends(name: str, pairs: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The sources and destinations of pairs in either spelling."""
+def pair_ends(name: str, pairs: Any) -> Ends:
+    """The sources and destinations of links given as an (N, 2) tensor or as ``(sources, destinations)``."""
     if isinstance(pairs, (tuple, list)) and len(pairs) == 2:
         sources, destinations = as_tensor(name, pairs[0]), as_tensor(name, pairs[1])
         if sources.ndim != 1 or sources.shape != destinations.shape:
@@ -83,8 +78,8 @@ def pair_ends(name: str, pairs: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return sources, destinations
 
 
-def typed_pairs(name: str, edges: Any) -> dict[TypeName, tuple[torch.Tensor, torch.Tensor]]:
-    """`pair_ends` for each type."""
+def typed_pairs(name: str, edges: Any) -> dict[TypeName, Ends]:
+    """`pair_ends` for each edge type."""
     given = edges if isinstance(edges, dict) else {None: edges}
     return {type_name(key): pair_ends(f"{name}{of_type(key)}", pairs) for key, pairs in given.items()}
 

@@ -1,14 +1,15 @@
-"""From node IDs to positions in a layer's rows."""
+"""The public functions that relabel a hop of a user's own: from graph IDs to positions in a layer's rows."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from gbpipes.batch.subgraph import CSCFormatBase, as_requested
+from gbpipes.batch.convert import to_csc_formats
+from gbpipes.batch.subgraph import as_requested
 from gbpipes.core.errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes.core.sample import Edges
 from gbpipes.core.types import (
     Tensors,
     TypeName,
@@ -20,44 +21,8 @@ from gbpipes.core.types import (
     of_type,
     to_typed,
 )
-from gbpipes.kernels import backend
 from gbpipes.kernels.rules import bad_offsets
-from gbpipes.kernels.vectors import converted, count_up, ids_and_owners, join, with_owners
-
-
-def relabel(
-    columns: torch.Tensor,
-    sources: Sequence[torch.Tensor],
-    deduplicate: bool,
-    bound: int | None = None,
-    last_copy: bool = False,
-) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
-    """One node type's rows, which are ``columns`` and then new nodes, and where each of ``sources`` is in them."""
-    if not sources:
-        return columns, []
-    if deduplicate:
-        joined = sources[0] if len(sources) == 1 else join(sources)
-        rows, places = backend(columns).compact(columns, joined, bound, last_copy)
-    else:
-        rows = join([columns, *sources])
-        places = count_up(columns.shape[0], rows.shape[0], rows)
-    return rows, [places] if len(sources) == 1 else places.split([ids.shape[0] for ids in sources])
-
-
-def relabel_per_seed(
-    columns: torch.Tensor,
-    column_owners: torch.Tensor,
-    sources: Sequence[torch.Tensor],
-    owners: Sequence[torch.Tensor],
-    deduplicate: bool,
-) -> tuple[torch.Tensor, torch.Tensor, Sequence[torch.Tensor]]:
-    """`relabel`, where nodes with different int64 owners are different rows. Also returns the rows' owners."""
-    if not deduplicate:
-        rows, places = relabel(columns, sources, False)
-        return rows, join([column_owners, *owners]), places
-    known, *new = map(with_owners, [columns, *sources], [column_owners, *owners])
-    both, places = relabel(known, new, True)
-    return *ids_and_owners(both, columns.dtype), [converted(place, columns.dtype) for place in places]
+from gbpipes.sampling.relabel import relabel
 
 
 def unique_and_compact(
@@ -82,7 +47,7 @@ def unique_and_compact(
         ids = _of_one_dtype([as_ids("nodes", tensor) for tensor in tensors])
         unique[key], places = relabel(ids[0].new_empty(0), [tensor.view(-1) for tensor in ids], True)
         compacted[key] = [place.view(tensor.shape) for place, tensor in zip(places, ids)]
-    return _results(unique, compacted, rank, world_size, async_op)
+    return _results(unique, from_typed(compacted), rank, world_size, async_op)
 
 
 def unique_and_compact_csc_formats(
@@ -97,7 +62,8 @@ def unique_and_compact_csc_formats(
     ``csc_formats`` is a `CSCFormatBase` with a column for each of ``unique_dst_nodes``, or both are dicts by
     type. The other arguments are those of `unique_and_compact`.
     """
-    return _results(*compact_layer(csc_formats, unique_dst_nodes, True), rank, world_size, async_op)
+    rows, edges = compact_layer(csc_formats, unique_dst_nodes, True)
+    return _results(rows, to_csc_formats(edges), rank, world_size, async_op)
 
 
 def compact_csc_format(csc_formats: Any, dst_nodes: Any, dst_timestamps: Any = None) -> tuple[Any, ...]:
@@ -107,7 +73,7 @@ def compact_csc_format(csc_formats: Any, dst_nodes: Any, dst_timestamps: Any = N
     """
     rows, edges = compact_layer(csc_formats, dst_nodes, False)
     if dst_timestamps is None:
-        return from_typed(rows), from_typed(edges)
+        return from_typed(rows), to_csc_formats(edges)
     given = {key: torch.atleast_1d(as_tensor("dst_timestamps", t)) for key, t in to_typed(dst_timestamps).items()}
     for key, nodes in to_typed(dst_nodes).items():
         if len(given.get(key, ())) != len(nodes):
@@ -119,12 +85,12 @@ def compact_csc_format(csc_formats: Any, dst_nodes: Any, dst_timestamps: Any = N
             raise bad_offsets(int(falls[0]))
         inherited = given.get(destination, csc.indptr.new_empty(0, dtype=torch.int64))
         times.setdefault(source, []).append(inherited.repeat_interleave(csc.indptr.diff(), dim=0))
-    return from_typed(rows), from_typed(edges), from_typed({key: torch.cat(parts) for key, parts in times.items()})
+    return from_typed(rows), to_csc_formats(edges), from_typed({key: torch.cat(parts) for key, parts in times.items()})
 
 
 def compact_layer(
     csc_formats: Any, dst_nodes: Any, deduplicate: bool, last_copy: bool = False
-) -> tuple[Tensors, dict[TypeName, CSCFormatBase]]:
+) -> tuple[Tensors, dict[TypeName, Edges]]:
     """Check and compact a hop that a user made."""
     edges = to_typed(csc_formats)
     columns = {key: as_id_vector("The destination nodes", ids) for key, ids in to_typed(dst_nodes).items()}
@@ -152,7 +118,7 @@ def compact_layer(
         known, *sources = _of_one_dtype([known, *sources])
         rows[key], found = relabel(known, sources, deduplicate, None, last_copy)
         places.update(zip(names, found))
-    return rows, {name: CSCFormatBase._of(indptr=csc.indptr, indices=places[name]) for name, csc in edges.items()}
+    return rows, {name: Edges(csc.indptr, places[name]) for name, csc in edges.items()}
 
 
 def _of_one_dtype(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -161,7 +127,7 @@ def _of_one_dtype(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor.to(dtype) for tensor in tensors]
 
 
-def _results(rows: Tensors, compacted: Mapping[TypeName, Any], rank: Any, world_size: Any, async_op: bool) -> Any:
+def _results(rows: Tensors, compacted: Any, rank: Any, world_size: Any, async_op: bool) -> Any:
     rank = None if rank is None else check_int("rank", rank)
     world_size = None if world_size is None else check_int("world_size", world_size)
     if rank not in (None, 0) or world_size not in (None, 1):
@@ -169,7 +135,7 @@ def _results(rows: Tensors, compacted: Mapping[TypeName, Any], rank: Any, world_
             f"Cooperative sampling across GPUs is not supported, so rank and world_size must be 0 and 1, "
             f"but are {rank} and {world_size}."
         )
-    results: tuple[Any, ...] = from_typed(rows), from_typed(compacted)
+    results: tuple[Any, ...] = from_typed(rows), compacted
     if rank is not None or world_size is not None:
         results += (from_typed({key: torch.tensor([0, len(ids)]) for key, ids in rows.items()}),)
     return as_requested(results, async_op)

@@ -1,0 +1,110 @@
+"""The graph as samplers and kernels read it: compressed sparse columns, with node and edge types."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from gbpipes.core.errors import BadGraphError, BadTypeError, UnknownNameError, describe
+from gbpipes.core.schema import Schema
+from gbpipes.core.types import ORIGINAL_EDGE_ID, as_tensor, map_tensors
+
+
+class Parts(NamedTuple):
+    """A graph's arrays: the arguments of `fused_csc_sampling_graph`, and one fact about their origin."""
+
+    csc_indptr: torch.Tensor
+    indices: torch.Tensor
+    node_type_offset: torch.Tensor | None = None
+    type_per_edge: torch.Tensor | None = None
+    node_type_to_id: dict[str, int] | None = None
+    edge_type_to_id: dict[str, int] | None = None
+    node_attributes: dict[str, torch.Tensor] | None = None
+    edge_attributes: dict[str, torch.Tensor] | None = None
+    edge_order_lost: bool = False
+    """The edges were reordered and their IDs not kept, so a position in ``indices`` is no row of a feature."""
+
+
+class Csc:
+    """A graph's arrays, its schema, and a cache of what samplers derive from them. It checks nothing.
+
+    A `FusedCSCSamplingGraph` wraps one for its whole life, so a running pass sees what is assigned to the graph.
+
+    Attributes:
+        indptr: (nodes + 1,) offsets: the in-edges of the node with fused ID ``v`` are at ``indptr[v]:indptr[v + 1]``.
+        indices: (edges,) the fused ID of each edge's source.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self.assign(parts)
+
+    def assign(self, parts: Parts) -> None:
+        """Take other arrays, and forget what was derived from the old ones."""
+        offsets = [0, len(parts.csc_indptr) - 1] if parts.node_type_offset is None else parts.node_type_offset.tolist()
+        self.schema = Schema(offsets, parts.node_type_to_id, parts.edge_type_to_id)
+        self.parts, self.indptr, self.indices = parts, parts.csc_indptr, parts.indices
+        self.cache: dict[Any, Any] = {}
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Csc, (self.parts,)
+
+    @property
+    def has_edge_ids(self) -> bool:
+        """Whether the graph records each edge's ID. If not, an edge's position in ``indices`` stands in."""
+        return ORIGINAL_EDGE_ID in (self.parts.edge_attributes or ())
+
+    @property
+    def ids_are_positions(self) -> bool:
+        """Whether positions stand in for edge IDs, and are not the rows of the user's edge features."""
+        return not self.has_edge_ids and (len(self.schema.edges) > 1 or self.parts.edge_order_lost)
+
+    def attribute(self, kind: str, name: str) -> torch.Tensor:
+        """A ``"node"`` attribute, with a row for each fused ID, or an ``"edge"`` one, which follows ``indices``."""
+        nodes = kind == "node"
+        attributes = (self.parts.node_attributes if nodes else self.parts.edge_attributes) or {}
+        if not isinstance(name, str) or name not in attributes:
+            raise UnknownNameError(f"The graph has no {kind} attribute {name!r}. It has {list(attributes)}.")
+        count = self.schema.num_nodes if nodes else self.indices.shape[0]
+        return checked_attribute(kind, name, attributes[name], count)  # the user can write to the dict
+
+    def edge_counts(self) -> dict[Any, int]:
+        """The number of edges of each type."""
+        edge_types, types = self.schema.edges, self.parts.type_per_edge
+        if types is None:
+            return dict.fromkeys(edge_types, len(self.indices))
+        return dict(zip(edge_types, torch.bincount(types, minlength=len(edge_types)).tolist()))
+
+    def derived(self, name: Any, build: Callable[[], Any]) -> Any:
+        """``build()``, which one thread computes and the graph keeps until its edges change."""
+        version = [version_of(self.indptr), version_of(self.indices)]
+        with self._lock:
+            if self.cache.get(name, (None,))[0] != version:
+                self.cache[name] = version, build()
+            return self.cache[name][1]
+
+    def to(self, device: torch.device | str) -> Csc:
+        """A copy on ``device``, or in page-locked host memory for ``"pinned"``."""
+        pinned = device == "pinned"
+        return Csc(map_tensors(lambda tensor: tensor.cpu().pin_memory() if pinned else tensor.to(device), self.parts))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that rises whenever torch writes to ``tensor``. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def checked_attribute(kind: str, name: Any, value: Any, count: int) -> torch.Tensor:
+    """``value`` as an attribute of ``count`` nodes or edges."""
+    if not isinstance(name, str):
+        raise BadTypeError(f"The name of a {kind} attribute must be a string, but is {describe(name)}.")
+    tensor = as_tensor(f"The {kind} attribute {name!r}", value, sparse=True)
+    if tensor.ndim == 0 or tensor.shape[0] != count:
+        raise BadGraphError(
+            f"The {kind} attribute {name!r} has shape {tuple(tensor.shape)}, but needs one row for each of "
+            f"the {count} {kind}s."
+        )
+    return tensor

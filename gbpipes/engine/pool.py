@@ -1,0 +1,165 @@
+"""Applying steps to several batches side by side, on a pool of threads, with the results in order."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import functools
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from gbpipes.core.keys import BatchContext, current_context
+from gbpipes.core.record import tensors_in
+from gbpipes.engine.step import DROP, BatchStream, BatchTimes, Placement, RunOptions, Step
+from gbpipes.engine.threads import Job, Threads
+
+Call = Callable[[Any, BatchContext], Any]
+_Gates = dict[int, threading.Event]
+
+_BYTES_IN_FLIGHT = 1 << 30
+_CHEAP_SECONDS = 0.001  # below this, handing a batch to a thread and sharing the GIL cost more than they save
+_REVIEW_EVERY = 8  # batches
+
+
+def calls_of(steps: Sequence[Step]) -> list[Call]:
+    """The steps as functions. Those of users' code and of collectives run with `current_context` set."""
+    return [
+        functools.partial(_call_in_context, step)
+        if step.runs_user_code or step.placement is Placement.ON_CALLER
+        else step.__call__
+        for step in steps
+    ]
+
+
+def apply_all(calls: Sequence[Call], batch: Any, context: BatchContext) -> Any:
+    """Run `calls_of` some steps on one batch, on this thread."""
+    for call in calls:
+        if batch is DROP:
+            break
+        batch = call(batch, context)
+    return batch
+
+
+def _call_in_context(step: Step, batch: Any, context: BatchContext) -> Any:
+    context.generator = None
+    outer = current_context.get()
+    try:
+        current_context.set(context)
+        return step(batch, context)
+    finally:
+        current_context.set(outer)
+
+
+class Pool:
+    """The threads of one pass. The source is read on the consumer's thread, and the steps run on these."""
+
+    def __init__(self, steps: Sequence[Step], options: RunOptions) -> None:
+        self._calls, self._options = calls_of(steps), options
+        self._ordered = [i for i, step in enumerate(steps) if step.placement is Placement.IN_ORDER]
+        self._pending: collections.deque[tuple[BatchContext, Job]] = collections.deque()
+        self._last_gates: _Gates = {}
+        self._one_at_a_time = threading.Lock()
+        self._failed = [math.inf]  # no step starts on a batch after the first of these
+        self._window = min(options.workers, 2) + 1  # until a batch's size is known
+        self._times = options.times or BatchTimes()
+        self._modes = torch_modes()
+
+    def map(self, stream: BatchStream) -> BatchStream:
+        """The steps' result for each batch of ``stream``. An error is raised in its batch's turn."""
+        with Threads(self._options.workers) as threads:
+            try:
+                counts = itertools.count()  # enumerate would hold on to the last result
+                for result in self._results(stream, threads):
+                    if next(counts) % _REVIEW_EVERY == 0:
+                        self._review(result[1])
+                    yield result
+                    del result  # or its memory could not serve the next batch
+                    threads.check_process()
+            finally:
+                self._failed.append(-1)
+
+    def _results(self, stream: BatchStream, threads: Threads) -> BatchStream:
+        for number in itertools.count():
+            while self._pending and (self._times.cheap or len(self._pending) >= self._window):
+                yield self._collect()
+            try:
+                context, batch = next(stream)
+            except StopIteration:
+                break
+            except Exception:  # the source's error takes its turn like any other
+                while self._pending:
+                    yield self._collect()
+                raise
+            if self._times.cheap and not self._pending:
+                start = time.perf_counter()
+                batch = apply_all(self._calls, batch, context)
+                self._times.seconds.append(time.perf_counter() - start)
+                yield context, batch
+            else:
+                earlier, self._last_gates = self._last_gates, {i: threading.Event() for i in self._ordered}
+                work = functools.partial(self._work, number, batch, context, earlier, self._last_gates)
+                self._pending.append((context, threads.submit(functools.partial(contextvars.copy_context().run, work))))
+        while self._pending:
+            yield self._collect()
+
+    def _collect(self) -> tuple[BatchContext, Any]:
+        context, job = self._pending.popleft()
+        return context, job.result()
+
+    def _work(self, number: int, batch: Any, context: BatchContext, earlier: _Gates, gates: _Gates) -> Any:
+        """Run the steps. An ordered step waits for the batch before to open its gate, and then opens its own."""
+        start = time.perf_counter()
+        try:
+            with self._modes():
+                for i, call in enumerate(self._calls):
+                    if i in earlier:
+                        earlier[i].wait()
+                    if batch is not DROP and number < min(self._failed):
+                        with self._one_at_a_time if i in gates else contextlib.nullcontext():
+                            batch = call(batch, context)
+                    if i in gates:
+                        gates[i].set()
+        except BaseException:
+            self._failed.append(number)
+            raise
+        finally:
+            for gate in gates.values():
+                gate.set()
+        self._times.seconds.append(time.perf_counter() - start)
+        return batch
+
+    def _review(self, batch: Any) -> None:
+        """Fit the work in flight to the size and cost of recent batches. Neither changes any result."""
+        times = self._times
+        if len(times.seconds) >= _REVIEW_EVERY // 2:
+            seconds, times.seconds = sorted(times.seconds), []
+            # Threads that contend for the GIL inflate each other's times, so go by a fast one of theirs.
+            typical = sum(seconds) / len(seconds) if times.cheap else seconds[1]
+            times.cheap = times is self._options.times and typical < _CHEAP_SECONDS
+        if batch is not DROP and not times.cheap:
+            size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
+            self._window = max(2, min(self._options.workers + 2, _BYTES_IN_FLIGHT // (size + 1)))
+
+
+def torch_modes() -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """A context manager that gives another thread this thread's grad mode and CUDA stream."""
+    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    if grad and not inference and stream is None:
+        return contextlib.nullcontext
+
+    @contextlib.contextmanager
+    def modes() -> Iterator[None]:
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad), contextlib.ExitStack() as stack:
+            if stream is not None:
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
+
+    return modes

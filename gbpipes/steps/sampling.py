@@ -1,0 +1,122 @@
+"""The steps that sample layers and walks, and that exclude edges from layers."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from gbpipes.core.csc import Csc
+from gbpipes.core.errors import BadValueError
+from gbpipes.core.keys import BatchContext, derive_key
+from gbpipes.core.options import only
+from gbpipes.core.sample import NO_SEEDS, SEEDS, TIMESTAMP, Attribute, Fill, Sample
+from gbpipes.core.types import as_tensor, of_type
+from gbpipes.engine.step import Step
+from gbpipes.sampling.exclusion import without_seed_edges, without_seed_edges_in_place
+from gbpipes.sampling.hop import Eligibility, attribute_filters, node_ids
+from gbpipes.sampling.layers import SamplingOptions, sample_layers, with_attribute
+from gbpipes.sampling.seed_edges import ExclusionOptions
+from gbpipes.sampling.seeds import ignored_negatives, seed_nodes
+from gbpipes.sampling.walks import WalkOptions, random_walks
+from gbpipes.steps.base import SampleStep, Warnings
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleLayers(SampleStep):
+    """Fills a sample's layers and input nodes."""
+
+    csc: Csc
+    options: SamplingOptions
+    warnings: Warnings
+    needs_timestamp: bool = False
+    ignore_timestamp: bool = False
+
+    def __call__(self, value: Sample, context: BatchContext) -> Sample:
+        if TIMESTAMP in value.attributes:
+            if not (self.needs_timestamp or self.ignore_timestamp):
+                self.warnings.once(context, ignored_times(self.name))
+        elif self.needs_timestamp:
+            raise BadValueError("Temporal sampling needs each seed's time. Add an ItemSet column named 'timestamp'.")
+        csc, options = self.csc, self.options
+        seeds = seed_nodes(value, csc, options.disjoint, options.fits_one_call)
+        if (value.seeds.negative_sources or value.seeds.negative_destinations) and (said := ignored_negatives(value)):
+            self.warnings.once(context, said)
+        for name in seeds.nodes if csc.schema.typed and options.fanouts else ():
+            if not csc.schema.edges_into[name] and name in options.method.expands(csc):
+                self.warnings.once(
+                    context,
+                    f"The node type {name!r} has no {'out' if options.outward else 'in'}-edges, so its seeds get no "
+                    "neighbours. Add reverse edge types, as from_edges(..., undirected=True) does.",
+                )
+        return sample_layers(value, seeds, csc, options, options.method.draw(context))
+
+    def __str__(self) -> str:
+        fanouts = [fanout[0] if len(fanout) == 1 else list(fanout) for fanout in self.options.fanouts]
+        return f"SampleLayers({type(self.options.method).__name__}, fanouts={fanouts})"
+
+    def with_edge_ids(self) -> Step:
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, keep_edge_ids=True))
+
+    def runs_under_bounds(self, device: torch.device) -> bool:
+        options = self.options
+        known = only(options, "fanouts", "method", "weights", "keep_edge_ids") and not self.needs_timestamp
+        return known and bool(options.fanouts) and options.method.runs_under_bounds
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleWalks(SampleStep):
+    """Adds the attribute ``walks``: (seeds, num_walks, 1 + length) graph IDs for each type of node seed."""
+
+    csc: Csc
+    options: WalkOptions
+    weights: str | None
+    warnings: Warnings
+    ignore_timestamp: bool = False
+
+    def __call__(self, value: Sample, context: BatchContext) -> Sample:
+        if SEEDS in value.masks:
+            raise BadValueError("Walks start from unpadded node seeds. Put pad_to_fixed_size after this stage.")
+        seeds = {name: as_tensor("seeds", ids) for name, ids in value.seeds.ids.items()}
+        if value.seeds is NO_SEEDS or any(ids.ndim != 1 for ids in seeds.values()):
+            raise BadValueError("Walks start from nodes, so the batch needs seeds of shape (N,).")
+        if TIMESTAMP in value.attributes and not self.ignore_timestamp:
+            self.warnings.once(context, ignored_times(self.name))
+        key, filters, walks = context.next_key("walk"), attribute_filters(self.csc, self.weights), {}
+        eligible, paths = None if filters is None else Eligibility(filters), self.options.metapaths
+        for name, ids in seeds.items():
+            starts = node_ids(self.csc, name, ids)
+            if name not in paths:
+                raise BadValueError(
+                    f"No metapath starts from the seeds{of_type(name)}, only from {list(paths)}. Add one."
+                )
+            steps = random_walks(self.csc, name, starts, self.options, derive_key(key, str(name)), eligible)
+            walks[name] = torch.cat([starts[:, None, None].expand(-1, self.options.num_walks, 1), steps], 2)
+        return with_attribute(value, "walks", Attribute(walks, SEEDS, Fill.MINUS_ONE))
+
+
+@dataclasses.dataclass(frozen=True)
+class ExcludeSeedEdges(SampleStep):
+    """Removes the seed links from every layer."""
+
+    options: ExclusionOptions
+    in_place: bool = False
+    """Edit the layers' own memory. Only `fuse_exclusion` knows when that is safe."""
+
+    def __call__(self, value: Sample, context: BatchContext) -> Sample:
+        result = without_seed_edges_in_place(value, self.options.include_reverse) if self.in_place else None
+        return without_seed_edges(value, self.options) if result is None else result
+
+    def __str__(self) -> str:
+        return "ExcludeSeedEdges(in place)" if self.in_place else "ExcludeSeedEdges"
+
+    def runs_under_bounds(self, device: torch.device) -> bool:
+        return only(self.options, "include_reverse", "reverse_types", "seed_types")
+
+
+def ignored_times(stage: str) -> str:
+    """The warning for a sampler that is given the seeds' times and does not heed them."""
+    return (
+        f"The batch has a timestamp, but {stage} also samples edges from after it. Use a temporal sampler, such as "
+        "temporal_sample_neighbor, or if the times are not meant for it, ignore_timestamp=True."
+    )
