@@ -1,1 +1,1 @@
-"""The records that flow through a pipe, and the item sets that they start from."""
+"""The batches that a pipe yields, and the item sets that they start from."""

@@ -1,4 +1,4 @@
-"""The public functions that relabel a hop of a user's own: from graph IDs to positions in a layer's rows."""
+"""The public functions that compact a user's own hop: from graph IDs to positions in a layer's rows."""
 
 from __future__ import annotations
 

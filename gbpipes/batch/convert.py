@@ -107,7 +107,7 @@ def to_minibatch(sample: Sample) -> MiniBatch:
         _write_seeds(held, sample.dialect.compacted_fields, sample.compacted, given.compacted, sample.dialect)
     if sample.layers is not None and sample.layers is not given.layers:
         is_new = given.layers is None and sample.padding is None
-        held[LAYERS] = [*map(to_subgraph, sample.layers)] if is_new else _spelled_layers(sample, given)
+        held[LAYERS] = [*map(to_subgraph, sample.layers)] if is_new else _to_subgraphs(sample, given)
     if sample.input_nodes is not None and sample.input_nodes is not given.input_nodes:
         held["input_nodes"] = sample.input_nodes.get(None, sample.input_nodes)
     if sample.per_seed:
@@ -201,7 +201,7 @@ def _read_masks(batch: MiniBatch) -> dict[str, Tensors]:
     return {axis: to_typed(mask) for axis, mask in masks.items() if mask is not None}
 
 
-def _spelled_layers(sample: Sample, given: Sample) -> list[Any]:
+def _to_subgraphs(sample: Sample, given: Sample) -> list[Any]:
     subgraphs, masks, before = [], sample.masks, given.layers or ()
     for i, layer in enumerate(sample.layers or ()):
         if i < len(before) and layer is before[i]:

@@ -38,7 +38,7 @@ class FlatBatch(Record):
 
     Attributes:
         edge_index: (2, E) int64 sources and destinations, as rows of ``x``.
-        node_ids, edge_ids: The IDs in the graph. ``edge_ids`` is ``None`` if the layers have none.
+        node_ids, edge_ids: The nodes' graph IDs, and the edges' IDs. ``edge_ids`` is ``None`` if the layers have none.
         node_features, edge_features: Keyed as in the batch.
         compacted_seeds: The rows of the seeds, int64: (N,) for nodes and (N, 2) for links. Masked seeds point at a
             padding row.

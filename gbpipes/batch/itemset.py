@@ -70,15 +70,7 @@ class ItemSet:
         return iter(self._columns[0]) if len(self._columns) == 1 else zip(*self._columns, strict=True)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._read(_checked_index(index, len(self)))
-
-    def _take(self, index: int | slice | torch.Tensor) -> Any:
-        """``self[index]`` for an index that is known to be good."""
-        return self[index] if indexes_for_itself(self) else self._read(index)
-
-    def _read(self, index: int | slice | torch.Tensor) -> Any:
-        values = tuple([_take(column, index) for column in self._columns])
-        return values[0] if len(values) == 1 else values
+        return _read(self._columns, _checked_index(index, len(self)))
 
     @property
     def _items(self) -> Any:
@@ -138,43 +130,14 @@ class HeteroItemSet:
     def __getitem__(self, index: Any) -> dict[str, Any]:
         checked = _checked_index(index, len(self))
         if not isinstance(checked, slice):
-            return {key: self._itemsets[key]._take(part) for key, part in self._split(checked).items()}
+            return {key: take_items(self._itemsets[key], part) for key, part in _split(self, checked).items()}
         if checked.start >= checked.stop:
             raise BadValueError(f"{index} selects none of the {len(self)} items, so the result would have no type.")
-        parts = self._split(checked)
-        keys, ends = list(self._itemsets), self._offsets()[1:]
+        parts = _split(self, checked)
+        keys, ends = list(self._itemsets), type_offsets(self)[1:]
         if checked.start and checked.start in ends:  # GraphBolt keeps the type that ends here, empty
             parts = {keys[ends.index(checked.start)]: slice(0, 0), **parts}
-        return {key: self._itemsets[key]._take(part) for key, part in parts.items()}
-
-    def _take(self, index: torch.Tensor) -> tuple[dict[Any, Any], dict[Any, int]]:
-        """``self[index]`` for an index that is known to be good, and the number of its items of each type."""
-        parts = self._split(index)
-        counts = {key: part.shape[0] for key, part in parts.items()}
-        if indexes_for_itself(self):
-            return self[index], counts
-        return {key: self._itemsets[key]._take(part) for key, part in parts.items()}, counts
-
-    def _offsets(self) -> list[int]:
-        return [0, *itertools.accumulate(map(len, self._itemsets.values()))]
-
-    def _split(self, index: int | slice | torch.Tensor) -> dict[str, Any]:
-        """For each type with items at ``index``, their places in its own set."""
-        offsets = self._offsets()
-        if isinstance(index, int):
-            which = bisect.bisect_right(offsets, index) - 1
-            return {list(self._itemsets)[which]: index - offsets[which]}
-        parts: dict[str, Any] = {}
-        for key, first, end in zip(self._itemsets, offsets, offsets[1:]):
-            if isinstance(index, slice):
-                if max(index.start, first) < min(index.stop, end):
-                    parts[key] = slice(max(index.start, first) - first, min(index.stop, end) - first)
-            else:
-                places = index.numpy()
-                inside = places[(places >= first) & (places < end)]
-                if len(inside):
-                    parts[key] = torch.from_numpy(inside - first)
-        return parts
+        return {key: take_items(self._itemsets[key], part) for key, part in parts.items()}
 
     @property
     def _seekable(self) -> bool:
@@ -196,6 +159,54 @@ class ItemSetDict(HeteroItemSet):
 def sets_by_type(items: Any) -> dict[Any, Any]:
     """The sets of a `HeteroItemSet`, or any other set under the type ``None``."""
     return items._itemsets if isinstance(items, HeteroItemSet) else {None: items}
+
+
+def type_offsets(items: Any) -> list[int]:
+    """(types + 1,) the index at which each type's items start, and then the number of items."""
+    return [0, *itertools.accumulate(map(len, sets_by_type(items).values()))]
+
+
+def item_columns(items: ItemSet) -> tuple[Any, ...]:
+    """The set's columns, in the order of its ``names``."""
+    return items._columns
+
+
+def take_items(items: ItemSet, index: int | slice | torch.Tensor) -> Any:
+    """``items[index]``, for an index that is known to be in range."""
+    return items[index] if indexes_for_itself(items) else _read(items._columns, index)
+
+
+def take_by_type(items: HeteroItemSet, index: torch.Tensor) -> tuple[dict[Any, Any], dict[Any, int]]:
+    """``items[index]`` for an index that is known to be in range, and the number of its items of each type."""
+    sets, parts = sets_by_type(items), _split(items, index)
+    counts = {key: part.shape[0] for key, part in parts.items()}
+    if indexes_for_itself(items):
+        return items[index], counts
+    return {key: take_items(sets[key], part) for key, part in parts.items()}, counts
+
+
+def _split(items: HeteroItemSet, index: int | slice | torch.Tensor) -> dict[str, Any]:
+    """For each type with items at ``index``, their places in its own set."""
+    sets, offsets = sets_by_type(items), type_offsets(items)
+    if isinstance(index, int):
+        which = bisect.bisect_right(offsets, index) - 1
+        return {list(sets)[which]: index - offsets[which]}
+    parts: dict[str, Any] = {}
+    for key, first, end in zip(sets, offsets, offsets[1:]):
+        if isinstance(index, slice):
+            if max(index.start, first) < min(index.stop, end):
+                parts[key] = slice(max(index.start, first) - first, min(index.stop, end) - first)
+        else:
+            places = index.numpy()
+            inside = places[(places >= first) & (places < end)]
+            if len(inside):
+                parts[key] = torch.from_numpy(inside - first)
+    return parts
+
+
+def _read(columns: tuple[Any, ...], index: int | slice | torch.Tensor) -> Any:
+    values = tuple([_take(column, index) for column in columns])
+    return values[0] if len(values) == 1 else values
 
 
 def indexes_for_itself(items: ItemSet | HeteroItemSet) -> bool:

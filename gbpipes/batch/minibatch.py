@@ -1,4 +1,4 @@
-"""The record that every stage fills in."""
+"""`MiniBatch`, the public form of a sampled batch."""
 
 from __future__ import annotations
 
@@ -27,15 +27,16 @@ class MiniBatch(Record):
     """A batch of seeds, and what the stages have added to it. Build it with keywords.
 
     Unset fields are ``None``, and any other attribute may be set too. On a typed graph each field is a dict
-    by node or edge type. Node IDs count within their type; *compacted* IDs are rows of the model's output.
+    by node or edge type. A *graph* ID is a node's number within its type. A *compacted* ID is its row in the batch,
+    and so in the model's output.
 
     Attributes:
-        seeds: (N,) nodes, (N, 2) links or (N, M) hyperlinks.
+        seeds: (N,) nodes, (N, 2) links or (N, M) hyperlinks, in graph IDs.
         labels: A row for each seed.
         indexes: (N,) for each link, the row of the positive that it belongs to.
         compacted_seeds: ``seeds`` of links in compacted IDs.
         sampled_subgraphs: A `SampledSubgraph` for each layer, outermost first.
-        input_nodes: The rows of layer 0.
+        input_nodes: The graph IDs of all sampled nodes, which are the rows of layer 0. PyG calls them ``n_id``.
         node_features: Tensors at ``input_nodes``, by name or ``(type, name)``.
         edge_features: For each layer, tensors at its edges, keyed likewise.
         seeds_mask, input_nodes_mask: ``True`` where the entry is real, after padding. Negatives drawn after

@@ -49,10 +49,10 @@ class SampledSubgraph(Record):
     Each attribute is a tensor, or on a typed graph a dict by node or edge type.
 
     Attributes:
-        sampled_csc: The edges. In a batch's layers ``indices`` are positions in the rows; from a graph's
-            own methods they are node IDs.
-        original_column_node_ids: (columns,) node IDs.
-        original_row_node_ids: (rows,) node IDs. The real columns come first.
+        sampled_csc: The edges. In a batch's layers ``indices`` are compacted IDs, which are positions in the rows;
+            from a graph's own methods they are graph IDs.
+        original_column_node_ids: (columns,) graph IDs.
+        original_row_node_ids: (rows,) graph IDs. The real columns come first.
         original_edge_ids: (edges,) edge IDs.
         edges_mask, rows_mask, columns_mask: After padding, ``True`` where the entry is real.
     """
@@ -74,7 +74,7 @@ class SampledSubgraph(Record):
         return self.__dict__
 
     def exclude_edges(self, edges: Any, assume_num_node_within_int32: bool = True, async_op: bool = False) -> Any:
-        """A copy without every edge whose (source, destination), in node IDs, is listed in ``edges``.
+        """A copy without every edge whose (source, destination), in graph IDs, is listed in ``edges``.
 
         The other edges keep their order, and rows and columns stay as they are.
 

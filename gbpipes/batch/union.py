@@ -29,13 +29,13 @@ class LayerEdges(NamedTuple):
 
 
 class Union(NamedTuple):
-    """As long as all the layers' edges together, with the merged edges first."""
+    """The merged edges of all layers. Each tensor has an entry for every edge of every layer, merged edges first."""
 
     positions: torch.Tensor
-    """Among the layers' edges, laid end to end."""
+    """Each edge's position in the concatenation of the layers' edges."""
     edge_index: torch.Tensor
     mask: torch.Tensor
-    """``True`` for the merged edges. The other entries of both are unspecified."""
+    """``True`` for the merged edges. Elsewhere ``positions`` and ``edge_index`` are unspecified."""
 
 
 def edges_of(layer: SampledSubgraph, key: TypeName) -> LayerEdges:
@@ -51,11 +51,11 @@ def edges_of(layer: SampledSubgraph, key: TypeName) -> LayerEdges:
 
 
 def union_of(layers: Sequence[LayerEdges], nodes: torch.Tensor) -> Union:
-    """Merge real edges, by destination, then layer, then position. ``nodes`` has the node ID of each source row.
+    """Merge real edges, by destination, then layer, then position. ``nodes`` has the graph ID of each source row.
 
-    An edge, known by its column, its source's node ID and its own ID, appears as often as in the layer that has it most
-    often. Where nodes are not merged, as in temporal sampling, each layer has a row of its own for that source. The
-    edge then starts at the row of the innermost layer, which is the one whose neighbourhood is deepest.
+    An edge, known by its column, its source's graph ID and its own ID, appears as often as in the layer that has it
+    most often. Where nodes are not merged, as in temporal sampling, each layer has a row of its own for that source.
+    The edge then starts at the row of the innermost layer, which is the one whose neighbourhood is deepest.
     """
     known = [layer.ids for layer in layers if layer.ids is not None]
     ids = torch.cat(known).long() if len(known) == len(layers) else None

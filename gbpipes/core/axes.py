@@ -13,7 +13,7 @@ OWN_FIELDS = frozenset({*FEATURES, *LABELS, *INDEXES})
 
 
 def lengths_of(sample: Sample) -> Axes:
-    """The length of each axis by type. A type that a layer has as rows has a count of columns too, if only 0."""
+    """The length of each axis by type. A node type among a layer's rows also gets a count of columns, maybe 0."""
     seeds = {key: ids.shape[0] if isinstance(ids, torch.Tensor) else len(ids) for key, ids in sample.seeds.ids.items()}
     lengths: Axes = {SEEDS: seeds}
     if sample.input_nodes is not None:
@@ -32,7 +32,7 @@ def lengths_of(sample: Sample) -> Axes:
 
 
 def extras_of(sample: Sample) -> Iterator[tuple[Path, Attribute]]:
-    """The attributes that are not `OWN_FIELDS`, and are tensors with rows."""
+    """The extras: attributes outside `OWN_FIELDS` whose values are tensors of at least one dimension."""
     for path, attribute in sample.attributes.items():
         if path[0] not in OWN_FIELDS and all(
             isinstance(own, torch.Tensor) and own.ndim for own in attribute.values.values()
@@ -46,7 +46,7 @@ def name_of(path: Path) -> str:
 
 
 def possible_axes(path: Path, attribute: Attribute, lengths: Axes) -> list[Axis]:
-    """The axes as long as ``attribute``, likeliest first: its known one, its own layer's, the seeds, and the rest."""
+    """The axes whose length equals dimension 0 of ``attribute``: its known one first, then its layer's, then seeds."""
     own = {key: value.shape[0] for key, value in attribute.values.items()}
     axes = [axis for axis, counts in lengths.items() if all(counts.get(key) == n for key, n in own.items())]
     layer = next((step for step in path if isinstance(step, int)), None)

@@ -14,7 +14,7 @@ from gbpipes.core.types import ORIGINAL_EDGE_ID, as_tensor, map_tensors
 
 
 class Parts(NamedTuple):
-    """A graph's arrays: the arguments of `fused_csc_sampling_graph`, and one fact about their origin."""
+    """A graph's arrays: the arguments of `fused_csc_sampling_graph`, and whether edge order was lost."""
 
     csc_indptr: torch.Tensor
     indices: torch.Tensor
@@ -42,7 +42,7 @@ class Csc:
         self.assign(parts)
 
     def assign(self, parts: Parts) -> None:
-        """Take other arrays, and forget what was derived from the old ones."""
+        """Replace the arrays, and clear the cache of derived data."""
         offsets = [0, len(parts.csc_indptr) - 1] if parts.node_type_offset is None else parts.node_type_offset.tolist()
         self.schema = Schema(offsets, parts.node_type_to_id, parts.edge_type_to_id)
         self.parts, self.indptr, self.indices = parts, parts.csc_indptr, parts.indices
@@ -79,7 +79,7 @@ class Csc:
         return dict(zip(edge_types, torch.bincount(types, minlength=len(edge_types)).tolist()))
 
     def derived(self, name: Any, build: Callable[[], Any]) -> Any:
-        """``build()``, which one thread computes and the graph keeps until its edges change."""
+        """``build()``, cached under ``name`` until the edges change. Only one thread computes it."""
         version = [version_of(self.indptr), version_of(self.indices)]
         with self._lock:
             if self.cache.get(name, (None,))[0] != version:

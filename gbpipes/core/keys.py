@@ -1,4 +1,4 @@
-"""Where the keys of random draws come from.
+"""Random keys. A *key* is the integer that fixes a random draw.
 
 Kernels keep no random state: each draw is a hash of a key and a counter. In a pipe the key is derived from
 the batch's `BatchContext`. Outside one it comes from `seed`, or else from torch's global generator.
@@ -39,7 +39,7 @@ class BatchContext:
     rank: int = 0
     world_size: int = 1
     repeat: int = 0
-    """Tells apart the batches that a foreign stage makes out of one."""
+    """Numbers the batches that a user's ``__iter__`` or a torch datapipe makes out of one."""
     cursor: Any = None
     """JSON data from which the source can resume after this batch."""
     batch_size: int | None = None
@@ -47,23 +47,24 @@ class BatchContext:
     items: dict[str | None, int] | None = None
     """How many items of each type the source put in this one."""
     calibrating: bool = False
+    """Whether the batch is made only to choose fixed sizes, and so counts in no statistic."""
     draws: dict[str, int] = dataclasses.field(default_factory=dict)
     """How many keys of each kind have been handed out."""
     on_delivery: list[Callable[[], None]] = dataclasses.field(default_factory=list)
-    """Run on the consumer's thread when the batch's turn comes, so that counts ignore prefetching."""
+    """Callbacks that run on the consumer's thread as it gets the batch, so that counts ignore prefetching."""
     padded_features: tuple[Any, ...] = ()
     """The features that were fetched after padding, so that the padder can tell which ``pad_values`` matched none."""
     generator: torch.Generator | None = None
     """What `batch_generator` returns to the stage that is running."""
 
     def next_ordinal(self, kind: str) -> int:
-        """How many stages of this kind the batch met before the caller."""
+        """The calling step's number, from 0, among the steps of this kind that the batch has been through."""
         ordinal = self.draws.get(kind, 0)
         self.draws[kind] = ordinal + 1
         return ordinal
 
     def next_key(self, kind: str) -> int:
-        """The key for the next stage of this kind. Stages of other kinds do not affect it."""
+        """The key for the next step of this kind. Steps of other kinds do not affect it."""
         index = self.position * self.world_size + self.rank
         return derive_key(self.seed, self.epoch, index, self.repeat, kind, self.next_ordinal(kind))
 

@@ -1,4 +1,4 @@
-"""Links, which are (source, destination) pairs of nodes, and negatives that are held beside them."""
+"""Links, which are (source, destination) pairs of nodes, with negatives as separate (N, R) tensors."""
 
 from __future__ import annotations
 
@@ -42,13 +42,13 @@ class Links(NamedTuple):
 
     @property
     def ratio(self) -> int:
-        """R."""
+        """R, the number of negatives for each link."""
         side = self.negative_destinations if self.negative_sources is None else self.negative_sources
         return 0 if side is None else side.shape[1]
 
 
 def checked_links(name: str, key: TypeName, pairs: Any, negative_sources: Any, negative_destinations: Any) -> Links:
-    """The `Links` of type ``key``, from pairs in either spelling and negatives of shape (N, R) or (N * R,)."""
+    """The `Links` of type ``key``, from what `pair_ends` takes and negatives of shape (N, R) or (N * R,)."""
     sources, destinations = pair_ends(f"{name}{of_type(key)}", pairs)
     left, right = (_negative_side(side, sources.shape[0]) for side in (negative_sources, negative_destinations))
     if left is not None and right is not None and left.shape != right.shape:

@@ -24,7 +24,7 @@ class Record:
 
     _static: tuple[str, ...] = ()
     _carried: tuple[str, ...] = ()
-    """Slots, which are no part of the tree, that a copy keeps."""
+    """Names in ``__slots__``, which are no part of the tree, that a copy keeps."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

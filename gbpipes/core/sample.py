@@ -49,7 +49,7 @@ class Attribute(NamedTuple):
 
     values: Tensors
     axis: Axis | None = None
-    """``None`` for a user's tensor, until its length or the fixed sizes place it."""
+    """What dimension 0 follows. ``None`` for a user's tensor, until its length or the fixed sizes tell."""
     fill: Fill = Fill.ZERO
 
 
@@ -57,7 +57,7 @@ class Seeds(NamedTuple):
     """The nodes or links that a batch was sampled for, by node or edge type."""
 
     ids: Tensors
-    """(N,) nodes, (N, 2) links or (N, M) hyperlinks."""
+    """(N,) nodes, (N, 2) links or (N, M) hyperlinks: graph IDs, or in `Sample.compacted` compacted IDs."""
     negative_sources: Mapping[TypeName, Any] = {}
     negative_destinations: Mapping[TypeName, Any] = {}
     """(N, R) or ``None``, where negatives are held beside their positives and not as further rows of ``ids``."""
@@ -98,11 +98,12 @@ class Layer(NamedTuple):
     """The edges of one hop, from its rows (source nodes) to its columns (destination nodes)."""
 
     edges: dict[TypeName, Edges]
-    """``indices`` are positions in ``rows``, or graph IDs if there are no rows yet."""
+    """``indices`` are compacted IDs, which are positions in ``rows``, or graph IDs if there are no rows yet."""
     edge_ids: Tensors | None = None
     rows: Tensors | None = None
-    """Graph IDs, starting with the columns."""
+    """The source nodes' graph IDs, starting with the columns."""
     columns: Tensors | None = None
+    """The destination nodes' graph IDs."""
     ids_are_positions: bool = False
     """``edge_ids`` are positions in the graph, and not rows of the user's edge features."""
     outward: bool = False
@@ -132,11 +133,11 @@ class Sample(NamedTuple):
     """A step that changes an axis updates or drops all that follow it."""
     dialect: Dialect
     compacted: Seeds = NO_SEEDS
-    """``seeds`` as columns of the last layer. Node seeds are its first columns, and have none."""
+    """Link seeds in compacted IDs, as columns of the last layer. Node seeds are its first columns, and need none."""
     layers: tuple[Layer, ...] | None = None
     """Outermost first."""
     input_nodes: Tensors | None = None
-    """The rows of layer 0."""
+    """The rows of layer 0, in graph IDs."""
     per_seed: bool = False
     """Each seed or link has a subgraph that shares no row with another's."""
     feature_fields: tuple[str, ...] = ()

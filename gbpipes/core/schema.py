@@ -17,7 +17,7 @@ class NodeRange(NamedTuple):
 
 
 class EdgeType(NamedTuple):
-    """One relation."""
+    """An edge type: its ID, its name, and the node types of its ends."""
 
     id: int
     name: TypeName

@@ -33,7 +33,7 @@ def to_typed(value: Any) -> dict[TypeName, Any]:
 
 
 def from_typed(values: Mapping[TypeName, Any]) -> Any:
-    """The caller's form of a result: the inverse of `to_typed`."""
+    """The inverse of `to_typed`: the bare value if it is untyped, or else the dict."""
     return values.get(None, values)
 
 
@@ -108,7 +108,7 @@ def ends_of(edge_type: TypeName) -> tuple[TypeName, TypeName]:
 
 
 def reverse_type(edge_type: TypeName) -> TypeName:
-    """``b:rev_r:a`` for ``a:r:b``: the type of its edges once they are turned round."""
+    """``b:rev_r:a`` for ``a:r:b``: the type of its edges once they are reversed."""
     if edge_type is None:
         return None
     source, relation, destination = etype_str_to_tuple(edge_type)

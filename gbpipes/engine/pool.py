@@ -136,7 +136,7 @@ class Pool:
         return batch
 
     def _review(self, batch: Any) -> None:
-        """Fit the work in flight to the size and cost of recent batches. Neither changes any result."""
+        """Choose from recent batches how many to have in flight, and whether to use threads. No result changes."""
         times = self._times
         if len(times.seconds) >= _REVIEW_EVERY // 2:
             seconds, times.seconds = sorted(times.seconds), []

@@ -14,7 +14,7 @@ from gbpipes.core.errors import BadValueError, check_int
 
 
 class Place(NamedTuple):
-    """What the ranks have agreed on."""
+    """This process's rank, and the seed that all ranks share."""
 
     rank: int
     world_size: int

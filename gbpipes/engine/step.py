@@ -36,7 +36,7 @@ class BatchTimes:
     cheap: bool = False
     """Whether the calling thread is faster alone."""
     seconds: list[float] = dataclasses.field(default_factory=list)
-    """Of the batches since that was last decided."""
+    """The time of each batch since ``cheap`` was last decided."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ class RunOptions:
     buffered: bool = False
     """Batches wait in a later step, so leave their ``on_delivery`` to whoever hands them over."""
     needs_edge_ids: bool = False
-    """A step beyond a foreign pipe reads edge IDs."""
+    """A later step, on the other side of a user's ``__iter__`` or a torch datapipe, reads edge IDs."""
 
 
 class Step:
@@ -84,7 +84,7 @@ class Step:
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether it calls code that is not the library's, which may keep batches, have side effects and draw."""
+        """Whether it calls code that is not the library's, which may keep batches, have side effects and be random."""
         return False
 
     @property
@@ -144,7 +144,7 @@ class Boundary(Step):
     placement: Placement = Placement.ANYWHERE
     """`Placement.ON_CALLER` if it must not be read ahead."""
     regroups: bool = False
-    """Its batches are not those that it reads. It sees all of those, and the engine shards what it yields."""
+    """Whether it makes new batches out of those that it reads. It then reads all, and the engine shards its output."""
 
     def __str__(self) -> str:
         return self.name

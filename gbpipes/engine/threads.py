@@ -23,24 +23,24 @@ _this_thread = threading.local()
 class Job:
     """A call on another thread."""
 
-    __slots__ = ("_call", "_done", "_error", "_value")
+    __slots__ = ("call", "done", "error", "value")
 
     def __init__(self, call: Callable[[], Any]) -> None:
-        self._call: Any = call
-        self._value: Any = None
-        self._error: BaseException | None = None
-        self._done = threading.Lock()
-        self._done.acquire()
+        self.call: Any = call
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.done = threading.Lock()
+        self.done.acquire()
 
     def result(self) -> Any:
         """Wait for the call's value or exception. Only once."""
-        self._done.acquire()
+        self.done.acquire()
         try:
-            if self._error is not None:
-                raise self._error
-            return self._value
+            if self.error is not None:
+                raise self.error
+            return self.value
         finally:
-            self._value = self._error = None  # or the traceback would keep itself alive
+            self.value = self.error = None  # or the traceback would keep itself alive
 
 
 class Threads:
@@ -101,10 +101,10 @@ def _run(taken: list[Job], idle: list[None]) -> None:
     """Run the one job in ``taken``, and let go of it before the consumer can, so that its batch is freed at once."""
     job = taken.pop()
     try:
-        job._value = job._call()
+        job.value = job.call()
     except BaseException as error:
-        job._error = error
-    done, job._call = job._done, None
+        job.error = error
+    done, job.call = job.done, None
     del job
     idle.append(None)
     done.release()

@@ -41,7 +41,7 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
     """A graph in compressed sparse columns: column ``v`` lists the sources of the edges into ``v``.
 
     All node types share one range of *fused* IDs, cut by ``node_type_offset``, and the edges of a column are
-    sorted by type. Dicts by type, in arguments and results, hold IDs that count from 0 within the type.
+    sorted by type. Dicts by type, in arguments and results, hold *graph* IDs, which count from 0 within the type.
     Build one with `from_edges`, or from its arrays with `fused_csc_sampling_graph`, whose arguments this
     takes and keeps as assignable properties.
     """
@@ -182,7 +182,7 @@ def csc_of(graph: Any) -> Csc:
 
 
 def from_csc(csc: Csc, cls: type[FusedCSCSamplingGraph] = FusedCSCSamplingGraph) -> FusedCSCSamplingGraph:
-    """The public graph round ``csc``."""
+    """The public graph that wraps ``csc``."""
     return _wrap(cls.__new__(cls), csc)
 
 

@@ -1,4 +1,4 @@
-"""The graph's own sampling methods: single hops, whose results are in node IDs and not compacted."""
+"""The graph's own sampling methods: single hops, whose results are in graph IDs and not compacted."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _fifth_may_be_absent(is_absent: Callable[..., bool]) -> Callable[[_Method], _Method]:
-    """Accept calls from before GraphBolt put in a fifth parameter, told by the positional arguments from there on."""
+    """Accept calls written for the older GraphBolt signature, which lacks the fifth parameter.
+
+    ``is_absent(graph, *rest)`` tells such a call by its positional arguments from the fifth on.
+    """
 
     def decorate(method: _Method) -> _Method:
         @functools.wraps(method)
@@ -80,7 +83,7 @@ class SamplingMethods:
         """Sample in-edges: a column for each seed, with its edges in stored order. Every edge type is present.
 
         Args:
-            seeds: Node IDs, or a dict of them by type. On a typed graph a plain tensor holds fused IDs.
+            seeds: (N,) graph IDs, or a dict of them by type. On a typed graph a plain tensor holds fused IDs.
             fanouts: How many edges a seed gets, or -1 for all. One number is a budget over all edge types
                 together; a vector by type ID or a dict by name gives each type its own.
             replace: Draw with replacement, so that a seed with any eligible edge gets exactly its fanout.
@@ -111,7 +114,7 @@ class SamplingMethods:
 
         Args:
             random_seed: One integer that keys the draw, or two to mix.
-            seed2_contribution: How far the variates have moved from the first seed's (0) to the second's (1).
+            seed2_contribution: How far the random numbers have moved from the first seed's (0) to the second's (1).
         """
         draw = labor_draw(replace, random_seed, seed2_contribution)
         layer = sample_once(

@@ -1,4 +1,4 @@
-"""Single hops in node IDs, for the graph's own sampling methods."""
+"""Single hops in graph IDs, for the graph's own sampling methods."""
 
 from __future__ import annotations
 
@@ -63,12 +63,12 @@ def sample_once(
 
 
 def plain_draw(replace: bool) -> DrawOptions:
-    """Independent variates for each column, under a fresh key."""
+    """The options of a draw that is independent for each seed, under a fresh key."""
     return DrawOptions(0, check_flag("replace", replace), fresh_key(), 0)
 
 
 def labor_draw(replace: bool, random_seed: Any, second_share: Any) -> DrawOptions:
-    """LABOR's variates from one or two seeds, or under a fresh key."""
+    """The options of a LABOR draw, keyed by one or two random seeds, or else by a fresh key."""
     seeds = [fresh_key()] if random_seed is None else as_ids("random_seed", random_seed).view(-1).tolist()
     if len(seeds) not in (1, 2):
         raise BadValueError(f"random_seed must hold one or two integers, but holds {len(seeds)}.")
@@ -91,7 +91,7 @@ def _aligned(name: str, value: Any, seeds: Tensors) -> Tensors:
 
 
 def _unfuse(csc: Csc, fused: torch.Tensor, limits: list[Tensors | None]) -> list[Any]:
-    """Fused IDs, and the values that go with them, by type."""
+    """Split fused IDs into graph IDs by type, and split their ``limits`` likewise."""
     backend(fused).check_ids(fused, csc.schema.num_nodes, "Node")
     ranges = csc.schema.nodes
     masks: dict[TypeName, torch.Tensor] = {

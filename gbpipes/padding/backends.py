@@ -1,4 +1,4 @@
-"""The few operations that the padder is built from, for counts that the host knows and for counts on a GPU.
+"""The padder's two back ends: one for lengths that the host knows, and one for lengths that are on a GPU.
 
 A *count* is the number of real entries of a tensor. Usually it is the tensor's length, an int. A tensor that was
 sampled under fixed bounds (`gbpipes.kernels.bounds`) is longer, and its count is a (1,) int64 tensor on the GPU.

@@ -26,7 +26,7 @@ HopBounds = Mapping[EdgeType, tuple[int, int | None]]
 
 
 def safe_size(counts: Sequence[int]) -> int:
-    """A size that a count like these passes very rarely."""
+    """The mean of ``counts`` plus `SIGMAS` standard deviations, and at least their maximum."""
     spread = statistics.stdev(counts) if len(counts) > 1 else 0
     return max(math.ceil(statistics.fmean(counts) + SIGMAS * spread), *counts)
 
@@ -38,7 +38,7 @@ class _Extra:
     of_positives: bool
     """Whether it has always had a row for each positive link."""
     axes: list[str] | None = None
-    """Those that it has always been as long as, likeliest first."""
+    """The axes whose length it has had in every batch, likeliest first."""
     shapes: set[Any] = dataclasses.field(default_factory=set)
 
     def axis(self, name: str) -> str:

@@ -1,4 +1,4 @@
-"""`FixedSizes` as the room that a sample has along each axis."""
+"""`FixedSizes` by axis and type: the padded lengths, which are called *slots*, and the most real entries."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gbpipes.padding.sizes import FixedSizes, grown, resized
 
 
 class Overflow(NamedTuple):
-    """One place where a batch is too large."""
+    """An axis and type along which a batch has ``found`` entries, where at most ``most`` fit."""
 
     axis: Axis
     key: TypeName

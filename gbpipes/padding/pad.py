@@ -53,7 +53,7 @@ def pad(
         attributes: Those of its attributes that are to be padded, each with its axis (`placed_attributes`).
         counts: The number of real entries along each axis.
         capacity: The slots along each axis.
-        pad_values: The user's.
+        pad_values: The user's ``pad_values``.
         backend: The operations that suit ``counts``.
         in_place: ``"features"`` or ``"layers"``, if nobody else holds those, so that their memory can be extended.
     """
@@ -277,7 +277,7 @@ class _Padder:
         return pad_value(self.pad_values, name if key is None else (key, name), value.dtype, default)
 
     def _blank(self, path: Path, values: Mapping[TypeName, Any], key: TypeName) -> Any:
-        """No rows, for a type that a tensor lacks in this batch. Its dtype and row shape come from calibration."""
+        """An empty tensor for a type that this batch lacks. Its dtype and row shape come from calibration."""
         other, like = next(iter(values.items())) if values else (None, some_ids(self.sample).flatten())
         if like is None:
             return None

@@ -24,7 +24,7 @@ GROWTH = Fraction(5, 4)
 
 @dataclasses.dataclass(frozen=True)
 class FixedSizes:
-    """How many slots a padded `MiniBatch` has. Each size is an int, or on a typed graph a dict by type.
+    """The padded lengths (*slots*) of a `MiniBatch`. Each size is an int, or on a typed graph a dict by type.
 
     Attributes:
         nodes: One entry more than there are layers: the rows of each layer, outermost first, and then the last

@@ -12,13 +12,13 @@ _MOST_COMPILATIONS = 8  # torch.compile's default limit for one function
 
 @dataclasses.dataclass
 class PaddingStats:
-    """Counts over the batches whose turn has come, in all passes of this process.
+    """Counts over the batches delivered or skipped so far, in all passes of this process.
 
     A sampled batch's nodes are those of its outermost layer. Only batches of small graphs count graphs.
     """
 
     batches: int = 0
-    """Delivered. Each pack of a stack is one."""
+    """Batches delivered. Each pack of a stack is one."""
     overflows: int = 0
     """Batches, or in packing single graphs, that exceeded the fixed sizes."""
     real_nodes: int = 0

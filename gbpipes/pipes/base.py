@@ -16,7 +16,7 @@ from gbpipes.engine.run import close
 from gbpipes.engine.step import BatchStream, RunOptions, Step
 from gbpipes.pipes import state as states
 from gbpipes.pipes.chain import open_stream, sources_of, steps_of
-from gbpipes.pipes.forms.flow import FlowForms
+from gbpipes.pipes.forms.generic import GenericForms
 from gbpipes.pipes.forms.sampling import SamplingForms
 from gbpipes.pipes.forms.shapes import ShapeForms
 from gbpipes.pipes.progress import Progress, begin_pass, bookmark_of
@@ -35,7 +35,7 @@ class ForeignContext:
 
     options: RunOptions
     contexts: list[BatchContext] = dataclasses.field(default_factory=list)
-    """Those of the batches that went into the foreign code since it last yielded."""
+    """The contexts of the batches that this *foreign* code has read since it last yielded."""
     streams: list[BatchStream] = dataclasses.field(default_factory=list)
     reserved: dict[Epochs, int] = dataclasses.field(default_factory=dict)
     """The epochs that were set aside when the pass began, since foreign code opens its pipes only when it is read."""
@@ -84,7 +84,7 @@ def _unhook(cls: type) -> None:
         cls.__iter__ = getattr(hooked, "__wrapped__", hooked)  # type: ignore[attr-defined]
 
 
-class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
+class Pipe(SamplingForms, ShapeForms, GenericForms, IterDataPipe):
     """The base of every source and stage: an iterable of batches, in which each pass is a new epoch.
 
     Iterating a pipe runs it on the calling thread. `DataLoader` runs it on several, with the same results.
@@ -117,14 +117,14 @@ class Pipe(SamplingForms, ShapeForms, FlowForms, IterDataPipe):
         Inside a loop, or after leaving it early, that is the middle of an epoch. After the last batch it is the
         end of that epoch, so the resumed pass is empty. Once the loop has ended it is the start of the next.
         """
-        return states.save(_counting(self))
+        return states.save(_checked_native(self))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on where the state was saved, with the seed and fixed sizes of that run.
 
         The number of workers and the device may differ. A state of another pipeline is refused.
         """
-        states.load(_counting(self), state_dict)
+        states.load(_checked_native(self), state_dict)
 
     def _steps(self, options: RunOptions) -> list[Step]:
         """The steps of this pipe and those before it, for a pass with these options."""
@@ -242,7 +242,7 @@ def _chained(build: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _counting(pipe: Pipe) -> Pipe:
+def _checked_native(pipe: Pipe) -> Pipe:
     if not is_native(pipe):
         raise BadTypeError(
             f"{type(pipe).__name__} has an __iter__ of its own, so it does not count its batches. "

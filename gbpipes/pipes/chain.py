@@ -1,4 +1,4 @@
-"""Questions about a pipe and those that lead to it."""
+"""Functions that walk a chain of pipes: its steps, its sources, and where it may run."""
 
 from __future__ import annotations
 

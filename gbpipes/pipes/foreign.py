@@ -33,7 +33,7 @@ def pipe(iterable: Iterable[Any], *, seed: int | None = None) -> Pipe:
 
     Args:
         iterable: It is iterated once for each pass, always on the consumer's thread.
-        seed: Seeds the stages that follow. If the iterable draws on a pipe, that pipe's seed does.
+        seed: Seeds the stages that follow. If the iterable reads from a pipe, that pipe's seed does.
 
     >>> list(pipe([1, 2, 3]).map(lambda number: 2 * number))
     [2, 4, 6]
@@ -42,9 +42,9 @@ def pipe(iterable: Iterable[Any], *, seed: int | None = None) -> Pipe:
 
 
 class ForeignPipe(Source):
-    """Gives contexts to the items of an iterable.
+    """A pipe over any iterable, which gives each item a `BatchContext`.
 
-    If the iterable draws on a pipe of ours, an item takes over the context of the last batch drawn, and that
+    If the iterable reads from a `Pipe`, an item takes over the context of the last batch read, and that
     pipe still runs on the loader's threads. Otherwise the iterable is a source, and items are counted.
     """
 
@@ -170,7 +170,7 @@ def _child_context(drawn: BatchContext, repeat: int) -> BatchContext:
 
 
 def _explore(iterable: Any) -> tuple[list[Pipe], list[IterDataPipe], bool]:
-    """The pipes of ours that ``iterable`` is seen to draw on, the datapipes between, and whether one is a source."""
+    """The `Pipe`s found upstream of ``iterable``, the torch datapipes between, and whether it has another source."""
     native, torch_pipes, has_other_source = [], [], False
     pending, seen = [iterable], set()
     while pending:

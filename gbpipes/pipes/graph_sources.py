@@ -32,7 +32,7 @@ from gbpipes.steps.small_graphs import graphs_in
 
 
 def sampler_of_graphs(pipe: Pipe) -> ItemSampler | None:
-    """The `ItemSampler` over a `GraphSet` whose batches reach the end of ``pipe`` with their sizes, if any."""
+    """The source of ``pipe``, if it is an `ItemSampler` over a `GraphSet` and no stage can change a batch's size."""
     for part in upstream_pipes(pipe):
         if runs_user_code(part) or hasattr(part, "on_overflow") or not isinstance(part, (Stage, ItemSampler)):
             return None
@@ -40,7 +40,7 @@ def sampler_of_graphs(pipe: Pipe) -> ItemSampler | None:
 
 
 def sample_of_graphs(pipe: Pipe) -> Iterator[tuple[Selection, torch.device]]:
-    """`graphs_in` some batches like an epoch's. This uses up no epoch."""
+    """The graphs and the device of some calibration batches of ``pipe``. This uses up no epoch."""
     with contextlib.closing(open_stream(pipe, RunOptions(calibrating=True))) as stream:
         for _, batch in itertools.islice(stream, 2 * CALIBRATION_BATCHES):
             yield graphs_in(batch)

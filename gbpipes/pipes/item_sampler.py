@@ -13,7 +13,15 @@ import numpy as np
 import torch
 
 from gbpipes.batch.convert import to_sample
-from gbpipes.batch.itemset import HeteroItemSet, ItemSet, sets_by_type
+from gbpipes.batch.itemset import (
+    HeteroItemSet,
+    ItemSet,
+    item_columns,
+    sets_by_type,
+    take_by_type,
+    take_items,
+    type_offsets,
+)
 from gbpipes.core.errors import BadTypeError, BadValueError, check_flag, check_int, describe, gb_warning
 from gbpipes.core.keys import BatchContext, derive_key, seed_or_fresh
 from gbpipes.core.sample import Sample
@@ -97,7 +105,7 @@ class ItemSampler(Source):
         for key, items in sets_by_type(item_set).items():
             if isinstance(items, ItemSet):
                 _warn_of_transposed_links(items, key)
-                columns += items._columns
+                columns += item_columns(items)
         self._stream = Stream(item_set, any(isinstance(column, Iterator) for column in columns))
         release_with(self)
 
@@ -125,7 +133,7 @@ class ItemSampler(Source):
     def _emit(self, options: RunOptions, plain: PlainColumns | None = None) -> BatchStream:
         if options.calibrating:
             samples = map(self._take, self._sample_indexes()) if self._indexed else self._look_ahead()
-            return (self._finish(g, BatchContext(self.seed, -1, i, calibrating=True)) for i, g in enumerate(samples))
+            return (self._as_batch(g, BatchContext(self.seed, -1, i, calibrating=True)) for i, g in enumerate(samples))
         read = functools.partial(self._index_through, plain) if self._indexed else self._iterate_through
         return read(self._take_epoch(), options.cursor or 0, *options.shard or (0, 1))
 
@@ -138,10 +146,10 @@ class ItemSampler(Source):
             context = BatchContext(self.seed, epoch, position, length, self.rank, self.world_size, cursor=position + 1)
             span = self._span(position)
             if span.start == span.stop:
-                context, batch = self._finish(self._take(span), context)
+                context, batch = self._as_batch(self._take(span), context)
                 yield context, batch if plain is None else to_sample(batch)
             elif plain is None:
-                yield self._finish(self._take(torch.from_numpy(places(span))), context)
+                yield self._as_batch(self._take(torch.from_numpy(places(span))), context)
             else:
                 batch, context.items = plain.read(places(span))
                 context.batch_size = self._batch_size
@@ -185,14 +193,14 @@ class ItemSampler(Source):
             index = torch.arange(index.start, index.stop, device="cpu")
         items, count = self._item_set, index.shape[0]
         if isinstance(items, HeteroItemSet):
-            return items._take(index) if count else _none_of_each_type(items)
+            return take_by_type(items, index) if count else _none_of_each_type(items)
         if isinstance(items, GraphSet):
             return {None: items._select(index)}, {None: count}
         if count:
-            return {None: items._take(index)}, {None: count}
-        return {None: _emptied(items._take(torch.zeros(1, dtype=torch.int64, device="cpu")))}, {None: 0}
+            return {None: take_items(items, index)}, {None: count}
+        return {None: _emptied(take_items(items, torch.zeros(1, dtype=torch.int64, device="cpu")))}, {None: 0}
 
-    def _finish(self, taken: Taken, context: BatchContext) -> tuple[BatchContext, Any]:
+    def _as_batch(self, taken: Taken, context: BatchContext) -> tuple[BatchContext, Any]:
         groups, context.items = taken
         context.batch_size = self._batch_size
         groups = {key: _collated(columns) for key, columns in groups.items()}
@@ -221,7 +229,7 @@ class ItemSampler(Source):
     def _sample_indexes(self) -> Iterator[Index]:
         """Full batches like an epoch's, spread over all items and types, and a short one of each type."""
         count, size = len(self._item_set), self._batch_size
-        bounds = self._item_set._offsets() if isinstance(self._item_set, HeteroItemSet) else [0, count]
+        bounds = type_offsets(self._item_set)
         spans = [(first, end) for first, end in itertools.pairwise(bounds) if first < end]
         if self._shuffle and self._window is None and count:
             per_epoch = max(count // size, 1)
@@ -252,7 +260,7 @@ class ItemSampler(Source):
             for i in range(self._batches_in(len(run))):
                 if position >= start and position % workers == worker:
                     batch = self._grouped(run[i * self._batch_size : (i + 1) * self._batch_size])
-                    yield self._finish(batch, BatchContext(self.seed, epoch, position, length, cursor=position + 1))
+                    yield self._as_batch(batch, BatchContext(self.seed, epoch, position, length, cursor=position + 1))
                 position += 1
         check_replayed(position, start)
 
@@ -271,7 +279,8 @@ class ItemSampler(Source):
                 rows[key].append(row)
         rows = {key: found for key, found in rows.items() if found}
         columns = {
-            key: tuple(map(list, zip(*found))) if len(sets[key]._columns) > 1 else found for key, found in rows.items()
+            key: tuple(map(list, zip(*found))) if len(item_columns(sets[key])) > 1 else found
+            for key, found in rows.items()
         }
         return columns, {key: len(found) for key, found in rows.items()}
 
@@ -284,7 +293,7 @@ def _minibatcher_call(minibatcher: Callable[..., Any], names: Any) -> Callable[[
 
 def _warn_of_transposed_links(items: ItemSet, key: TypeName) -> None:
     """Links in PyG's layout, (2, E), would pass as two hyperlinks."""
-    for name, column in zip(items.names or (), items._columns):
+    for name, column in zip(items.names or (), item_columns(items)):
         if (
             name not in ("seeds", "node_pairs")
             or not (torch.is_tensor(column) or type(column) is list)
@@ -308,8 +317,8 @@ def _collated(columns: Any) -> Any:
 
 
 def _none_of_each_type(items: HeteroItemSet) -> Taken:
-    firsts = [first for first, end in itertools.pairwise(items._offsets()) if first < end]
-    ones, _ = items._take(torch.tensor(firsts, dtype=torch.int64, device="cpu"))
+    firsts = [first for first, end in itertools.pairwise(type_offsets(items)) if first < end]
+    ones, _ = take_by_type(items, torch.tensor(firsts, dtype=torch.int64, device="cpu"))
     return {key: _emptied(one) for key, one in ones.items()}, dict.fromkeys(ones, 0)
 
 

@@ -1,4 +1,4 @@
-"""From a run of items to a `MiniBatch`."""
+"""Collating a batch's items into a `MiniBatch`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from gbpipes.batch.convert import COLUMN_FILLS, sample_of_columns
-from gbpipes.batch.itemset import ItemSet, _Counted, indexes_for_itself, sets_by_type
+from gbpipes.batch.itemset import ItemSet, _Counted, indexes_for_itself, item_columns, sets_by_type
 from gbpipes.batch.minibatch import FIELDS, MiniBatch
 from gbpipes.core.errors import BadTypeError, gb_warning, import_extra
 from gbpipes.core.links import pair_ends
@@ -68,7 +68,7 @@ def collate(items: Any) -> Any:
 
 
 class PlainColumns:
-    """The usual item set, of narrow CPU tensors, read through NumPy, whose calls cost far less than torch's.
+    """A fast reader for item sets of narrow CPU tensors. It uses NumPy, whose calls cost far less than torch's.
 
     It reads straight into a `Sample`, which becomes the batch that `minibatcher_default` would make.
     """
@@ -77,7 +77,7 @@ class PlainColumns:
         self._parts = []
         first = 0
         for key, items in sets.items():
-            columns = [c.numpy() if isinstance(c, torch.Tensor) else _NUMPY_IDS[c.dtype] for c in items._columns]
+            columns = [c.numpy() if isinstance(c, torch.Tensor) else _NUMPY_IDS[c.dtype] for c in item_columns(items)]
             self._parts.append((key, first, first + len(items), list(zip(items.names, columns))))
             first += len(items)
 
@@ -85,7 +85,7 @@ class PlainColumns:
     def of(cls, item_set: Any) -> PlainColumns | None:
         """A reader of ``item_set``, if it is that simple."""
         sets = sets_by_type(item_set)
-        if not all(type(items) is ItemSet and all(map(_is_plain, items._columns)) for items in sets.values()):
+        if not all(type(items) is ItemSet and all(map(_is_plain, item_columns(items))) for items in sets.values()):
             return None
         if indexes_for_itself(item_set) or not item_set.names:
             return None

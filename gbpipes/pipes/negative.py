@@ -106,9 +106,9 @@ class UniformNegativeSampler(NegativeSampler):
     A batch with ``node_pairs`` gets (N, R) ``negative_dsts`` or ``negative_srcs`` instead.
 
     Before the subgraph sampler, negatives come from all nodes, and a pair with no candidate is an error. After it
-    they are *borrowed* from the batch's seed nodes, which costs no more sampling. They are then never a loop or a
-    positive of the batch, and ``seeds_mask`` is false for those of a pair with no candidate. Borrowed negatives
-    lean to popular nodes, so evaluate with this stage first.
+    they are in-batch negatives, *borrowed* from the batch's seed nodes, which costs no more sampling. They are then
+    never a loop or a positive of the batch, and ``seeds_mask`` is false for those of a pair with no candidate.
+    Borrowed negatives lean to popular nodes, so evaluate with this stage first.
 
     Args:
         datapipe: Yields batches with links as seeds.

@@ -190,7 +190,7 @@ class NeighborSampler(SubgraphSampler):
         )
 
     def _method(self) -> Method:
-        """How each hop picks. A new sampler overrides this."""
+        """The `Method` by which each hop picks neighbours. A new sampler overrides this."""
         if self._labor:
             return Labor(self.replace, self.layer_dependency, self.batch_dependency, self._needs_timestamp)
         return Uniform(self.replace, self.strategy == "last")
@@ -205,12 +205,12 @@ class NeighborSampler(SubgraphSampler):
 class LayerNeighborSampler(NeighborSampler):
     """LABOR sampling (Balin and Çatalyürek, 2023). Functional form: ``sample_layer_neighbor``.
 
-    Each node gets as many edges as from `NeighborSampler`, with the same distribution, but all share one variate
-    for each source. So they favour the same neighbours, and a batch has far fewer nodes.
+    Each node gets as many edges as from `NeighborSampler`, with the same distribution, but all share one random
+    number for each source. So they favour the same neighbours, and a batch has far fewer nodes.
 
     Args:
-        layer_dependency: Use the same variates in every layer.
-        batch_dependency: Let the variates drift, renewing them over this many batches. 0 never renews them.
+        layer_dependency: Use the same random numbers in every layer.
+        batch_dependency: Let the random numbers drift, renewing them over this many batches. 0 never renews them.
         options: As for `NeighborSampler`, like the other arguments.
     """
 

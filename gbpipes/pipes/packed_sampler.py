@@ -28,7 +28,7 @@ from gbpipes.pipes.state import fingerprint
 class _Epoch(NamedTuple):
     plan: Plan
     order: Array
-    """Of the packs."""
+    """The order in which the plan's packs are yielded."""
 
 
 class PackedSampler(Source):
@@ -61,7 +61,7 @@ class PackedSampler(Source):
     _trader: tuple[Plan, Trader] | None = None
     _current: tuple[Any, _Epoch] | None = None
     _unevened_epoch: int | None = None
-    """That of a loaded state without ``even_epochs``. Its cursor counts in a plain best fit, of whatever length."""
+    """The epoch of a loaded state without ``even_epochs``, whose cursor counts in a best-fit plan of any length."""
 
     def __init__(
         self,

@@ -36,22 +36,22 @@ from gbpipes.pipes.chain import (
 from gbpipes.pipes.graph_sources import padding_for_stream, sample_of_graphs
 from gbpipes.steps.small_graphs import PackGraphs, graphs_in
 
-_PATIENCE = datetime.timedelta(minutes=5)
+_RANK_TIMEOUT = datetime.timedelta(minutes=5)
 
 
 @dataclasses.dataclass
 class _Reader:
-    """How far a pass has read."""
+    """The packer's position in the upstream batches."""
 
     cursor: Any
-    """From which the upstream pipe yields the batch that is being read."""
+    """The cursor from which the upstream pipe resumes at the batch that is being read."""
     used: int
     """The number of that batch's graphs that are in closed packs, or were skipped."""
     context: BatchContext | None = None
     graphs: Selection | None = None
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
     delta: StatsDelta = dataclasses.field(default_factory=StatsDelta)
-    """Since the last step."""
+    """The statistics gathered since the last yield."""
 
 
 class GraphPacker(Pipe):
@@ -118,7 +118,7 @@ class GraphPacker(Pipe):
                 "An earlier stage needs all ranks to read a batch together, but each reads as many as its packs "
                 "take. Read sharded features after packing, in a map that calls feature.read(pack.node_ids)."
             )
-        return dist.new_group(backend="gloo", timeout=_PATIENCE)
+        return dist.new_group(backend="gloo", timeout=_RANK_TIMEOUT)
 
     @property
     def _needs_caller(self) -> bool:
@@ -170,7 +170,7 @@ class GraphPacker(Pipe):
             try:
                 for position in itertools.count(start):
                     step = list(itertools.islice(packs, count))
-                    if not (bool(step) if blank.calibrating else self._anyone_has(bool(step))):
+                    if not (bool(step) if blank.calibrating else self._any_rank_has(bool(step))):
                         break
                     step += [self._empty_pack(reader) for _ in range(count - len(step))]
                     last = reader.context or blank
@@ -228,7 +228,7 @@ class GraphPacker(Pipe):
             raise BadValueError("This rank has no graphs from which to learn a pack's attributes. Give it some.")
         return self._pack([reader.graphs[:0]], self._settle(reader.graphs.columns), reader.delta)
 
-    def _anyone_has(self, has_pack: bool) -> bool:
+    def _any_rank_has(self, has_pack: bool) -> bool:
         if self._group is None:
             return has_pack
         flag = torch.tensor([int(has_pack)], device="cpu")

@@ -22,7 +22,7 @@ class Progress:
     """False for a loaded state, until the next pass takes it up."""
     ended: bool = False
     stages: list[dict[str, Any]] | None = None
-    """The description, kept because torchdata asks for a state after every batch."""
+    """The stages' descriptions, cached because torchdata asks for a state after every batch."""
     delivered: int = 0
     is_open: bool = False
     """Whether the pass's iterator can still deliver batches."""
@@ -44,7 +44,7 @@ class Progress:
             bookmark.progress = self
 
     def close(self) -> None:
-        """End the pass. If it was only a look at one batch, the passes that it interrupted count again."""
+        """End the pass. If it read at most one batch, like ``next(iter(pipe))``, states describe the earlier pass."""
         bookmark, interrupted = self.bookmark, [entry for entry in self.interrupted if entry[1].is_open]
         self.is_open, self.bookmark, self.interrupted = False, None, []
         if bookmark is None or bookmark.progress is not self or self.ended:
@@ -62,7 +62,7 @@ INSIDE = Progress({})
 
 @dataclasses.dataclass(eq=False)
 class Bookmark:
-    """The pass that a pipe's state describes, if there has been one."""
+    """A pipe's pointer to the pass that its ``state_dict`` describes, if there has been one."""
 
     progress: Progress | None = None
 
@@ -72,7 +72,7 @@ class Bookmark:
 
 
 def bookmark_of(pipe: Pipe) -> Bookmark:
-    """The pipe's own. It is made on first use, since a subclass need not call ``__init__``."""
+    """The pipe's `Bookmark`. It is made on first use, since a subclass need not call ``__init__``."""
     return vars(pipe).setdefault("_bookmark", Bookmark())
 
 

@@ -92,12 +92,12 @@ def load(pipe: Pipe, state: Mapping[str, Any]) -> None:
 
 
 def described(parts: list[Pipe]) -> dict[int, Pipe]:
-    """Those of `all_pipes` that have entries in a state, in its order and by their places."""
+    """The pipes that have entries in a state, source first, keyed by their index in `all_pipes`."""
     return {i: part for i, part in reversed([*enumerate(parts)]) if part._changes_batches}
 
 
 def fingerprint(count: int, columns_at: Callable[[torch.Tensor], Iterable[Any]]) -> str:
-    """Enough to tell one split from another of the same size: a digest of the integers and strings of some items."""
+    """A digest of the integers and strings in up to 64 items, to tell one split from another of the same size."""
     digest = hashlib.blake2b(digest_size=6)
     places = sorted({(count - 1) * i // 63 for i in range(64)})
     for column in columns_at(torch.tensor(places, device="cpu")) if count else ():

@@ -1,4 +1,4 @@
-"""Living inside torch's ``DataLoader``, or torchdata's ``StatefulDataLoader``, whose workers have copies of the pipe.
+"""Running inside torch's ``DataLoader``, or torchdata's ``StatefulDataLoader``, whose workers have copies of the pipe.
 
 Neither tells a pipe that its copies have begun an epoch, and both hide a pipe's ``state_dict`` behind a wrapper.
 The one call that reaches a pipe is ``set_seed``, so `Epochs` learns the rest from that call's stack. All that

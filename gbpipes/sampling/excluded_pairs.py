@@ -1,4 +1,4 @@
-"""Pairs that must not become negatives. IDs are int64 arrays, and count within their type."""
+"""Pairs that must not become negatives. All IDs are graph IDs, in int64 arrays."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.negatives import are_in_ranges, are_listed
 from gbpipes.kernels.cpu.pairs import pair_set
-from gbpipes.kernels.rules import DrawOptions
+from gbpipes.sampling.methods import ALL_EDGES
 from gbpipes.sampling.reverse import edge_ranges, reversed_edges
 
 _LONGEST_SCAN = 1 << 17  # in-edges of one node; beyond it, bisecting the reversed graph pays for building it
@@ -23,14 +23,17 @@ class ExcludedPairs(Protocol):
     """A set of (source, destination) pairs."""
 
     def holds(self, sources: Array, destinations: Array) -> Array:
-        """Which of these pairs are in it."""
+        """A bool for each of these pairs: whether it is in the set."""
 
     def partners(self, anchors: Array, end: int) -> tuple[Array, Array]:
-        """Its pairs that have one of the ascending ``anchors`` opposite ``end``: the anchor's index, and that end."""
+        """The nodes that the set forbids at ``end`` (0 for the source), when the other end is one of ``anchors``.
+
+        ``anchors`` ascend. Returns two vectors with an entry for each such pair: an index of ``anchors``, and the node.
+        """
 
 
 class SelfLoops:
-    """Every node with itself."""
+    """The pairs (v, v)."""
 
     def holds(self, sources: Array, destinations: Array) -> Array:
         return sources == destinations
@@ -40,7 +43,7 @@ class SelfLoops:
 
 
 class PairList:
-    """A batch's worth of pairs."""
+    """Pairs that are listed one by one, such as a batch's positives, in a hash table."""
 
     def __init__(self, sources: Array, destinations: Array) -> None:
         self.ends, self.table = (sources, destinations), pair_set(sources, destinations)
@@ -63,19 +66,18 @@ class GraphEdges:
 
     def holds(self, sources: Array, destinations: Array) -> Array:
         if "reversed" not in self.csc.cache:
-            ranges, indices = self._lists(destinations, 0)
+            ranges, indices = self._neighbor_ranges(destinations, 0)
             if (ranges[1] - ranges[0]).max(initial=0) <= _LONGEST_SCAN:
                 return are_in_ranges(ranges, indices.numpy(), sources + self.nodes[0].first, False)
-        ranges, indices = self._lists(sources, 1)
+        ranges, indices = self._neighbor_ranges(sources, 1)
         return are_in_ranges(ranges, indices.numpy(), destinations + self.nodes[1].first, True)
 
     def partners(self, anchors: Array, end: int) -> tuple[Array, Array]:
-        ranges, indices = self._lists(anchors, end)
-        everything = DrawOptions(-1, False, 0, 0)
-        nodes = cpu.pick_edges(torch.from_numpy(ranges), indices, everything, None, *self.nodes[end], torch.int64)[2]
+        ranges, indices = self._neighbor_ranges(anchors, end)
+        nodes = cpu.pick_edges(torch.from_numpy(ranges), indices, ALL_EDGES, None, *self.nodes[end], torch.int64)[2]
         return np.repeat(np.arange(len(anchors)), ranges[1] - ranges[0]), nodes.numpy()
 
-    def _lists(self, anchors: Array, end: int) -> tuple[Array, torch.Tensor]:
+    def _neighbor_ranges(self, anchors: Array, end: int) -> tuple[Array, torch.Tensor]:
         csc = reversed_edges(self.csc).csc if end else self.csc
         return edge_ranges(csc, reverse_type(self.edge_type) if end else self.edge_type, anchors), csc.indices
 

@@ -37,7 +37,7 @@ def without_seed_edges(sample: Sample, options: ExclusionOptions) -> Sample:
 
 
 def without_seed_edges_in_place(sample: Sample, include_reverse: bool) -> Sample | None:
-    """`without_seed_edges` in the layers' own memory, at the cost of the seeds' columns alone.
+    """`without_seed_edges` in the layers' own memory. It searches only the columns of seed nodes.
 
     The layers must be fresh from an untyped sampler that merges nodes. Returns ``None``, with nothing done, unless
     the seeds are links on the CPU whose ends were merged too.
@@ -57,12 +57,12 @@ def without_seed_edges_in_place(sample: Sample, include_reverse: bool) -> Sample
 
 
 def _ends_are_merged(sample: Sample) -> bool:
-    """Whether each node is one seed column, and every link counts. Times keep ends apart, and a mask spares some."""
+    """Whether each seed node has one column and no link is masked. With times, a node has a column for each link."""
     return TIMESTAMP not in sample.attributes and not sample.masks
 
 
 def without_edges(sample: Sample, pairs: Sequence[Pairs], owners: Tensors | None = None) -> Sample:
-    """``sample`` without the edges that ``pairs`` lists for each layer. With ``owners``, pairs carry theirs."""
+    """``sample`` without the edges that ``pairs`` lists for each layer. With ``owners``, see `seed_edges`."""
     if sample.padding is not None:
         raise BadValueError(PADDED)
     layers, removed = [], {}

@@ -26,13 +26,13 @@ class SampledEdges(NamedTuple):
 
     indptr: torch.Tensor
     positions: Any
-    """In the graph's ``indices``, or ``None`` for edges that are not the graph's."""
+    """(edges,) positions in the graph's ``indices``, or ``None`` for edges that are not the graph's."""
     sources: torch.Tensor
-    """Graph IDs."""
+    """(edges,) graph IDs."""
 
 
 class Hop(NamedTuple):
-    """What one hop picked."""
+    """The result of one hop: its edges by type, not yet compacted."""
 
     edges: dict[TypeName, SampledEdges]
     attributes: Mapping[str, Tensors] = {}
@@ -40,14 +40,15 @@ class Hop(NamedTuple):
 
 
 class Eligibility(NamedTuple):
-    """What a hop may choose from, beyond being an in-edge."""
+    """The conditions that an in-edge must meet to be sampled."""
 
     filters: Filters
-    """Everything that is not by column."""
+    """Those that are the same for every frontier node: weights, the graph's times and banned edges."""
     before: Tensors | None = None
     after: Tensors | None = None
+    """For each frontier node, the times that its edges must lie strictly between."""
     owners: Tensors | None = None
-    """Of the frontier's nodes, if each is banned only its owner's edges."""
+    """For each frontier node, the number of its seed link, if an edge is banned only in that link's subgraph."""
 
 
 def sample_hop(
@@ -57,7 +58,7 @@ def sample_hop(
     draw: DrawOptions,
     eligible: Eligibility | None = None,
 ) -> Hop:
-    """Sample the edges into ``frontier``, which has every node type, in the dtype of the graph's ``indices``.
+    """Sample the edges into ``frontier``, which has graph IDs of every node type, in the dtype of ``indices``.
 
     ``draw.stream`` is the hop's number, and its fanout is not read. The result has every edge type, in ID order.
     """
@@ -71,20 +72,22 @@ def sample_hop(
         )
         filters = None if eligible is None else _column_filters(csc, eligible, node_type, nodes)
         if len(fanouts) == 1 and len(edge_types) > 1:
-            together = _pick(csc, whole, _for(draw, fanouts[0], edge_types[0].id), filters, (0, schema.num_nodes), True)
+            together = _pick(
+                csc, whole, _typed_draw(draw, fanouts[0], edge_types[0].id), filters, (0, schema.num_nodes), True
+            )
             for edge_type, ranges in zip(edge_types, parts):
                 picked[edge_type.name] = SampledEdges(
                     *kernels.edges_within(together, ranges, *schema.nodes[edge_type.source])
                 )
             continue
         for edge_type, ranges in zip(edge_types, parts):
-            own = _for(draw, fanouts[edge_type.id if len(fanouts) > 1 else 0], edge_type.id)
+            own = _typed_draw(draw, fanouts[edge_type.id if len(fanouts) > 1 else 0], edge_type.id)
             picked[edge_type.name] = _pick(csc, ranges, own, filters, schema.nodes[edge_type.source], False)
     return Hop({name: picked[name] for name in schema.edges})
 
 
-def _for(draw: DrawOptions, fanout: int, edge_type: int) -> DrawOptions:
-    """LABOR shares a source's variate between edge types. Plain sampling gives each its own stream."""
+def _typed_draw(draw: DrawOptions, fanout: int, edge_type: int) -> DrawOptions:
+    """``draw`` for one edge type. Each type has its own random stream, except in LABOR, where they share one."""
     stream = draw.stream if draw.labor else draw.stream * STREAMS_PER_HOP + edge_type
     return DrawOptions(fanout, draw.replace, draw.key, stream, *draw[4:])
 
@@ -151,7 +154,7 @@ def edge_ids_at(csc: Csc, positions: Tensors) -> Tensors:
 
 
 def node_ids(csc: Csc, node_type: TypeName, ids: Any) -> torch.Tensor:
-    """``ids`` of any integer dtype and shape, checked against the type's range, in the dtype of ``indices``."""
+    """Graph IDs of any integer dtype and shape, checked against the type's range, in the dtype of ``indices``."""
     size, indices = (csc.schema.nodes.get(node_type) or csc.schema.node_range(node_type)).size, csc.indices
     if type(ids) is not torch.Tensor or ids.dtype != indices.dtype or ids.layout is not torch.strided:
         ids = as_ids(f"Seeds{of_type(node_type)}", ids)

@@ -39,7 +39,7 @@ _UNIFORM = Uniform()
 
 @dataclasses.dataclass(frozen=True)
 class SamplingOptions:
-    """What the hop loop is asked for. `NeighborSampler` and `TemporalNeighborSampler` explain the options."""
+    """The options of the hop loop. `NeighborSampler` and `TemporalNeighborSampler` explain the options."""
 
     fanouts: tuple[Fanouts, ...] = ()
     """Outermost first."""
@@ -56,7 +56,7 @@ class SamplingOptions:
     """The graph is the reversed copy of the user's."""
     exclusion: ExclusionOptions | None = None
     edge_types: Collection[TypeName] = ()
-    """By the user's names, for ``exclusion``."""
+    """The edge types of the user's graph, before any reversal. Only ``exclusion`` needs them."""
     keep_edge_ids: bool = False
     """Give layers edge IDs whatever the dialect."""
     ids_are_positions: bool = False
@@ -152,7 +152,7 @@ class _HopLoop:
 
     Attributes:
         frontier: The nodes that the next hop expands, as graph IDs for every node type.
-        owners: The seed or link in whose subgraph each of those is, if they are kept apart.
+        owners: For each of those, the number of the seed or link in whose subgraph it is, if each has its own.
         layers: Innermost first.
     """
 
@@ -185,7 +185,7 @@ class _HopLoop:
             self.attributes[LAYERS, layer, name] = Attribute(values, f"edges:{layer}")
 
     def _eligibility(self) -> Eligibility | None:
-        """Which edges the frontier may take. With times, each node takes its owner's."""
+        """The conditions on the frontier's in-edges. In temporal sampling a node has the time of its seed."""
         filters, window, before, after = self.filters, self.options.window, None, None
         if filters is None:
             return None

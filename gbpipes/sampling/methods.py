@@ -23,7 +23,7 @@ class EdgeBound(NamedTuple):
 
     per_column: int
     total: int | None = None
-    """Into distinct columns, if there is a limit."""
+    """The most edges into any set of distinct nodes, if there is a limit."""
 
 
 class Method:
@@ -33,7 +33,7 @@ class Method:
     """
 
     key_kind: ClassVar[str | None] = None
-    """What its random keys are derived from, beside the batch. ``None`` if it draws nothing."""
+    """The string that is hashed into its random keys, with the batch's position. ``None`` if it draws nothing."""
     by_walks: ClassVar[bool] = False
     """Whether its edges stand for paths through the graph, and are not the graph's own."""
 
@@ -102,13 +102,13 @@ class Uniform(InEdges):
 
 @dataclasses.dataclass(frozen=True)
 class Labor(InEdges):
-    """Draws in-edges by one variate for each source, which all nodes share (Balin and Çatalyürek, 2023)."""
+    """Draws in-edges by one random number for each source, which all nodes share (Balin and Çatalyürek, 2023)."""
 
     key_kind = "labor"
     layer_dependency: bool = False
     batch_dependency: int = 1
     split_parallel: bool = False
-    """Give parallel edges variates of their own."""
+    """Give parallel edges random numbers of their own."""
 
     def draw(self, context: BatchContext) -> DrawOptions:
         keyed = functools.partial(

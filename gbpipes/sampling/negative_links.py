@@ -57,7 +57,7 @@ class NegativeDrawer:
 
     @functools.cached_property
     def is_plain(self) -> bool:
-        """Whether a negative is the positive's source with any destination, which needs no second try."""
+        """Whether a negative is the positive's source with a uniform destination, which is never rejected."""
         return only(self.options, "ratio")
 
     def stack_untyped(self, links: Tensors, key: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
@@ -89,7 +89,7 @@ class NegativeDrawer:
     def borrow(
         self, pairs: dict[TypeName, Ends], compacted: dict[TypeName, Ends], key: int
     ) -> tuple[dict[TypeName, Negatives], dict[TypeName, Negatives], Tensors, int]:
-        """Negatives out of the nodes of the batch's own links, which have output rows already.
+        """In-batch negatives: drawn from the ends of the batch's own links, which have output rows already.
 
         Returns them in graph IDs and in compacted IDs; a mask over the N positives and N * R negatives, which is
         false for those of a link with no candidate; and the number of those.
@@ -158,7 +158,10 @@ def _found(places: dict[int, Array]) -> Array:
 def _as_negatives(
     chosen: dict[int, tuple[Array, int]], places: dict[int, Array], kept: list[Array], like: Ends, ratio: int
 ) -> Negatives:
-    """Tensors like ``like``: the ``chosen`` IDs, which have a bound, or the ``kept`` end where there is no place."""
+    """(N, R) negatives on the device of ``like``, and in its dtype if they fit.
+
+    ``chosen`` has, by end, the drawn IDs and a bound on them. Where the place is -1, the positive's end is ``kept``.
+    """
     sides: list[torch.Tensor | None] = [None, None]
     for end, (ids, bound) in chosen.items():
         shape = len(kept[end]), ratio

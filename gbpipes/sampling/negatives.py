@@ -1,7 +1,9 @@
 """Drawing negative links by rejection sampling: draw a node, and draw again if the pair is excluded.
 
-After 24 tries, draw from a list of the allowed nodes. Either way a negative has the pool's distribution over the
-allowed nodes, and the work is bounded.
+After 24 tries, draw from a list of the allowed nodes. Either way a negative follows the nodes' weights, restricted to
+the allowed nodes, and the work is bounded.
+
+An *anchor* is the end of a link that stays, in graph IDs. A *slot* is a negative's number among the N * R.
 """
 
 from __future__ import annotations
@@ -26,16 +28,16 @@ SOURCE, DESTINATION = 0, 1
 STREAMS_PER_TYPE = 1 << 12
 _TRIES = 24
 _CELLS_AT_ONCE = 1 << 21  # of the table that says which nodes are free for which anchor
-_MOST_AT_ONCE = 1 << 22  # rows, above which `with_uniform_negatives` leaves the work to steps that check memory
+_MOST_AT_ONCE = 1 << 22  # rows, above which `with_uniform_negatives` leaves the work to functions that check memory
 _EQUAL = np.empty(0)
 
 
 class Pool:
-    """The nodes that can replace one end of a link. A *place* is a position among them.
+    """The candidate nodes for one end of a link. A *place* is a position among them.
 
     Args:
         size: Their number.
-        nodes: Their int64 IDs, if those are not the places themselves.
+        nodes: Their int64 graph IDs, if those are not the places themselves.
         weights: By place, float64, if they are not all equal.
         times: By place, ascending. Without them, ``nodes`` ascend.
     """
@@ -74,7 +76,7 @@ class Rules(NamedTuple):
     key: int
     stream: int
     pools: dict[int, Pool]
-    """By end."""
+    """The candidates for `SOURCE`, `DESTINATION` or both."""
     excluded: Sequence[ExcludedPairs]
 
 
@@ -102,7 +104,7 @@ def corrupt(rules: Rules, mode: str, pairs: Sequence[Array], ratio: int, times: 
 
 
 def _replace(rules: Rules, end: int, anchors: Array, slots: Array, limits: Array) -> Array:
-    """For each slot, a place below its limit whose node is free to stand at ``end``, opposite its anchor. Or -1."""
+    """For each slot, a place below its limit whose node at ``end`` forms no excluded pair with its anchor, or -1."""
     pool, stream = rules.pools[end], rules.stream + (_TRIES + 1) * (end == SOURCE)
     places = propose(rules.key, stream, slots, limits, pool.totals)
     pending = np.flatnonzero(places >= 0)
@@ -140,7 +142,7 @@ def _free_places(rules: Rules, end: int, anchors: Array) -> Array:
 
 
 def _replace_both(rules: Rules, slots: Array, limits: dict[int, Array]) -> dict[int, Array]:
-    """Draw a source among those with a free destination, and then one of those."""
+    """Draw a source among those that have an allowed destination, and then one such destination."""
     pool, places = rules.pools[SOURCE], {end: np.full(len(slots), -1) for end in rules.pools}
 
     def complete(mine: Array, sources: Array, own: Rules) -> Array:
@@ -240,5 +242,5 @@ def labels_and_indexes(count: int, ratio: int, device: torch.device) -> tuple[to
 
 
 def _sliceable(tensor: torch.Tensor) -> Any:
-    """The same memory. At the size of a batch the overhead is all, and NumPy's is a fraction of torch's."""
+    """A NumPy view of a CPU tensor. At the size of a batch, call overhead dominates, and NumPy's is far lower."""
     return tensor.numpy() if tensor.is_cpu else tensor

@@ -1,4 +1,4 @@
-"""Which nodes negatives are drawn from, and how often."""
+"""The candidate nodes for negatives, and their sampling weights."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Pools:
         self._built: dict[Any, Any] = {}
 
     def whole(self, edge_type: TypeName, end: int) -> Pool:
-        """Every node that can stand at one end of this edge type."""
+        """The pool of all nodes of the type at one end of this edge type."""
         node_type = ends_of(edge_type)[end]
         key = "pool", (edge_type, end) if self.by_degree else node_type
         if key not in self._built:
@@ -97,7 +97,7 @@ class Pools:
 
 
 def seed_rows(ids: list[Array], rows: list[Array]) -> tuple[Array, Array]:
-    """The distinct ones of a batch's seed nodes of one type, ascending, and their output rows.
+    """A batch's distinct seed nodes of one type, as ascending graph IDs, and their compacted IDs.
 
     Sorting makes the draws independent of the order in which the batch lists its types.
     """

@@ -1,4 +1,4 @@
-"""Relabelling: from graph IDs to positions in a layer's rows."""
+"""Relabelling: from graph IDs to compacted IDs, which are positions in a layer's rows."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def relabel(
     bound: int | None = None,
     last_copy: bool = False,
 ) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
-    """One node type's rows, which are ``columns`` and then new nodes, and where each of ``sources`` is in them."""
+    """One node type's rows (``columns`` and then new nodes, in graph IDs), and ``sources`` in compacted IDs.
+
+    ``bound`` is the number of nodes of the type, if known. `Dialect` explains ``last_copy``.
+    """
     if not sources:
         return columns, []
     if deduplicate:

@@ -1,4 +1,4 @@
-"""Reading a graph against the direction in which it is stored."""
+"""Out-edges: the reversed copy of a graph, and degrees in both directions."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from gbpipes.kernels.cpu.transpose import add_out_degrees, transpose
 
 
 class Reversed(NamedTuple):
-    """A graph with every edge turned round, on the CPU."""
+    """A graph with every edge reversed, on the CPU."""
 
     csc: Csc
     """Its types keep their IDs, the sources of a column ascend within each type, and its edges have no attributes."""
     positions: torch.Tensor
-    """Where each of its edges is in the first graph."""
+    """(edges,) the position of each of its edges in the original graph's ``indices``."""
 
 
 def reversed_pairs(pairs: Mapping[TypeName, tuple[Any, Any]]) -> dict[TypeName, tuple[Any, Any]]:
@@ -35,7 +35,7 @@ def on_host(csc: Csc) -> Csc:
 
 
 def edge_ranges(csc: Csc, edge_type: TypeName, nodes: Array | None = None) -> Array:
-    """Where the edges of one type into ``nodes`` start and end. By default, into every node that they can lead to."""
+    """(2, nodes) where each node's in-edges of one type start and end. ``nodes`` are graph IDs, by default all."""
     schema, relation = csc.schema, csc.schema.edges[edge_type]
     first, count = schema.nodes[relation.destination]
     columns = torch.from_numpy(np.arange(count) if nodes is None else nodes)
@@ -58,7 +58,7 @@ def degrees(csc: Csc, edge_type: TypeName, of_sources: bool) -> Array:
 
 
 def reversed_edges(csc: Csc) -> Reversed:
-    """The graph turned round. It is built once, and takes twice the memory of ``indices``."""
+    """The reversed graph. It is built once, and takes twice the memory of ``indices``."""
     return csc.derived("reversed", lambda: _reverse(on_host(csc)))
 
 
@@ -80,7 +80,7 @@ def _reverse(csc: Csc) -> Reversed:
 
 
 def reversed_graph(csc: Csc, attributes: list[str | None]) -> Csc:
-    """The graph turned round, on its own device, with these edge attributes and the first graph's edge IDs."""
+    """The reversed graph, on its own device, with these edge attributes and the original graph's edge IDs."""
     turned, positions = reversed_edges(csc)
     kept = {ORIGINAL_EDGE_ID: positions}
     for name in [*attributes, ORIGINAL_EDGE_ID if csc.has_edge_ids else None]:

@@ -1,4 +1,4 @@
-"""Which edges would give a link batch's answers away: its seed links, and their reverses."""
+"""The edges that would leak a link batch's labels: its seed links, and their reverses."""
 
 from __future__ import annotations
 

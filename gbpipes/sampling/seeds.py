@@ -33,11 +33,11 @@ class SeedNodes(NamedTuple):
     nodes: Tensors
     """Graph IDs by node type: the columns of the last layer."""
     compacted: Seeds = NO_SEEDS
-    """The links as positions in ``nodes``."""
+    """The links in compacted IDs, which are positions in ``nodes``."""
     owners: Tensors | None = None
     """For each node, the number of its seed or link among all the batch's. Only with times or ``disjoint``."""
     times: torch.Tensor | None = None
-    """By owner."""
+    """The int64 time of each seed or link, indexed by ``owners``."""
 
 
 class _Piece(NamedTuple):
@@ -49,12 +49,12 @@ class _Piece(NamedTuple):
     node_type: TypeName
     ids: torch.Tensor
     first_row: int = 0
-    """Among the links of this key, negatives included."""
+    """The number of its first link among those of this key, negatives included."""
     per_row: int = 1
 
 
 def seed_nodes(sample: Sample, csc: Csc | None = None, disjoint: bool = False, expanded: bool = False) -> SeedNodes:
-    """List the seed nodes, checked against the graph if there is one. If they are ``expanded`` next, that may check.
+    """The seed nodes, range-checked if there is a graph. With ``expanded``, the first hop may do that check.
 
     Node seeds are used as given. The ends of links are merged in order of first appearance: not at all if the
     batch has a ``timestamp``, and only within a link if ``disjoint``.

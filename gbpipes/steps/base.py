@@ -37,7 +37,7 @@ class SampleStep(Step):
     """A step from `Sample` to `Sample`."""
 
     name: str
-    """What users know its stage as, for messages."""
+    """The public name of its stage, for messages."""
 
     @property
     def takes(self) -> type:
@@ -46,7 +46,7 @@ class SampleStep(Step):
 
 @dataclasses.dataclass(frozen=True)
 class ToSample(Step):
-    """The entrance of a run of `SampleStep`s."""
+    """Converts a `MiniBatch` to a `Sample`, before the first of consecutive `SampleStep`s."""
 
     needed_by: str
     gives = Sample
@@ -58,7 +58,7 @@ class ToSample(Step):
 
 @dataclasses.dataclass(frozen=True)
 class ToMiniBatch(Step):
-    """The exit of a run of `SampleStep`s."""
+    """Converts a `Sample` to a `MiniBatch`, after the last of consecutive `SampleStep`s."""
 
     takes = Sample
     gives = object

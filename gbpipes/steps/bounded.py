@@ -1,4 +1,7 @@
-"""Running the steps from a copy to the GPU up to the padder under fixed bounds, so that nothing waits for the GPU."""
+"""Sampling and padding on a GPU without synchronising with the host.
+
+The steps run *under fixed bounds*: every tensor has a size known in advance (`gbpipes.kernels.bounds`).
+"""
 
 from __future__ import annotations
 
@@ -31,14 +34,14 @@ class GpuBatch(NamedTuple):
     sample: Sample
     """``batch`` in the internal form."""
     report: torch.Tensor
-    """The fault word, and then a count for each of ``places``."""
+    """An int64 vector: `NO_FAULT` or an error's code, and then the real length of each of ``places``."""
     places: list[tuple[Axis, TypeName]]
     capacity: Capacity
     wanted: list[Wanted]
-    """With `PAD_ID` in the padding of the IDs."""
+    """The features to read, with `PAD_ID` in the padding of their IDs."""
 
     def lengths(self, report: list[int]) -> Axes | None:
-        """The real length of each axis, given the report's values, or ``None`` if the batch is not right."""
+        """The real length of each axis, given the report's values, or ``None`` after an overflow or a fault."""
         lengths: Axes = {}
         for (axis, key), count in zip(self.places, report[1:]):
             if count > self.capacity.most[axis][key]:
@@ -68,17 +71,17 @@ class BoundedSteps:
     fetcher: FetchFeatures | None
 
     def graph_tensors(self) -> list[torch.Tensor]:
-        """What sampling reads."""
+        """The graph's tensors that sampling reads."""
         parts, names = self.sampler.csc.parts, (ORIGINAL_EDGE_ID, self.sampler.options.weights)
         attributes = [(parts.edge_attributes or {}).get(name) for name in names if name is not None]
         return [t for t in (parts.csc_indptr, parts.indices, parts.type_per_edge, *attributes) if t is not None]
 
     def tables(self) -> dict[FeatureKey, torch.Tensor] | None:
-        """What fetching reads, or ``None`` if the store has changed so that a kernel cannot."""
+        """The feature tables, or ``None`` if the store has changed so that a GPU kernel cannot read them."""
         return {} if self.fetcher is None else self.fetcher.tables(self.device)
 
     def sample(self, batch: MiniBatch, context: BatchContext, key_of: Callable[[str], torch.Tensor]) -> GpuBatch | None:
-        """Sample and pad a batch that is on the GPU. Returns ``None`` if only the steps themselves can."""
+        """Sample and pad a batch that is on the GPU. Returns ``None`` if it needs the ordinary steps."""
         own = _GpuContext(context.seed, context.epoch, context.position, on_delivery=context.on_delivery)
         own.key_of = key_of
         slots, fault = self.padder.sizes.axes(), torch.full((1,), NO_FAULT, dtype=torch.int64, device=self.device)

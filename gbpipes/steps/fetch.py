@@ -31,7 +31,7 @@ class Wanted(NamedTuple):
     kind: TypeName
     """Its type in the sample. Layers of out-edges call an edge type by its reversed name."""
     ids: torch.Tensor | None
-    """``None`` if the sample lacks the type."""
+    """The nodes' graph IDs, or edge IDs. ``None`` if the sample lacks the type."""
 
     @property
     def pad_key(self) -> Any:
@@ -50,7 +50,7 @@ class FetchFeatures(SampleStep):
     runs_user_code: bool = False
     placement: Placement = Placement.ANYWHERE
     room: Axes | None = None
-    """The slots of a later padder. Rows are read into memory that it can extend."""
+    """The padded lengths of a later padder. Rows are read into memory that it can extend to those."""
 
     def __call__(self, value: Sample, context: BatchContext) -> Sample:
         features = {}

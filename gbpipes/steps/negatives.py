@@ -40,7 +40,7 @@ class MaskedCount:
 
 @dataclasses.dataclass(frozen=True)
 class AddNegatives(SampleStep):
-    """What the ways to add negatives share: the checks, and the fate of the links' own labels."""
+    """The base of steps that add negatives. It checks the sample, and keeps or replaces the links' own labels."""
 
     keep_labels: bool | None
     warnings: Warnings

@@ -69,7 +69,7 @@ class PadSample(SampleStep):
         return f"PadSample({' and '.join(sorted(self.in_place))} in place)" if self.in_place else "PadSample"
 
     def capacity(self, node_seeds: bool) -> Capacity:
-        """The room for a sample whose seeds are nodes, or links."""
+        """The `Capacity` for a sample whose seeds are nodes, or links."""
         if node_seeds not in self._capacities:
             self._capacities[node_seeds] = Capacity(self.sizes, node_seeds)
         return self._capacities[node_seeds]

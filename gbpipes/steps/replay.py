@@ -41,7 +41,7 @@ class Replay:
     runs_ahead: bool
     """Whether the steps before may be asked for batches that the consumer has not."""
     pools_upstream: bool
-    """Whether they may use the loader's threads, which no later step needs kept in order with itself."""
+    """Whether they may use the loader's threads. They may not if a later step must run in batch order."""
 
     def open(self, upstream: Upstream, options: RunOptions) -> BatchStream:
         """Start a pass."""
@@ -53,7 +53,7 @@ class Replay:
 
 
 class _CudaGraph:
-    """The recorded sampling and padding of batches of one signature, with the tensors that it reads and writes."""
+    """A CUDA graph that samples and pads batches of one signature (shapes and dtypes), with its input and output."""
 
     def __init__(self, bounded: BoundedSteps, signature: Any, inputs: list[Any], kinds: list[str]) -> None:
         self.signature, self.checked = signature, False
@@ -86,10 +86,10 @@ class _CudaGraph:
 
 @dataclasses.dataclass
 class ReplayCache:
-    """The recordings of one pipe, kept from pass to pass."""
+    """The CUDA graphs of one pipe, kept from pass to pass."""
 
     settings: Any = None
-    """The options and addresses that the recordings have built in."""
+    """The options and addresses that the graphs were captured with."""
     graphs: list[_CudaGraph] = dataclasses.field(default_factory=list)
     last: tuple[Any, list[str]] = (None, [])
     """The signature and the kinds of key of the last batch that ran without a graph."""
@@ -99,7 +99,7 @@ class ReplayCache:
 
 
 caches: weakref.WeakKeyDictionary[Any, dict[Any, ReplayCache]] = weakref.WeakKeyDictionary()
-"""By an object that lives as long as the padding stage, and then by the features that are fetched."""
+"""Keyed by the padding stage's `ShapeCounter`, which lives as long as the stage, and then by the fetched features."""
 
 
 class PendingBatch(NamedTuple):
@@ -111,7 +111,7 @@ class PendingBatch(NamedTuple):
     report: torch.Tensor
     done: Any
     held: Any
-    """What the GPU reads meanwhile."""
+    """The tensors that the GPU reads, kept alive until ``done``."""
 
 
 class _Replayer:
@@ -151,7 +151,7 @@ class _Replayer:
             close(stream)
 
     def _start(self, batch: Any, context: BatchContext, in_step: bool) -> PendingBatch | Exception | None:
-        """Set the GPU going. Any result but a `PendingBatch` leaves the batch to the ordinary steps."""
+        """Launch one batch on the GPU. Any result but a `PendingBatch` leaves the batch to the ordinary steps."""
         cache, tables = self._cache, self._bounded.tables()
         if cache.given_up or tables is None or not _has_only_seeds(batch):
             return None
@@ -210,14 +210,14 @@ class _Replayer:
         return key_of
 
     def _check(self, pending: PendingBatch, batch: Any, context: BatchContext) -> bool:
-        """Compare the first batch made in each way with the ordinary steps'. Says whether there was one to compare."""
+        """Raise if ``pending`` differs from the ordinary steps' batch. Returns false after an overflow or a fault."""
         pending.done.synchronize()
         if pending.made.lengths(pending.report.tolist()) is None:
             return False
         ours, structure = pytree.tree_flatten(pending.batch)
         theirs, expected = pytree.tree_flatten(apply_all(self._fallback, batch, _copy_of(context)))
         if structure != expected or not all(map(_same_bits, ours, theirs)):
-            raise RuntimeError("a batch made under fixed bounds differs from the one made stage by stage")
+            raise RuntimeError("a batch made under fixed bounds differs from the one made step by step")
         return True
 
     def _finish(

@@ -43,8 +43,8 @@ def replay_on_gpu(steps: list[Step]) -> list[Step]:
                 replay = Replay(
                     BoundedSteps(device, sampling, run["S"], run["P"], run.get("F")),
                     insert_conversions(steps[i : i + 1 + found.end()]),
-                    runs_ahead=all(own.placement is not Placement.ON_CALLER for own in _unbroken(before[::-1])),
-                    pools_upstream=all(own.placement is Placement.ANYWHERE for own in _unbroken(after)),
+                    runs_ahead=all(own.placement is not Placement.ON_CALLER for own in _until_boundary(before[::-1])),
+                    pools_upstream=all(own.placement is Placement.ANYWHERE for own in _until_boundary(after)),
                 )
                 return [*before, Boundary(str(replay), replay.open, Placement.ON_CALLER), *replay_on_gpu(after)]
     return steps
@@ -99,6 +99,6 @@ def defer_collate(steps: list[Step]) -> list[Step]:
 REWRITES = replay_on_gpu, fuse_exclusion, pad_in_place, defer_collate
 
 
-def _unbroken(steps: list[Step]) -> list[Step]:
+def _until_boundary(steps: list[Step]) -> list[Step]:
     """``steps`` up to the first boundary or source."""
     return [*itertools.takewhile(lambda step: not isinstance(step, (Boundary, Read)), steps)]

@@ -23,7 +23,7 @@ from gbpipes.padding.stats import PaddingStats, ShapeCounter, add_counts
 
 
 def graphs_in(batch: Any) -> tuple[Selection, torch.device]:
-    """The real graphs of whatever ``pack`` takes, and their device."""
+    """The graphs of a `Selection`, a `GraphBatch` or a disjoint `MiniBatch`, without padding, and their device."""
     if isinstance(batch, Selection):
         return batch, torch.device("cpu")
     if isinstance(batch, MiniBatch):

@@ -1,4 +1,4 @@
-"""Forms of the stages that read the graph or its features."""
+"""Functional forms of the stages that read the graph or its features."""
 
 from __future__ import annotations
 

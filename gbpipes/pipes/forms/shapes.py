@@ -1,4 +1,4 @@
-"""Forms of the stages that pad and pack."""
+"""Functional forms of the stages that pad and pack."""
 
 from __future__ import annotations
 

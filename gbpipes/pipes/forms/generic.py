@@ -1,4 +1,4 @@
-"""Forms of the stages that carry batches along without looking into the graph."""
+"""Functional forms of the stages that map, filter, move and buffer batches."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gbpipes.pipes.base import Pipe
 
 
-class FlowForms(Forms):
+class GenericForms(Forms):
     def transform(self, transformer: Callable[[Any], Any] | None = None, *, thread_safe: bool = False) -> Pipe:
         """Add a `MiniBatchTransformer`."""
         from gbpipes.pipes.transform import MiniBatchTransformer
