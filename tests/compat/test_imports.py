@@ -28,8 +28,8 @@ assert state() == before
 layer = gb.SampledSubgraphImpl(gb.CSCFormatBase(torch.tensor([0, 1]), torch.tensor([0])), *[torch.tensor([4])] * 2)
 batch = gb.MiniBatch(sampled_subgraphs=[layer])
 assert "original_row_node_ids" in repr(batch)
+assert batch.blocks[0].num_edges() == 1
 for extra, call in [
-    ("dgl", lambda: batch.blocks),
     ("dgl", lambda: gb.from_dglgraph(None)),
     ("pyg", batch.to_pyg_data),
     ("pyg", lambda: gb.from_pyg(None)),
