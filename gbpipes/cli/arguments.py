@@ -54,14 +54,14 @@ def columns(text: str) -> list[Any]:
 
 
 def fanouts(text: str) -> list[int]:
-    """Such as ``10,10``."""
+    """Parse fanouts, such as ``10,10``."""
     if not re.fullmatch(r"(-1|\d+)(,(-1|\d+))*", text):
         raise argparse.ArgumentTypeError(f"must be a count for each layer, such as 10,10, not {text!r}")
     return [int(part) for part in text.split(",")]
 
 
 def shares(text: str) -> list[float]:
-    """Such as ``0.8,0.1,0.1`` or ``80,10,10``."""
+    """Parse the fractions of a split, such as ``0.8,0.1,0.1`` or ``80,10,10``."""
     try:
         parts = [float(part) for part in re.split("[,/]", text)]
     except ValueError:

@@ -1,4 +1,4 @@
-"""``gbpipes convert``."""
+"""``gbpipes convert``: turn files of edges and nodes into a dataset folder."""
 
 from __future__ import annotations
 

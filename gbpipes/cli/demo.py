@@ -1,4 +1,4 @@
-"""``gbpipes demo``."""
+"""``gbpipes demo``: train GraphSAGE on a generated graph or a dataset folder."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import torch
 from torch.nn import functional
 
 import gbpipes as gb
+from gbpipes.batch.itemset import sets_by_type
 from gbpipes.cli import arguments
 from gbpipes.cli.sage import GraphSAGE
 from gbpipes.cli.sources import input_features, open_source
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     device = _device(args.device)
     dataset = planted_communities(args.seed) if args.data is None else open_source(args.data)
     graph, task = dataset.graph, _classification(dataset, args.data)
-    seed_type: TypeName = next(iter(getattr(task.train_set, "_itemsets", [None])))
+    seed_type: TypeName = next(iter(sets_by_type(task.train_set)))
     names = {kind: FEATURES if FEATURES in own else own[0] for kind, own in input_features(dataset).items()}
     say(
         f"{dataset.dataset_name}: {graph.total_num_nodes:,} nodes, {graph.total_num_edges:,} edges, "
@@ -141,7 +142,7 @@ def _classification(dataset: Any, folder: str) -> Any:
 def _train(
     model: GraphSAGE, optimizer: Any, loader: Any, seed_type: TypeName, title: str | None
 ) -> tuple[float, float]:
-    """One epoch: its mean loss, and its batches a second."""
+    """Train for one epoch. Returns the mean loss and the batches per second."""
     from tqdm import tqdm
 
     model.train()

@@ -1,4 +1,4 @@
-"""``gbpipes info``."""
+"""``gbpipes info``: report a dataset's types, counts, degrees and memory."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gbpipes.cli.tables import in_bytes, table
 from gbpipes.core.record import tensors_in
 from gbpipes.core.types import to_typed
 from gbpipes.datasets.array_dataset import SPLITS
-from gbpipes.features.sparse import SparseFeature
+from gbpipes.features.sparse import SparseFeature, csr_of
 from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of
 from gbpipes.kernels import cpu
 
@@ -108,7 +108,7 @@ def _feature(key: Any, feature: Any) -> dict[str, Any]:
     shape, sparse = [feature.count(), *feature.size()], isinstance(feature, SparseFeature)
     size = math.prod(shape) * none.element_size()
     if sparse:
-        size = feature._indptr.nbytes + feature._indices.nbytes + feature._values.nbytes
+        size = sum(array.nbytes for array in csr_of(feature))
     about = {"shape": shape, "dtype": _dtype(none), "sparse": sparse, "bytes": size}
     return {**dict(zip(("domain", "type", "name"), key)), **about}
 

@@ -1,4 +1,4 @@
-"""``gbpipes profile``."""
+"""``gbpipes profile``: time each stage of a sampling pipe, and suggest sizes to pad to."""
 
 from __future__ import annotations
 
@@ -18,9 +18,7 @@ from gbpipes.core.errors import BadValueError, as_path, import_extra
 from gbpipes.core.record import tensors_in
 from gbpipes.core.types import from_typed
 from gbpipes.engine.step import RunOptions
-from gbpipes.pipes.chain import (
-    steps_of,
-)
+from gbpipes.pipes.chain import steps_of
 from gbpipes.steps.pad import PadSample
 from gbpipes.steps.plan import plan
 
@@ -125,7 +123,7 @@ def _rate(loader: Any, batches: int) -> float:
 
 
 def _axis(axis: str, counts: list[Any], sizes: Any) -> dict[str, Any]:
-    """A layer's nodes or edges, of all types together."""
+    """Statistics of a layer's node or edge counts, summed over types, beside its padded size."""
     used, slots = [sum(batch[axis].values()) for batch in counts], sum(sizes.axes()[axis].values())
     mean = statistics.fmean(used)
     waste = max(0.0, 1 - mean / slots) if slots else 0.0

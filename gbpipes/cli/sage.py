@@ -16,7 +16,7 @@ _MOST_EMBEDDINGS = 1 << 16  # beyond this, nodes without features share vectors,
 
 
 class _Layer(nn.Module):
-    """Each column's own row, plus for each relation the mean of its neighbours' rows."""
+    """A SAGE convolution: each destination node's own vector, plus for each edge type the mean of its neighbours'."""
 
     def __init__(self, node_types: Sequence[TypeName], edge_types: Sequence[TypeName], width: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Opening whatever a command was pointed at."""
+"""Opening the dataset that a command's argument names."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gbpipes.storage.folder import MANIFEST
 
 
 def open_source(name: str, verify: bool = False) -> Any:
-    """The dataset in one of our folders, in one of OGB's, or in a file of edges."""
+    """The dataset in a folder that gbpipes wrote, in a folder of OGB's raw files, or in a file of edges."""
     path = as_path("The data", name)
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder {path}.")

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    """Columns in line. The first is set to the left, and the others to the right."""
+    """A text table. The first column is aligned to the left, and the others to the right."""
     cells = [list(heading), *([_cell(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join(
@@ -23,7 +23,7 @@ def _cell(value: Any) -> str:
 
 
 def in_bytes(count: float) -> str:
-    """Such as ``1.5 MiB``."""
+    """A size as text, such as ``1.5 MiB``."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.{0 if unit == 'B' else 1}f} {unit}"

@@ -1,1 +1,1 @@
-"""File formats and generated data."""
+"""Datasets: reading graphs, features and labels from files, storing them, and splitting them."""

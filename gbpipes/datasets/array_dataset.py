@@ -1,4 +1,4 @@
-"""A graph with its features, labels and names, in memory or mapped from a folder."""
+"""A dataset of one graph with its features, tasks and node names, in memory or memory-mapped from a folder."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes.batch.itemset import HeteroItemSet, ItemSet
+from gbpipes.batch.itemset import HeteroItemSet, ItemSet, sets_by_type
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, describe
 from gbpipes.core.types import TypeName, from_typed, of_type, to_typed
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of
-from gbpipes.datasets.names import NodeNames
+from gbpipes.datasets.names import NodeNames, names_array
 from gbpipes.features.base import Feature, FeatureStore
 from gbpipes.features.disk import DiskBasedFeature
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
-from gbpipes.features.sparse import SparseFeature
+from gbpipes.features.sparse import SparseFeature, csr_of, unchecked_sparse
 from gbpipes.graph.folder import VERSIONS, add_graph, graph_of
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph, csc_of
 from gbpipes.kernels import cpu
@@ -27,20 +27,20 @@ FEATURES, LABELS = "feat", "label"
 """The names under which a dataset's node features and labels are found in its store."""
 
 SPLITS = ("train_set", "validation_set", "test_set")
-_ON_DISK_FROM = 1 << 28  # bytes of a feature that the system may well not have cached
+_ON_DISK_FROM = 1 << 28  # bytes; a feature this large is unlikely to be in the page cache
 _SPARSE_PARTS = ("indptr", "indices", "values")
 _BLOCK_ROWS = 1 << 14
 
 
 class ArrayDataset(Dataset):
-    """A `Dataset` made from its parts, which `save` writes and `load_dataset` opens.
+    """A `Dataset` that holds a graph, features and tasks. `save` writes it to a folder that `load_dataset` opens.
 
     Args:
         graph: The graph.
         feature: A `FeatureStore`, or a dict for a `BasicFeatureStore`.
         tasks: `Task` objects, whose item sets hold tensors.
         name: The ``dataset_name``.
-        node_names: As `read_edges` gives them.
+        node_names: The `NodeNames` from `read_edges`, or a dict of them by node type.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class ArrayDataset(Dataset):
             add_graph(writer, self._graph)
             parts = DatasetWriter(writer, self._name)
             for node_type, names in to_typed(_checked_names(self.node_names, self._graph)).items():
-                parts.add_names(node_type, None if names is None else names._arrow)
+                parts.add_names(node_type, names_array(names))
             for key in self._feature.keys():  # noqa: SIM118
                 parts.add_feature(key, self._feature[key])
             for task in self._tasks:
@@ -118,7 +118,7 @@ def _checked_names(node_names: Any, graph: FusedCSCSamplingGraph) -> Any:
 
 
 def checked_name(name: Any) -> str | None:
-    """A dataset's name, if it has one."""
+    """Return ``name`` after checking that it is a string or ``None``."""
     if name is not None and not isinstance(name, str):
         raise BadTypeError(f"name must be a string, but is {describe(name)}.")
     return name
@@ -127,7 +127,11 @@ def checked_name(name: Any) -> str | None:
 def node_task(
     labels: Mapping[TypeName, torch.Tensor], splits: Mapping[TypeName, Sequence[Any]], **metadata: Any
 ) -> OnDiskTask:
-    """The task of predicting these labels. ``splits`` has each type's training, validation and test IDs."""
+    """A node prediction task, whose item sets hold ``seeds`` and ``labels``.
+
+    ``labels`` has a tensor of shape (N, ...) for each node type, indexed by node ID. ``splits`` has the type's
+    training, validation and test node IDs.
+    """
     sets = []
     for part in range(len(SPLITS)):
         items = {
@@ -139,14 +143,14 @@ def node_task(
 
 
 class DatasetWriter:
-    """Adds what is not the graph to a folder that is being written."""
+    """Writes a dataset's node names, features and tasks into a folder. The graph is written separately."""
 
     def __init__(self, writer: FolderWriter, name: str | None) -> None:
         self._writer = writer
         writer.meta.update(name=name, node_names=[], features=[], tasks=[], notes=[])
 
     def add_names(self, node_type: TypeName, names: Any) -> None:
-        """Store an Arrow array of int64 or large strings, if there is one."""
+        """Store a type's node names: an Arrow array of int64 or large strings, indexed by node ID, or ``None``."""
         if names is None:
             return
         from gbpipes.datasets.readers.cells import offsets_of
@@ -162,11 +166,11 @@ class DatasetWriter:
             self._writer.add(prefix, names.to_numpy())
 
     def add_feature(self, key: Any, feature: Feature) -> None:
-        """Store any feature that can say how many rows it has."""
+        """Store a feature, which must implement ``count()``. Dense rows are copied a block at a time."""
         if isinstance(feature, SparseFeature):
-            prefix = self._list_feature(key, feature.metadata(), sparse_width=feature._width)
-            for part in _SPARSE_PARTS:
-                self._writer.add(f"{prefix}/{part}", getattr(feature, f"_{part}"))
+            prefix = self._list_feature(key, feature.metadata(), sparse_width=feature.size()[0])
+            for part, array in zip(_SPARSE_PARTS, csr_of(feature)):
+                self._writer.add(f"{prefix}/{part}", array)
         else:
             count = feature.count()
             ranges = (torch.arange(i, min(i + _BLOCK_ROWS, count)) for i in range(0, max(count, 1), _BLOCK_ROWS))
@@ -187,15 +191,15 @@ class DatasetWriter:
         return f"features/{len(entries) - 1}"
 
     def add_task(self, task: Any) -> None:
-        """Store a task's notes and item sets."""
+        """Store a task's metadata and item sets."""
         entries = self._writer.meta["tasks"]
         entry: dict[str, Any] = {"metadata": task.metadata}
         for split in SPLITS:
             items = getattr(task, split)
-            sets = items._itemsets if isinstance(items, HeteroItemSet) else to_typed(items)
-            entry[split] = [{"type": name, "names": s.names, "columns": len(s._columns)} for name, s in sets.items()]
-            for i, own in enumerate(sets.values()):
-                columns = own[:] if len(own._columns) > 1 else [own[:]]
+            entry[split] = []
+            for i, (name, own) in enumerate(({} if items is None else sets_by_type(items)).items()):
+                columns = rows if isinstance(rows := own[:], tuple) else (rows,)
+                entry[split].append({"type": name, "names": own.names, "columns": len(columns)})
                 for j, column in enumerate(columns):
                     if not isinstance(column, torch.Tensor):
                         raise BadTypeError(f"Only tensors can be saved, but a {split} holds {describe(column)}.")
@@ -233,7 +237,7 @@ def _names(stored: Stored, prefix: str, is_text: bool) -> NodeNames:
 
 
 class _StoredNames(NodeNames):
-    """Names that keep their folder's tensors, so that mapped ones are sent to another process as maps."""
+    """Node names loaded from a folder. They keep its tensors, so that a worker process maps the same files."""
 
     def __init__(self, arrays: list[torch.Tensor], origin: PathLike) -> None:
         from gbpipes.datasets.readers.cells import strings_of
@@ -255,7 +259,7 @@ def _feature(stored: Stored, prefix: str, entry: dict[str, Any], mmap: bool) -> 
         indptr, indices, values = (stored.arrays[f"{prefix}/{part}"] for part in _SPARSE_PARTS)
         if len(indices) != len(values) or not len(indptr):
             raise ValueError(f"the arrays of {prefix} do not agree")
-        return SparseFeature._trusting(indptr, indices, values, entry["sparse_width"], entry["metadata"])
+        return unchecked_sparse(indptr, indices, values, entry["sparse_width"], entry["metadata"])
     table = stored.arrays[prefix]
     if mmap and table.nbytes >= _ON_DISK_FROM and hasattr(np, str(table.dtype).removeprefix("torch.")):
         return DiskBasedFeature(stored.files[prefix], entry["metadata"])

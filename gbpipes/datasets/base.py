@@ -1,4 +1,4 @@
-"""What every dataset and task offers."""
+"""The base classes of datasets and tasks."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ OGB_SPLITS = ("train", "valid", "test")
 
 
 class Task:
-    """Something to learn on a dataset: notes about it, and the items to train, validate and test on."""
+    """A prediction task on a dataset: its metadata, and its training, validation and test sets."""
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """Notes such as ``name`` and ``num_classes``."""
+        """A dict with such keys as ``name`` and ``num_classes``."""
         raise NotImplementedError
 
     @property
@@ -38,7 +38,7 @@ class Task:
 
 
 class OnDiskTask(Task):
-    """A task made from its parts. A split that does not exist is ``None``."""
+    """A `Task` that holds the given metadata and item sets. A split that does not exist is ``None``."""
 
     def __init__(self, metadata: dict[str, Any], train_set: Any, validation_set: Any, test_set: Any) -> None:
         self._metadata = metadata
@@ -48,7 +48,7 @@ class OnDiskTask(Task):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """Notes such as ``name`` and ``num_classes``."""
+        """A dict with such keys as ``name`` and ``num_classes``."""
         return self._metadata
 
     @property
@@ -102,7 +102,7 @@ class Dataset:
 
 
 def all_nodes_of(graph: Any, name: str = "seeds") -> ItemSet | HeteroItemSet:
-    """A counted item set of every node of ``graph``, by type if it is typed, in the dtype of its IDs."""
+    """An item set of the node IDs 0 to N-1, for each type if ``graph`` is typed, in the dtype of its ``indices``."""
 
     def counted(count: int) -> ItemSet:
         return ItemSet(graph.indices.new_tensor(count, device="cpu"), names=name)
@@ -111,7 +111,7 @@ def all_nodes_of(graph: Any, name: str = "seeds") -> ItemSet | HeteroItemSet:
 
 
 def item_set_of(sets: dict[Any, ItemSet]) -> ItemSet | HeteroItemSet:
-    """The one untyped set, or the typed ones joined in the class that their dialect knows."""
+    """One item set from those by type: the untyped one, a `HeteroItemSet` if they hold ``seeds``, or `ItemSetDict`."""
     if None in sets:
         return sets[None]
     is_final = any("seeds" in (items.names or ()) for items in sets.values())
@@ -119,7 +119,7 @@ def item_set_of(sets: dict[Any, ItemSet]) -> ItemSet | HeteroItemSet:
 
 
 def official_split(split: Any) -> list[Any]:
-    """The three parts in what an OGB dataset's ``get_idx_split()`` returned."""
+    """The training, validation and test entries of the dict from an OGB dataset's ``get_idx_split()``."""
     if not isinstance(split, Mapping) or not split.keys() >= set(OGB_SPLITS):
         found = f"has {list(split)}" if isinstance(split, Mapping) else f"is {describe(split)}"
         raise BadValueError(f"get_idx_split() must give a dict with the keys {list(OGB_SPLITS)}, but it {found}.")

@@ -66,7 +66,7 @@ class BuiltinDataset(OnDiskDataset):
         super().__init__(folder, force_preprocess=False)
 
     def _url_of(self, name: str) -> str:
-        """A subclass that changes only ``_base_url`` has one mirror for all."""
+        """The base URL for a dataset. If a subclass overrides only ``_base_url``, large datasets use that too."""
         one_mirror = self._base_url != _URL and self._accelerated_url == _ACCELERATED_URL
         return self._accelerated_url if name.removesuffix("-seeds") in _LARGE and not one_mirror else self._base_url
 

@@ -1,4 +1,4 @@
-"""From files of any size to a dataset folder."""
+"""Converting files of edges and nodes, of any size, to a dataset folder."""
 
 from __future__ import annotations
 
@@ -60,8 +60,8 @@ def convert_files(
         nodes: A file that `read_nodes` can read, or a list of them; for a typed graph, a dict of those by type. A
             file may be a dict with its ``"path"``, its column and text options, and the ``"name"`` of its features.
             A type's first features are named ``"feat"`` by default, and its labels are ``"label"``.
-        split: The shares of the labelled nodes for training, validation and testing.
-        seed: Decides the split.
+        split: The fractions of the labelled nodes for training, validation and testing.
+        seed: The random seed of the split.
         on_missing: As in `read_nodes`.
         on_unknown: As in `read_nodes`, or ``"add"`` to keep nodes that no edge has.
         name: The dataset's name. By default the folder's.
@@ -107,7 +107,7 @@ def convert_files(
 
 
 def _node_files(nodes: Any) -> dict[TypeName, list[dict[str, Any]]]:
-    """Each type's files, each as a dict of options with its path."""
+    """The ``nodes`` argument as a list of files for each node type. A file is a dict of its path and options."""
     from gbpipes.datasets.readers.node_files import COLUMN_OPTIONS
     from gbpipes.datasets.readers.options import as_list, take_text_options
     from gbpipes.datasets.readers.tables import format_of

@@ -84,7 +84,7 @@ def _size(path: Path) -> int:
 def _fetch_rest(url: str, partial: Path, tag: Path) -> None:
     """Make one request, and raise unless ``partial`` is then whole.
 
-    ``tag`` holds the server's name for the version in ``partial``. For any other, it sends the whole file.
+    ``tag`` holds the ETag or date of the version in ``partial``. If that has changed, the server sends the whole file.
     """
     have = _size(partial) if _size(tag) else 0
     headers = {"Range": f"bytes={have}-", "If-Range": tag.read_text()} if have else {}

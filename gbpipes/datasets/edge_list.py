@@ -19,7 +19,7 @@ from gbpipes.kernels.cpu.jit import Array
 
 @dataclasses.dataclass
 class EdgeList:
-    """What `read_edges` found."""
+    """The result of `read_edges`: a graph, and the names that its nodes have in the files."""
 
     graph: FusedCSCSamplingGraph
     node_names: Any

@@ -1,7 +1,7 @@
-"""Building a graph's arrays on disk, in memory that does not grow with the number of edges.
+"""Building a graph's CSC arrays on disk, in memory that does not grow with the number of edges.
 
-Edges are counted by destination, dealt into buckets of consecutive columns in a scratch file, and sorted one
-bucket at a time. That is three passes whatever their number, and gives exactly what `from_edges` would.
+Edges are counted by destination, distributed to buckets of consecutive destinations in a scratch file, and sorted
+one bucket at a time. That takes three passes for any number of edges, and gives exactly what `from_edges` would.
 """
 
 from __future__ import annotations
@@ -29,14 +29,14 @@ if TYPE_CHECKING:
 BUCKET_EDGES = 1 << 21
 
 Columns = dict[str, Array]
-"""Edges, as arrays named like those of a stored graph, with their fused destinations."""
+"""A chunk of edges: vectors named like a stored graph's arrays, and destinations numbered over all node types."""
 
 _DESTINATIONS = "destinations"
 _EDGE_IDS = f"edge_attributes/{ORIGINAL_EDGE_ID}"
 
 
 def write_graph(writer: FolderWriter, scan: Scan, show: bool) -> None:
-    """Put the scanned edges in a folder as a graph. Their spools are used up."""
+    """Write the scanned edges to a folder as a CSC graph. The scan's temporary files are deleted on the way."""
     num_nodes = sum(scan.counts.values())
     check_fits_memory(
         20 * num_nodes, f"Sorting a graph of {num_nodes:,} nodes", "If IDs are sparse, pass relabel=True."
@@ -66,7 +66,7 @@ def write_graph(writer: FolderWriter, scan: Scan, show: bool) -> None:
         for file in scratch.values():
             file.seek(0)
         for first, end in itertools.pairwise(bounds.tolist()):
-            # Only a bucket of one column can be too large, and its pieces are in order already.
+            # Only a bucket with a single destination can be too large, and its edges are in order already.
             for start in range(indptr[first], indptr[end], BUCKET_EDGES):
                 count = min(BUCKET_EDGES, int(indptr[end]) - start)
                 columns = {name: np.fromfile(scratch[name], dtype, count) for name, dtype in dtypes.items()}
@@ -90,7 +90,7 @@ def write_graph(writer: FolderWriter, scan: Scan, show: bool) -> None:
 
 
 class _Edges:
-    """The graph's edges in the order that a column keeps: by type, then by row."""
+    """The graph's edges in the order that they have within one destination: by edge type, then by row in the file."""
 
     def __init__(self, scan: Scan) -> None:
         self._scan = scan
@@ -136,7 +136,7 @@ def _with_reverses(sources: Array, destinations: Array, columns: Columns) -> tup
 
 
 def _bucket_bounds(indptr: Array) -> Array:
-    """The first column of each bucket, and the end. A bucket has one column or at most `BUCKET_EDGES` edges."""
+    """Each bucket's first destination, then the node count. A bucket has one node or at most `BUCKET_EDGES` edges."""
     bounds = [0]
     while bounds[-1] < len(indptr) - 1:
         end = int(np.searchsorted(indptr, indptr[bounds[-1]] + BUCKET_EDGES, side="right")) - 1
@@ -152,7 +152,7 @@ def _deal(
     scratch: Mapping[str, BinaryIO],
     progress: Progress,
 ) -> None:
-    """Write each edge to its bucket's stretch of the scratch files, keeping their order."""
+    """Write each edge to its bucket's range in the scratch files, keeping their order."""
     num_buckets, cursors = len(bounds) - 1, starts[:-1].copy()
     bucket_of = np.repeat(np.arange(num_buckets, dtype=np.min_scalar_type(num_buckets)), np.diff(bounds))
     for columns in chunks:
@@ -168,7 +168,7 @@ def _deal(
 
 
 def _counting_sort(keys: Array, count: int) -> tuple[Array, Array]:
-    """Where each of ``count`` keys starts in the stable order, and that order."""
+    """Stably sort keys in ``range(count)``. Returns the (count + 1,) offsets of each key's run, and the argsort."""
     tensor = torch.from_numpy(keys)
     offsets, _, order, _ = build_csc([EdgeRun(tensor, tensor, 0, 0, 0)], count, 0, wide=False)
     return offsets.numpy(), order.numpy()

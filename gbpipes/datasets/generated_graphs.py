@@ -1,4 +1,4 @@
-"""Random stand-ins for molecules."""
+"""Random small graphs that are shaped like molecules, for tests and benchmarks."""
 
 from __future__ import annotations
 

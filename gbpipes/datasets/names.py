@@ -1,4 +1,4 @@
-"""What the files called each node."""
+"""The mapping between node IDs and the names that nodes have in the files."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class NodeNames(Sequence[Any]):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, NodeNames):
-            return bool(self._arrow.equals(other._arrow))
+            return bool(self._arrow.equals(names_array(other)))
         return self.tolist() == list(other) if isinstance(other, (list, tuple)) else NotImplemented
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -67,7 +67,7 @@ class NodeNames(Sequence[Any]):
         return names
 
     def ids(self, names: Any) -> torch.Tensor:
-        """The int64 ID of each of ``names``. A call takes time in the number of nodes, so ask for many at once."""
+        """The int64 ID of each of ``names``. A call takes O(number of nodes), so ask for many at once."""
         from gbpipes.datasets.readers.cells import Cells
         from gbpipes.datasets.readers.joining import positions
         from gbpipes.datasets.readers.tables import arrow_of
@@ -83,3 +83,8 @@ class NodeNames(Sequence[Any]):
 
     def __repr__(self) -> str:
         return f"NodeNames([{listed(self[:6])}], length={len(self)})"
+
+
+def names_array(names: NodeNames | None) -> Any:
+    """The validated Arrow array behind ``names``, indexed by node ID, or ``None`` for ``None``."""
+    return None if names is None else names._arrow

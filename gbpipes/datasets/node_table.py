@@ -10,6 +10,7 @@ import torch
 
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_choice, check_flag, describe
 from gbpipes.core.types import to_typed
+from gbpipes.datasets.names import names_array
 from gbpipes.datasets.notes import Notes
 from gbpipes.datasets.splits import has_label
 from gbpipes.features.sparse import SparseFeature
@@ -21,15 +22,15 @@ POLICIES = ("warn", "error", "ignore")
 
 @dataclasses.dataclass(repr=False)
 class NodeTable:
-    """What `read_nodes` found, with a row for each node in the order of the IDs."""
+    """The result of `read_nodes`: features and labels, in which row i belongs to node i."""
 
     features: torch.Tensor | SparseFeature | None
-    """Zero for missing nodes. Columns of a table are float32, and arrays keep their dtype."""
+    """Of shape (N, F), and zero for missing nodes. Columns of a table are float32, and arrays keep their dtype."""
     feature_names: list[str] | None
     labels: torch.Tensor | None
-    """int64 classes, with -1 for none; or float32 values, with NaN for none."""
+    """Of shape (N,): int64 classes, with -1 for none; or float32 values, with NaN for none."""
     classes: list[Any] | None
-    """What the file calls each class."""
+    """The value in the file for each class index."""
     missing: torch.Tensor
     """The IDs of the nodes that the file has no row for."""
     unknown: list[Any]
@@ -109,7 +110,7 @@ def read_nodes(
         rows.keys = None
     names = to_typed(getattr(edges, "node_names", None)).get(node_type)
     count = rows.count if graph is None else csc_of(graph).schema.nodes[node_type].size
-    join = Join(file, rows, node_type, None if names is None else names._arrow, count, policies, notes)
+    join = Join(file, rows, node_type, names_array(names), count, policies, notes)
     table: Any = join.sparse_features()
     if table is None and rows.features is not None:
         table = torch.cat(list(join.dense_blocks()))

@@ -1,4 +1,4 @@
-"""What a reader decided or left out."""
+"""Notes and warnings about what a file reader guessed or left out."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gbpipes.core.errors import gb_warning
 
 
 class Notes:
-    """Sentences for the result's ``notes``. Doubts also become warnings, once each and only if reading succeeds."""
+    """Collects the result's ``notes``. Those from `doubt` are warnings too, once each and only if reading succeeds."""
 
     def __init__(self) -> None:
         self._doubtful: dict[str, bool] = {}

@@ -14,7 +14,7 @@ from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of, item_set_of
 from gbpipes.datasets.ondisk_graph import read_graph_file
 from gbpipes.datasets.ondisk_metadata import read_yaml
 from gbpipes.datasets.ondisk_preprocess import preprocess_ondisk_dataset, rebuilt_graph
-from gbpipes.datasets.ondisk_schema import OnDiskMetaData, OnDiskTaskData, OnDiskTVTSet
+from gbpipes.datasets.ondisk_schema import OnDiskMetaData, OnDiskTaskData, OnDiskTVTSet, read_record, set_columns
 from gbpipes.features.disk import TorchBasedFeatureStore
 from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
 from gbpipes.storage.folder import PathLike
@@ -61,15 +61,15 @@ class OnDiskDataset(Dataset):
         Args:
             tasks: The name or names of the tasks to load, which keep the file's order. By default, all.
         """
-        meta: OnDiskMetaData = OnDiskMetaData._read(f"{self._yaml_path}: ", self._yaml_data)
+        meta = read_record(OnDiskMetaData, f"{self._yaml_path}: ", self._yaml_data)
         chosen = _chosen(meta.tasks, tasks)
-        arrays: list[Any] = [*meta.feature_data, *meta._columns()]
+        arrays: list[Any] = [*meta.feature_data, *set_columns(meta)]
         for entry in arrays:
             entry.path = str(self._dataset_dir / entry.path)
         graph, store = self._load_graph(meta), TorchBasedFeatureStore(meta.feature_data)
         if graph is not None:
             _check_row_counts(store, graph)
-        is_old = bool({"seed_nodes", "node_pairs"} & {column.name for column in meta._columns()})
+        is_old = bool({"seed_nodes", "node_pairs"} & {column.name for column in set_columns(meta)})
         self._contents = {
             "dataset_name": meta.dataset_name,
             "graph": graph,
@@ -119,12 +119,12 @@ class OnDiskDataset(Dataset):
 
     @property
     def all_nodes_set(self) -> ItemSet | HeteroItemSet | None:
-        """Every node, named ``seed_nodes`` if the dataset's sets use the old dialect's names, or else ``seeds``."""
+        """Every node, named ``seed_nodes`` if the sets use GraphBolt's older names, or else ``seeds``."""
         return self._loaded("all_nodes_set")
 
 
 def _check_row_counts(store: TorchBasedFeatureStore, graph: FusedCSCSamplingGraph) -> None:
-    """GraphBolt accepts a feature of any length, but one that does not match was most likely made for another graph."""
+    """Warn of a feature with the wrong row count. GraphBolt accepts one, but it likely belongs to another graph."""
     domains = {key.domain for key in store} - {"graph"}
     counts = {domain: to_typed(getattr(graph, f"num_{domain}s")) for domain in domains}
     for key in store:
@@ -137,7 +137,10 @@ def _check_row_counts(store: TorchBasedFeatureStore, graph: FusedCSCSamplingGrap
 
 
 def _mended(graph: FusedCSCSamplingGraph, dataset: Path, path: Path, has_edge_features: bool) -> FusedCSCSamplingGraph:
-    """GraphBolt sorts the edges but not their attributes, and by default forgets which edge was which."""
+    """A graph that GraphBolt preprocessed, rebuilt from its source files if edge data would be misaligned.
+
+    GraphBolt sorts the edges but not their attributes, and by default drops the original edge IDs.
+    """
     attributes = set(graph.edge_attributes or ())
     has_ids, misplaced = ORIGINAL_EDGE_ID in attributes, sorted(attributes - {ORIGINAL_EDGE_ID})
     needs_ids = has_edge_features and not has_ids

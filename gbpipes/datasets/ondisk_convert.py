@@ -30,7 +30,7 @@ Advance = Callable[[float], None]
 
 
 def convert(source: Source, draft: Path, prefix: PurePath, edge_ids: bool, auto_cast: bool) -> dict[str, Any]:
-    """Fill ``draft``, which is to become the dataset's subfolder ``prefix``, and return the YAML data for it."""
+    """Preprocess into the temporary folder ``draft``, later renamed to the subfolder ``prefix``. Returns its YAML."""
     dataset = source.folder
     with Progress(f"Preprocessing {dataset.name}", source.num_bytes(source.paths), "B", True) as bar:
         graph = graph_of_source(source, edge_ids, auto_cast, bar)

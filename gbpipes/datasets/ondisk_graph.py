@@ -87,7 +87,10 @@ def read_graph_file(path: Path) -> tuple[FusedCSCSamplingGraph, bool]:
 
 
 def read_parts(path: Path, device: str) -> tuple[Parts | None, bool]:
-    """The unchecked parts in a ``.pt`` file, or ``None`` for a link. On ``"meta"``, long arrays are not read."""
+    """The unchecked graph arrays in a ``.pt`` file, and whether GraphBolt wrote it.
+
+    They are ``None`` if the file only points to a folder. On the device ``"meta"``, long arrays are not read.
+    """
     with open(path, "rb") as file:
         try:
             root = _Unpickler(file, device).load()

@@ -8,7 +8,7 @@ from typing import Any
 
 from gbpipes.core.errors import BadValueError, describe
 from gbpipes.core.types import ends_of
-from gbpipes.datasets.ondisk_schema import OnDiskMetaData, RawGraph
+from gbpipes.datasets.ondisk_schema import OnDiskMetaData, RawGraph, read_record, set_columns
 from gbpipes.storage.folder import BadFileError
 
 METADATA = "metadata.yaml"
@@ -37,7 +37,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 class Source:
-    """A dataset as its author wrote it.
+    """A dataset before preprocessing: its checked ``metadata.yaml``, and the files that it lists.
 
     Attributes:
         data: The YAML as it is.
@@ -52,15 +52,15 @@ class Source:
         self.folder, self.data = folder, read_yaml(path)
         if self.data.get("graph") is None:
             raise BadDatasetError(f"{path} needs the key 'graph', with the lists 'nodes' and 'edges'.")
-        self.graph: RawGraph = RawGraph._read(f"{path}: graph", self.data["graph"])
-        rest: OnDiskMetaData = OnDiskMetaData._read(f"{path}: ", self.data)
+        self.graph = read_record(RawGraph, f"{path}: graph", self.data["graph"])
+        rest = read_record(OnDiskMetaData, f"{path}: ", self.data)
         self.typed = any(entry.type is not None for entry in [*self.graph.nodes, *self.graph.edges])
         self._check_types(path)
         self.has_edge_features = any(entry.domain == "edge" for entry in rest.feature_data)
         self.graph_paths: list[str] = [
             e.path for entries in (self.graph.edges, self.graph.feature_data) for e in entries
         ]
-        self.paths = self.graph_paths + [e.path for entries in (rest.feature_data, rest._columns()) for e in entries]
+        self.paths = self.graph_paths + [e.path for entries in (rest.feature_data, set_columns(rest)) for e in entries]
         self.names = list(dict.fromkeys([METADATA, *self.paths]))
         for name in self.paths:
             if not (folder / name).is_file():

@@ -68,7 +68,7 @@ def preprocess_ondisk_dataset(
 
 
 def _prepared(dataset: Path, options: dict[str, bool], force: bool | None) -> Path:
-    """Opening what is up to date takes no lock, since the dataset may be read-only."""
+    """The preprocessed folder, built if need be. An up-to-date one takes no lock, since it may be read-only."""
     top = dataset / PREPROCESSED
     with contextlib.suppress(OSError):
         if any(map(_has_leftovers, (top, top / _BESIDE_GRAPHBOLTS))):
@@ -91,7 +91,7 @@ def _prepared(dataset: Path, options: dict[str, bool], force: bool | None) -> Pa
 
 
 def _ours(top: Path) -> Path:
-    """Where our result belongs: in ``top``, unless GraphBolt's is there."""
+    """The folder for gbpipes' preprocessed files: ``top``, or a subfolder if GraphBolt's are in ``top``."""
     names = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         names = os.listdir(top)
@@ -99,12 +99,12 @@ def _ours(top: Path) -> Path:
 
 
 def _existing(top: Path) -> list[Path]:
-    """The results that are there, ours first."""
+    """The preprocessed folders that exist, gbpipes' own first."""
     return [folder for folder in (_ours(top), top) if (folder / METADATA).is_file()]
 
 
 def _ready(dataset: Path, options: dict[str, bool], force: bool | None) -> Path | None:
-    """The result to open, if no rebuild is needed."""
+    """The preprocessed folder to open, or ``None`` if it must be rebuilt."""
     top = dataset / PREPROCESSED
     ours, existing, has_sources = _ours(top), _existing(top), (dataset / METADATA).is_file()
     if existing and not force and (force is False or not has_sources):
@@ -214,7 +214,7 @@ def _finish_swap(target: Path, old: Path) -> None:
 
 
 def _displaced(target: Path) -> list[Path]:
-    """Earlier results, which wait beside ``target`` while a successor takes their place."""
+    """Old preprocessed folders, which were renamed aside while a new one was being moved to ``target``."""
     return list(target.parent.glob(f".{glob.escape(target.name)}.old*"))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from enum import Enum
+from functools import partial
 from typing import Any, ClassVar
 
 from gbpipes.core.errors import BadValueError, check_choice, check_int, describe
@@ -16,10 +17,6 @@ _Reader = Callable[[str, Any], Any]
 class _Word(str, Enum):
     def __repr__(self) -> str:
         return repr(self.value)
-
-    @classmethod
-    def _read(cls, where: str, value: Any) -> Any:
-        return cls(check_choice(where, value, tuple(member.value for member in cls)))
 
 
 class OnDiskFeatureDataFormat(_Word):
@@ -81,16 +78,6 @@ class _Record:
     def __init__(self, **values: Any) -> None:
         self._fill(type(self).__name__, values)
 
-    @classmethod
-    def _read(cls, where: str, value: Any) -> Any:
-        if isinstance(value, cls):
-            return value
-        if not isinstance(value, Mapping):
-            raise BadValueError(f"{where} must have the keys {list(cls._fields)}, but is {describe(value)}.")
-        record = cls.__new__(cls)
-        record._fill(where, dict(value))
-        return record
-
     def _fill(self, where: str, values: dict[str, Any]) -> None:
         for name, (read, default) in self._fields.items():
             value = values.pop(name, None)
@@ -108,6 +95,19 @@ class _Record:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
+def read_record(cls: Any, where: str, value: Any) -> Any:
+    """The record or enum member of class ``cls`` for YAML data. ``where`` names the data in errors."""
+    if issubclass(cls, _Word):
+        return cls(check_choice(where, value, tuple(member.value for member in cls)))
+    if isinstance(value, cls):
+        return value
+    if not isinstance(value, Mapping):
+        raise BadValueError(f"{where} must have the keys {list(cls._fields)}, but is {describe(value)}.")
+    record = cls.__new__(cls)
+    record._fill(where, dict(value))
+    return record
+
+
 class OnDiskTVTSetData(_Record):
     """One column of a training, validation or test set: ``format``, ``path``, and maybe ``name`` and ``in_memory``."""
 
@@ -117,7 +117,7 @@ class OnDiskTVTSetData(_Record):
     path: str
     _fields: ClassVar = {
         "name": (_text, None),
-        "format": (OnDiskFeatureDataFormat._read, _REQUIRED),
+        "format": (partial(read_record, OnDiskFeatureDataFormat), _REQUIRED),
         "in_memory": (_flag, True),
         "path": (_text, _REQUIRED),
     }
@@ -128,7 +128,7 @@ class OnDiskTVTSet(_Record):
 
     type: str | None
     data: list[OnDiskTVTSetData]
-    _fields: ClassVar = {"type": (_text, None), "data": (_list_of(OnDiskTVTSetData._read), _REQUIRED)}
+    _fields: ClassVar = {"type": (_text, None), "data": (_list_of(partial(read_record, OnDiskTVTSetData)), _REQUIRED)}
 
 
 class OnDiskFeatureData(_Record):
@@ -145,7 +145,7 @@ class OnDiskFeatureData(_Record):
     in_memory: bool
     path: str
     _fields: ClassVar = {
-        "domain": (OnDiskFeatureDataDomain._read, _REQUIRED),
+        "domain": (partial(read_record, OnDiskFeatureDataDomain), _REQUIRED),
         "type": (_text, None),
         **OnDiskTVTSetData._fields,
         "name": (_text, _REQUIRED),
@@ -157,7 +157,7 @@ class OnDiskGraphTopology(_Record):
 
     type: OnDiskGraphTopologyType
     path: str
-    _fields: ClassVar = {"type": (OnDiskGraphTopologyType._read, _REQUIRED), "path": (_text, _REQUIRED)}
+    _fields: ClassVar = {"type": (partial(read_record, OnDiskGraphTopologyType), _REQUIRED), "path": (_text, _REQUIRED)}
 
 
 class OnDiskTaskData(_Record):
@@ -166,10 +166,9 @@ class OnDiskTaskData(_Record):
     train_set: list[OnDiskTVTSet]
     validation_set: list[OnDiskTVTSet]
     test_set: list[OnDiskTVTSet]
-    _fields: ClassVar = dict.fromkeys(("train_set", "validation_set", "test_set"), (_list_of(OnDiskTVTSet._read), ()))
-
-    def _columns(self) -> list[OnDiskTVTSetData]:
-        return [column for part in self.train_set + self.validation_set + self.test_set for column in part.data]
+    _fields: ClassVar = dict.fromkeys(
+        ("train_set", "validation_set", "test_set"), (_list_of(partial(read_record, OnDiskTVTSet)), ())
+    )
 
 
 class OnDiskMetaData(_Record):
@@ -181,13 +180,16 @@ class OnDiskMetaData(_Record):
     tasks: list[OnDiskTaskData]
     _fields: ClassVar = {
         "dataset_name": (_text, None),
-        "graph_topology": (OnDiskGraphTopology._read, None),
-        "feature_data": (_list_of(OnDiskFeatureData._read), ()),
-        "tasks": (_list_of(OnDiskTaskData._read), ()),
+        "graph_topology": (partial(read_record, OnDiskGraphTopology), None),
+        "feature_data": (_list_of(partial(read_record, OnDiskFeatureData)), ()),
+        "tasks": (_list_of(partial(read_record, OnDiskTaskData)), ()),
     }
 
-    def _columns(self) -> list[OnDiskTVTSetData]:
-        return [column for task in self.tasks for column in task._columns()]
+
+def set_columns(meta: OnDiskMetaData) -> list[OnDiskTVTSetData]:
+    """Every column of every task's training, validation and test sets."""
+    parts = [part for task in meta.tasks for part in task.train_set + task.validation_set + task.test_set]
+    return [column for part in parts for column in part.data]
 
 
 class RawNodes(_Record):
@@ -218,7 +220,7 @@ class RawGraph(_Record):
     edges: list[RawEdges]
     feature_data: list[OnDiskFeatureData]
     _fields: ClassVar = {
-        "nodes": (_list_of(RawNodes._read), _REQUIRED),
-        "edges": (_list_of(RawEdges._read), _REQUIRED),
-        "feature_data": (_list_of(OnDiskFeatureData._read), ()),
+        "nodes": (_list_of(partial(read_record, RawNodes)), _REQUIRED),
+        "edges": (_list_of(partial(read_record, RawEdges)), _REQUIRED),
+        "feature_data": (_list_of(partial(read_record, OnDiskFeatureData)), ()),
     }

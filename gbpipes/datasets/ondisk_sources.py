@@ -15,7 +15,7 @@ from gbpipes.core.progress import Progress
 from gbpipes.storage.folder import BadFileError
 
 STAMP = "gbpipes_sources.json"
-"""In a folder that we preprocessed: the options, and each source file's size, time and MD5."""
+"""The stamp file of a folder that gbpipes preprocessed: the options, and each source file's size, time and MD5."""
 _VERSION = 1
 _ALWAYS_READ = 1 << 20  # bytes. A small file can be rewritten within one tick of the file system's clock.
 
@@ -23,7 +23,7 @@ Facts = dict[str, list[Any]]
 
 
 def survey(dataset: Path, names: Iterable[str], known: Facts) -> Facts:
-    """``[size, time, MD5]`` by name. A large file whose size and time are as ``known`` is not read."""
+    """Each file's ``[size, time, MD5]``, by name. A large file whose size and time are as ``known`` is not read."""
     stats = {name: (dataset / name).stat() for name in names}
     facts: Facts = {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
     trusted = {name for name, now in facts.items() if now[0] > _ALWAYS_READ and known.get(name, [])[:2] == now}

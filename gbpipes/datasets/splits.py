@@ -56,10 +56,10 @@ def split_nodes(
 
     Args:
         nodes: A count, distinct IDs, or a dict of either by type, which gives dicts.
-        fractions: The shares for training, validation and testing, which add up to 1.
+        fractions: The fractions for training, validation and testing, which add up to 1.
         labels: The labels of all nodes, by ID. Nodes whose label is a negative class or NaN are left out.
-        stratify: Split each class in these shares. The seed decides which way a fraction of a node is rounded.
-        seed: Decides the split. No global generator is used.
+        stratify: Split each class in these fractions. The seed decides which way a fraction of a node is rounded.
+        seed: The random seed. No global generator is used.
 
     >>> [len(part) for part in split_nodes(10, (0.6, 0.2, 0.2))]
     [6, 2, 2]
@@ -77,13 +77,13 @@ def split_nodes(
 
 
 def has_label(labels: torch.Tensor) -> torch.Tensor:
-    """Which rows are neither a negative class nor all NaN."""
+    """A boolean (N,) mask of the labelled rows: those that are neither a negative class nor all NaN."""
     known = ~labels.isnan() if labels.is_floating_point() else labels >= 0
     return known if known.ndim == 1 else known.flatten(1).any(1)
 
 
 def checked_fractions(fractions: Any) -> list[float]:
-    """Three shares."""
+    """The three fractions of a split, checked to be non-negative and to add up to 1."""
     try:
         shares = [float(share) for share in fractions]
     except (TypeError, ValueError):
@@ -123,7 +123,10 @@ def _split_nodes(nodes: Any, shares: list[float], labels: Any, stratify: bool, k
 
 
 def _deal(classes: Array, shares: list[float], key: int) -> Array:
-    """The part of each item. A class gets its shares on average and to within an item or two; the totals are exact."""
+    """Each item's split: 0 for training, 1 for validation or 2 for testing.
+
+    The totals are exact. Each class gets its fractions on average, and to within an item or two.
+    """
     order, sizes = permutation(key, len(classes)).numpy(), np.array([len(classes)], np.int64)
     if len(classes) and classes.min() != classes.max():
         order = order[np.argsort(classes[order], kind="stable")]
@@ -166,11 +169,11 @@ def split_edges(
 
     Args:
         graph: A graph on the CPU, which is left as it is.
-        fractions: The shares for training, validation and testing, which add up to 1.
+        fractions: The fractions for training, validation and testing, which add up to 1.
         edge_type: The type to split, in a graph with several.
         reverse_types: The types that hold its reverses. By default its ``rev_`` twin, or else every type that runs
             the other way. Between nodes of one type, a type always holds its own reverses.
-        seed: Decides the split. No global generator is used.
+        seed: The random seed. No global generator is used.
 
     >>> import gbpipes as gb
     >>> split = split_edges(gb.from_edges(([0, 1, 2, 3], [1, 2, 3, 0]), undirected=True), (0.5, 0.25, 0.25))
@@ -198,7 +201,7 @@ def split_edges(
         return np.arange(len(sources)) if types is None else np.flatnonzero(types.numpy() == kind.id)
 
     def pairs_at(edges: Array) -> Array:
-        """A number for each unordered pair of fused IDs."""
+        """One integer for each unordered pair of nodes, which are numbered over all types."""
         ends = sources[edges].astype(np.uint64), targets[edges].astype(np.uint64)
         return np.minimum(*ends) * np.uint64(count) + np.maximum(*ends)
 

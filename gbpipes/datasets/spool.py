@@ -1,4 +1,4 @@
-"""Arrays that are written once and read again in the same order."""
+"""An append-only array that can be kept in a temporary file, to bound memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gbpipes.kernels.cpu.jit import Array
 
 
 class Spool:
-    """Chunks of a column, in the file ``path`` or else in memory. Each chunk keeps its own dtype."""
+    """Chunks of rows, read back in order, kept in the file ``path`` or else in memory. Each keeps its own dtype."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -25,7 +25,7 @@ class Spool:
 
     @property
     def dtypes(self) -> set[Any]:
-        """Those of the chunks."""
+        """The dtypes of the chunks."""
         return {dtype for dtype, _ in self._layouts}
 
     def append(self, chunk: Array) -> None:

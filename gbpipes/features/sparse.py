@@ -50,13 +50,6 @@ class SparseFeature(Feature):
         self._indptr, self._indices, self._values, self._width = indptr, indices, values, width
         self._metadata = metadata
 
-    @classmethod
-    def _trusting(cls, indptr: Any, indices: Any, values: Any, width: int, metadata: Any = None) -> SparseFeature:
-        """Wrap arrays that were checked before, without reading them."""
-        feature = cls.__new__(cls)
-        feature._hold(indptr, indices, values, width, metadata)
-        return feature
-
     def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
         """The dense rows at ``ids``, on their device, or the whole dense table."""
         ids = torch.arange(self.count(), device="cpu") if ids is None else as_id_vector("ids", ids)
@@ -89,14 +82,8 @@ class SparseFeature(Feature):
         """Warn and return this feature, whose rows are made dense on the CPU."""
         return self.to("pinned")
 
-    def _reordered(self, rows: Array) -> SparseFeature:
-        """The matrix of these rows, where -1 gives an empty one."""
-        old = self._indptr.numpy()
-        lengths = np.where(rows >= 0, old[rows + 1] - old[rows], 0)
-        indptr = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
-        entries = torch.from_numpy(np.repeat(old[rows] - indptr[:-1], lengths) + np.arange(indptr[-1]))
-        indices, values = cpu.take_rows(self._indices, entries), cpu.take_rows(self._values, entries)
-        return self._trusting(torch.from_numpy(indptr), indices, values, self._width, self._metadata)
+    def _csr(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        return self._indptr, self._indices, self._values
 
     @property
     def _thread_safe(self) -> bool:
@@ -109,9 +96,32 @@ class SparseFeature(Feature):
         )
 
 
+def unchecked_sparse(indptr: Any, indices: Any, values: Any, width: int, metadata: Any = None) -> SparseFeature:
+    """Wrap CSR arrays that were checked before, without reading them."""
+    feature = SparseFeature.__new__(SparseFeature)
+    feature._hold(indptr, indices, values, width, metadata)
+    return feature
+
+
+def csr_of(feature: SparseFeature) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The feature's ``indptr``, ``indices`` and ``values``."""
+    return feature._csr()
+
+
+def sparse_rows(feature: SparseFeature, rows: Array) -> SparseFeature:
+    """The matrix of these rows, where -1 gives an empty one."""
+    offsets, indices, values = csr_of(feature)
+    old = offsets.numpy()
+    lengths = np.where(rows >= 0, old[rows + 1] - old[rows], 0)
+    indptr = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+    entries = torch.from_numpy(np.repeat(old[rows] - indptr[:-1], lengths) + np.arange(indptr[-1]))
+    indices, values = cpu.take_rows(indices, entries), cpu.take_rows(values, entries)
+    return unchecked_sparse(torch.from_numpy(indptr), indices, values, feature.size()[0], feature.metadata())
+
+
 def sparse_from_entries(rows: Any, columns: Any, values: Any, shape: tuple[int, int]) -> SparseFeature:
     """A feature from the place and value of each entry."""
-    return SparseFeature._trusting(*_compressed(rows, columns, values, shape))
+    return unchecked_sparse(*_compressed(rows, columns, values, shape))
 
 
 def _csr_entries(parts: tuple[Any, ...], width: int | None) -> tuple[Any, Any, Any, tuple[int, int]]:

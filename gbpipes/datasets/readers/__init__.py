@@ -1,4 +1,4 @@
-"""Reading people's own files. These modules import PyArrow, so the public ones import them on first use."""
+"""Parsers for files of edges and nodes. They import PyArrow, so the public modules import them on first use."""
 
 import os
 import sys

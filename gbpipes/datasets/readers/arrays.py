@@ -1,4 +1,4 @@
-"""NumPy's and Matrix Market's files."""
+"""Reading ``.npy``, ``.npz`` and Matrix Market files."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def load_numpy(path: Path) -> Array | dict[str, Array]:
 
 
 class Entries(NamedTuple):
-    """A sparse matrix, entry by entry."""
+    """A sparse matrix in COO form."""
 
     rows: Array
     columns: Array

@@ -1,4 +1,4 @@
-"""A run of values from one column, and their reading as integers and numbers."""
+"""A chunk of one column's values, and parsing them as integers or floats."""
 
 from __future__ import annotations
 
@@ -59,9 +59,9 @@ class Cells:
 
     values: Any
     column: str
-    """As messages name it."""
+    """The column's name or position, for messages."""
     place: str
-    """The file and the word for its rows."""
+    """The start of a message, such as ``"edges.csv, line"``."""
     numbers: Sequence[int]
     """The line or row of each value."""
 
@@ -206,6 +206,6 @@ class NumberReader:
 
 
 def as_float32(cells: Cells, values: Array) -> Array:
-    """``values``, read from ``cells``, in the precision that models use."""
+    """``values`` as float32. One that overflows is an error that names its place in ``cells``."""
     cells.refuse(np.abs(values) > np.finfo(np.float32).max, "is infinite, or too large for float32.")
     return values.astype(np.float32)

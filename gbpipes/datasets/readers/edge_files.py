@@ -1,4 +1,4 @@
-"""One file of edges: which column is which, and its chunks."""
+"""Reading one file of edges: choosing its source, target and attribute columns, and parsing them in chunks."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ class End(NamedTuple):
 
 
 class EdgeChunk(NamedTuple):
-    """Consecutive edges."""
+    """Consecutive rows of a file: their sources and targets, and a vector for each edge attribute."""
 
     ends: tuple[End, End]
     attributes: dict[str, Array]
 
 
 class EdgeFile:
-    """A file whose first rows have been looked at."""
+    """An open file of edges. Its first rows decide which columns are sources, targets and attributes."""
 
     def __init__(self, path: Path, options: Mapping[str, Any], notes: Notes, may_state_sizes: bool = True) -> None:
         self.path, self._notes = path, notes
@@ -147,7 +147,7 @@ class EdgeFile:
         return bool(rows) and all(re.fullmatch(pattern, row.cells[column]) for row in rows)
 
     def _refuse_brackets(self) -> None:
-        """Printed tuples would give the nodes ``(1`` and ``1)``."""
+        """Refuse printed tuples such as ``(1, 2)``, which would give the nodes ``(1`` and ``2)``."""
         table = self._table
         opened, closed = table.columns[0], table.columns[-1]
         if self._all_match(opened, r"[(\[][^)\]]+") and self._all_match(closed, r"[^(\[]+[)\]]"):
@@ -230,7 +230,7 @@ class EdgeFile:
             )
 
     def _question_sizes(self, num_nodes: int, num_edges: int) -> None:
-        """The first row would be right as the numbers of nodes and edges."""
+        """Warn or raise, because the first row matches the file's numbers of nodes and edges."""
         row = self._sizes_row
         assert row is not None
         question = (

@@ -1,4 +1,4 @@
-"""What the names that people give to columns mean."""
+"""Guessing the roles of columns (source, target, ID, label, ...) from their names."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _KNOWN = {
 
 
 def words(name: str) -> list[str]:
-    """``FromNodeId``, ``from_node_id`` and ``From node ID`` have the same words."""
+    """A name's lower-case words. ``FromNodeId``, ``from_node_id`` and ``From node ID`` give the same ones."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
 

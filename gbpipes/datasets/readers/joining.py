@@ -17,7 +17,7 @@ from gbpipes.core.types import TypeName, as_tensor, of_type
 from gbpipes.datasets.notes import Notes, counted, listed
 from gbpipes.datasets.readers.cells import MISSING, Cells, NumberReader, as_float32, as_text, integers, matches
 from gbpipes.datasets.readers.node_files import NodeRows
-from gbpipes.features.sparse import SparseFeature
+from gbpipes.features.sparse import SparseFeature, sparse_rows
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.storage.folder import BadFileError
 
@@ -27,7 +27,7 @@ _ALSO_CLASSES = {"na", "none", "-"}  # as among continents, remedies and signs
 
 
 def positions(keys: Cells, names: Any, count: int) -> Array:
-    """The ID of each key among ``count`` nodes with these Arrow ``names``, if they have any; -1 if it has none."""
+    """Each key's node ID, or -1. ``names`` is the Arrow array of ``count`` node names, or ``None`` if keys are IDs."""
     if names is not None and not pa.types.is_integer(names.type):
         return pc.index_in(as_text(keys).cast(names.type), names).fill_null(-1).to_numpy().astype(np.int64)
     values, exact = integers(keys, zero_padded=True)
@@ -37,7 +37,7 @@ def positions(keys: Cells, names: Any, count: int) -> Array:
 
 
 class Join:
-    """A file's rows in the order of a node type's IDs."""
+    """A join of a file's rows with one type's nodes, which gives features and labels indexed by node ID."""
 
     def __init__(
         self,
@@ -103,10 +103,10 @@ class Join:
     def sparse_features(self) -> SparseFeature | None:
         """The features, if they are sparse."""
         features = self.rows.features
-        return features._reordered(self.row_of) if isinstance(features, SparseFeature) else None
+        return sparse_rows(features, self.row_of) if isinstance(features, SparseFeature) else None
 
     def dense_blocks(self) -> Iterator[torch.Tensor]:
-        """The features of consecutive nodes. There is always a block, to show the dtype."""
+        """The dense features, in blocks of consecutive node IDs. There is always a block, to show the dtype."""
         table = self.rows.features
         assert isinstance(table, np.ndarray)
         step = max(1, _BLOCK_BYTES // max(1, table[:1].nbytes))

@@ -1,4 +1,4 @@
-"""One file about nodes, as rows in the file's own order."""
+"""Reading one file of node features and labels. Rows stay in the file's order."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ COLUMN_OPTIONS = ("id", "features", "label", "fill")
 
 @dataclasses.dataclass
 class NodeRows:
-    """What a file says about nodes."""
+    """The node names, features and labels in a file, with ``count`` rows each."""
 
     count: int
     keys: Cells | None = None
-    """Each row's node. Without them, row i is about the node that the edges call i."""
+    """Each row's node name. If ``None``, row i is about the node that is written as i in the files of edges."""
     features: Array | SparseFeature | None = None
     feature_names: list[str] | None = None
     labels: Cells | None = None
@@ -310,7 +310,7 @@ def _from_matrix_market(path: Path, options: TextOptions, notes: Notes) -> NodeR
 
 
 def _from_json(path: Path, options: TextOptions, notes: Notes) -> NodeRows:
-    """An object that maps each node to its label, to its features, or to the numbers of the features that it has."""
+    """Read a JSON object that maps each node to its label, its feature vector, or its non-zero features' indices."""
     try:
         text = b"".join(block.data for block in text_blocks(path, options.encoding, notes))
         pairs = json.loads(text, object_pairs_hook=tuple)  # a dict would hide a repeated key

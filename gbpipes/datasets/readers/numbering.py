@@ -1,4 +1,4 @@
-"""Giving IDs to the nodes of one type, as their names stream past."""
+"""Assigning IDs to the nodes of one type while their names are read in chunks."""
 
 from __future__ import annotations
 
@@ -29,7 +29,11 @@ class FoundNames(Exception):
 
 
 class Numbering:
-    """Integers stay as they are unless ``relabel`` is true. Anything else is a name, and numbered in sorted order."""
+    """The mapping from one type's node names to IDs.
+
+    Integers stay as they are unless ``relabel`` is true. Anything else is a name, and numbered in sorted order. That
+    order is known only at the end, so a name first gets a *code*: its index in order of appearance.
+    """
 
     def __init__(self, node_type: TypeName, relabel: bool | None, notes: Notes) -> None:
         self._type, self._relabel, self._notes = node_type, relabel, notes
@@ -53,7 +57,7 @@ class Numbering:
         return self._as_names or bool(self._relabel)
 
     def add(self, ends: Sequence[End], sinks: Sequence[Sink]) -> None:
-        """Send each end's codes to its sink, now or later but in order. `ids` turns codes into IDs."""
+        """Encode columns of nodes. Each column's codes go to its callback in ``sinks``, now or later but in order."""
         for end in ends:
             if end.plain is None:
                 end.cells.refuse(end.cells.empty(), "names no node. Fill it in, or remove the row.")

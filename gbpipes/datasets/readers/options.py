@@ -1,4 +1,4 @@
-"""What a caller can say about a file that does not speak for itself."""
+"""The options for parsing text, such as its delimiter and encoding."""
 
 from __future__ import annotations
 

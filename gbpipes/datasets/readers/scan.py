@@ -1,4 +1,4 @@
-"""Reading files of edges once, into numbered columns that are kept in memory or on disk."""
+"""Reading all files of edges in one pass, into columns of node IDs and attributes, in memory or on disk."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Relation:
 
 
 class Scan:
-    """The edges in some files. Arguments are those of `read_edges`; a ``scratch`` folder keeps them out of memory."""
+    """The edge lists in some files, by type. Arguments are those of `read_edges`; ``scratch`` keeps them on disk."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class Scan:
         self.names = {name: numbering.names for name, numbering in self._numberings.items()}
 
     def by_node_type(self, option: str, value: Any, known: list[TypeName] | None) -> dict[TypeName, Any]:
-        """An option that is one value for an untyped graph, and else a dict by node type."""
+        """An option as a dict by node type. It is given as one value for an untyped graph, and else as such a dict."""
         if value is None:
             return {}
         if not self.typed:
@@ -175,7 +175,7 @@ class Scan:
         return dtypes
 
     def ends(self, name: TypeName) -> Iterator[tuple[Array, Array]]:
-        """The sources and targets of a type's edges, chunk by chunk."""
+        """The source and target IDs of a type's edges, chunk by chunk. IDs count from 0 within each node type."""
         source, target = (self._numberings[end] for end in ends_of(name))
         for sources, targets in zip(*self.relations[name].ends):
             yield source.ids(sources), target.ids(targets)

@@ -36,7 +36,7 @@ class Row(NamedTuple):
 
 
 class Sniffed(NamedTuple):
-    """What the first lines show."""
+    """A text file's layout, column names and first rows."""
 
     layout: Layout
     names: list[str] | None
@@ -47,7 +47,7 @@ class Sniffed(NamedTuple):
 
 
 def first_lines(path: Path, options: TextOptions, notes: Notes) -> list[str]:
-    """Enough of the file to judge it by, however many comments come first."""
+    """The sample from which the layout is guessed: the first few hundred lines, not counting comments."""
     lines: list[str] = []
     count = size = 0
     with contextlib.closing(text_blocks(path, options.encoding, notes)) as blocks:  # type: ignore[type-var]
@@ -185,7 +185,7 @@ def _marked(texts: list[str]) -> Any:
 
 
 def _meaning_of_marks(plain: list[Row]) -> str:
-    """What lines with a comment's mark are, to judge by the rows without one."""
+    """Whether lines such as ``#a b`` are ``"data"`` or a ``"comment"``, to judge by the others; or else ``"ask"``."""
     if not plain or any(re.match(r"(#|%|//)\w", cell) for row in plain for cell in row.cells[1:2]):
         return "data"
     return "comment" if all(looks_like_number(row.cells[0]) for row in plain[len(plain) // 2 :]) else "ask"

@@ -23,7 +23,7 @@ from gbpipes.datasets.notes import Notes, listed
 from gbpipes.storage.folder import BadFileError
 
 Advance: TypeAlias = Callable[[float], object]
-"""Is told what share of a file has been read so far."""
+"""A progress callback, which takes the fraction of a file that has been read so far."""
 
 BLOCK_BYTES = 4 << 20
 _LONGEST_LINE = 256 << 20

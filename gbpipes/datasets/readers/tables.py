@@ -69,7 +69,7 @@ def format_of(path: Path) -> str:
 
 
 class Table:
-    """What the formats share."""
+    """The base class of a file seen as columns, whatever its format."""
 
     unit = "row"
     comma_is_likely = False
@@ -119,7 +119,7 @@ class Table:
         return position % self.width
 
     def number_reader(self) -> NumberReader:
-        """A reader for one column."""
+        """A new parser for one column of numbers."""
         return NumberReader(self.options.decimal, self.comma_is_likely)
 
     def _cells(self, columns: Sequence[int], arrays: Iterable[Any], numbers: Sequence[int]) -> list[Cells]:
