@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,35 @@ class Parts(NamedTuple):
     edge_attributes: dict[str, torch.Tensor] | None = None
     edge_order_lost: bool = False
     """The edges were reordered and their IDs not kept, so a position in ``indices`` is no row of a feature."""
+    attribute_info: dict[str, dict[str, Any]] | None = None
+    """Under ``"node/NAME"`` or ``"edge/NAME"``, the fields of that attribute's `AttributeInfo`, as JSON data."""
+
+
+class AttributeInfo(NamedTuple):
+    """What an attribute's tensor does not show."""
+
+    absent: Sequence[int] = ()
+    """The IDs of the types that lack it. Their rows hold a filler."""
+    unit: str | None = None
+    """If it holds dates, the unit in which it counts from 1970."""
+
+
+def with_info(parts: Parts, kind: str, name: str, info: AttributeInfo) -> Parts:
+    """``parts`` with ``info`` about one attribute."""
+    entries = {**(parts.attribute_info or {}), f"{kind}/{name}": {"absent": list(info.absent), "unit": info.unit}}
+    return parts._replace(attribute_info={key: own for key, own in entries.items() if any(own.values())} or None)
+
+
+def format_version(attribute_info: Mapping[str, Any] | None) -> int:
+    """The version in which a graph is stored: 2 if a reader of version 1 would take fillers for data."""
+    return 2 if any(own["absent"] for own in (attribute_info or {}).values()) else 1
+
+
+def stored_parts(state: Mapping[str, Any]) -> Parts:
+    """The parts in the state of a pickled graph."""
+    if state["version"] not in (1, 2):
+        raise ValueError(f"This graph was pickled in format {state['version']}. Upgrade gbpipes to read it.")
+    return Parts(**{name: state[name] for name in Parts._fields if name in state})
 
 
 class Csc:
@@ -48,9 +77,24 @@ class Csc:
         self.parts, self.indptr, self.indices = parts, parts.csc_indptr, parts.indices
         self.cache: dict[Any, Any] = {}
         self._lock = threading.RLock()
+        self._described = {key: _attribute_at(parts, key) for key in parts.attribute_info or ()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Csc, (self.parts,)
+        return Csc, (self.current_parts(),)
+
+    def current_parts(self, parts: Parts | None = None) -> Parts:
+        """The graph's parts, or a changed copy of them, without the info on attributes that have been replaced."""
+        parts = self.parts if parts is None else parts
+        entries = (parts.attribute_info or {}).items()
+        kept = {key: own for key, own in entries if _attribute_at(parts, key) is self._described[key]}
+        return parts._replace(attribute_info=kept or None)
+
+    def info(self, kind: str, name: str | None) -> AttributeInfo:
+        """Which types lack an attribute, and its unit."""
+        key, parts = f"{kind}/{name}", self.parts
+        if key not in self._described or _attribute_at(parts, key) is not self._described[key]:
+            return AttributeInfo()
+        return AttributeInfo(**(parts.attribute_info or {})[key])
 
     @property
     def has_edge_ids(self) -> bool:
@@ -88,8 +132,13 @@ class Csc:
 
     def to(self, device: torch.device | str) -> Csc:
         """A copy on ``device``, or in page-locked host memory for ``"pinned"``."""
-        pinned = device == "pinned"
-        return Csc(map_tensors(lambda tensor: tensor.cpu().pin_memory() if pinned else tensor.to(device), self.parts))
+        pinned, parts = device == "pinned", self.current_parts()
+        return Csc(map_tensors(lambda tensor: tensor.cpu().pin_memory() if pinned else tensor.to(device), parts))
+
+
+def _attribute_at(parts: Parts, key: str) -> torch.Tensor | None:
+    kind, name = key.split("/", 1)
+    return ((parts.node_attributes if kind == "node" else parts.edge_attributes) or {}).get(name)
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -18,7 +18,7 @@ from gbpipes.features.base import Feature, FeatureStore
 from gbpipes.features.disk import DiskBasedFeature
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
 from gbpipes.features.sparse import SparseFeature, csr_of, unchecked_sparse
-from gbpipes.graph.folder import VERSIONS, add_graph, graph_of
+from gbpipes.graph.folder import NEWEST_VERSIONS, VERSIONS, add_graph, graph_of
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph, csc_of
 from gbpipes.kernels import cpu
 from gbpipes.storage.folder import BadFileError, FolderWriter, PathLike, Stored, read_folder, write_folder
@@ -212,7 +212,7 @@ def load_dataset(folder: PathLike, *, mmap: bool = True, verify: bool = False) -
 
     Arguments and errors are those of `load_graph`. A mapped feature of 256 MiB or more is a `DiskBasedFeature`.
     """
-    stored = read_folder(folder, VERSIONS, mmap=mmap, verify=verify)
+    stored = read_folder(folder, NEWEST_VERSIONS, mmap=mmap, verify=verify)
     graph = graph_of(stored, folder)
     names: dict[TypeName, NodeNames | None] = dict.fromkeys(csc_of(graph).schema.nodes)
     if stored.kind == "graph":

@@ -38,6 +38,7 @@ def read_edges(
     time_unit: str | None = None,
     attributes: Sequence[str | int] | None = None,
     undirected: bool = False,
+    sort_by: str | None = None,
     relabel: bool | Mapping[str, bool] | None = None,
     num_nodes: int | Mapping[str, int] | None = None,
     nodes: Any = None,
@@ -61,6 +62,7 @@ def read_edges(
         time_unit: ``"s"``, ``"ms"`` or ``"us"``, to round times in seconds to whole numbers of that unit.
         attributes: Further columns of numbers, to keep as edge attributes under their own names.
         undirected: Add each edge's reverse, as `from_edges` does.
+        sort_by: An edge attribute, such as ``"timestamp"``, to order each column's edges by, as `from_edges` does.
         relabel: True numbers the nodes from 0 in the order of their names, and False insists on integers as they
             are. By default only what is not an integer is relabelled, ``007`` included. May be a dict by type.
         num_nodes: The number of nodes, or a dict by type. By default, one more than the largest ID.
@@ -106,7 +108,9 @@ def read_edges(
         key: from_typed({name: _joined(relation.attributes[key], dtype) for name, relation in scan.relations.items()})
         for key, dtype in scan.attribute_dtypes.items()
     }
-    graph = from_edges(from_typed(edges), from_typed(scan.counts), undirected=undirected, edge_attributes=values)
+    graph = from_edges(
+        from_typed(edges), from_typed(scan.counts), undirected=undirected, edge_attributes=values, sort_by=sort_by
+    )
     names = {name: None if arrow is None else NodeNames(arrow) for name, arrow in scan.names.items()}
     return EdgeList(graph, from_typed(names), notes.finish())
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from gbpipes.core.csc import Parts
+from gbpipes.core.csc import Parts, stored_parts
 from gbpipes.core.errors import describe
 from gbpipes.graph.folder import load_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph
@@ -100,8 +100,7 @@ def read_parts(path: Path, device: str) -> tuple[Parts | None, bool]:
                 raise ValueError(f"it holds {describe(root)}")
             if "_c_csc_graph" in root.state:
                 return _graphbolt_parts(root.state["_c_csc_graph"].state[0]), True
-            _check_version(root.state["version"], 1)
-            return Parts(*(root.state[name] for name in Parts._fields)), False
+            return stored_parts(root.state), False
         except MemoryError:
             raise
         except Exception as error:  # a damaged pickle can raise nearly anything

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from gbpipes.core.csc import Parts
+from gbpipes.core.csc import AttributeInfo, Csc, Parts, with_info
 from gbpipes.core.errors import (
-    BadGraphError,
     BadTypeError,
     BadValueError,
+    UnknownNameError,
     check_fits_memory,
     check_flag,
     check_int,
@@ -29,10 +29,12 @@ from gbpipes.core.types import (
     reverse_type,
     type_name,
 )
+from gbpipes.graph.attributes import Joined, join_attributes
 from gbpipes.graph.fused import FusedCSCSamplingGraph, from_parts
-from gbpipes.graph.parts import as_attribute
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.build import EdgeRun, build_csc
+from gbpipes.kernels.cpu.sort import sort_ranges
+from gbpipes.sampling.reverse import edge_ranges
 
 
 def from_edges(
@@ -42,6 +44,7 @@ def from_edges(
     undirected: bool = False,
     node_attributes: Mapping[str, Any] | None = None,
     edge_attributes: Mapping[str, Any] | None = None,
+    sort_by: str | None = None,
 ) -> FusedCSCSamplingGraph:
     """Build a graph on the CPU from its edges, in time linear in their number.
 
@@ -53,14 +56,20 @@ def from_edges(
         num_nodes: An int, or a dict by node type. By default, one more than the largest ID.
         undirected: Add the reverse of every edge but a loop, with the same ID, attributes and place in the
             input order, and without removing duplicates. ``a:r:b`` between two types gains ``b:rev_r:a``.
-        node_attributes: Arrays by name, with a row for each node. On a typed graph each is a dict over all types.
+        node_attributes: Arrays by name, with a row for each node. On a typed graph each is a dict over the
+            types that have it. Dates become int64 counts since 1970 in UTC, of the unit that ``time_unit`` gives.
         edge_attributes: Likewise, with a row for each input edge.
+        sort_by: Order each column's edges of one type by this edge attribute or, for a type that lacks it, by this
+            node attribute of their sources. Temporal samplers search such columns instead of reading them.
 
     >>> graph = from_edges(([2, 0, 1], [0, 1, 0]))
     >>> graph.csc_indptr.tolist(), graph.indices.tolist()
     ([0, 2, 3, 3], [2, 1, 0])
     """
-    return build_graph(edges, num_nodes, check_flag("undirected", undirected), node_attributes, edge_attributes)
+    if sort_by is not None and not isinstance(sort_by, str):
+        raise BadTypeError(f"sort_by must be the name of an attribute, but is {describe(sort_by)}.")
+    undirected = check_flag("undirected", undirected)
+    return build_graph(edges, num_nodes, undirected, node_attributes, edge_attributes, sort_by=sort_by)
 
 
 def build_graph(
@@ -71,6 +80,7 @@ def build_graph(
     edge_attributes: Any,
     wide: bool = False,
     sort_types: bool = True,
+    sort_by: str | None = None,
 ) -> FusedCSCSamplingGraph:
     """`from_edges`, with int64 arrays throughout if ``wide``, and types in the order given unless ``sort_types``."""
     typed = isinstance(edges, Mapping)
@@ -94,18 +104,9 @@ def build_graph(
     indptr, indices, edge_ids, types = build_csc(runs, offsets[-1], len(origins) if typed else 0, wide)
 
     sizes = {name: len(ends[0]) for name, ends in given.items()}
-    in_input_order = _joined("edge", edge_attributes, sizes)
-    rows = edge_ids
-    if typed and in_input_order:
-        starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0)))
-        rows = torch.tensor([starts[origin] for origin in origins.values()], dtype=torch.int64)[types.int()] + rows
-    permuted = {name: cpu.take_rows(value, rows) for name, value in in_input_order.items()}
-    parts = Parts(
-        indptr,
-        indices,
-        node_attributes=_joined("node", node_attributes, counts),
-        edge_attributes={ORIGINAL_EDGE_ID: edge_ids, **permuted},
-    )
+    of_edges = join_attributes("edge", edge_attributes, sizes)
+    of_nodes = join_attributes("node", node_attributes, counts)
+    parts = Parts(indptr, indices, edge_attributes={ORIGINAL_EDGE_ID: edge_ids})
     if typed:
         parts = parts._replace(
             node_type_offset=torch.tensor(offsets, dtype=indices.dtype),
@@ -113,6 +114,22 @@ def build_graph(
             node_type_to_id={str(name): i for i, name in enumerate(counts)},
             edge_type_to_id={str(name): i for i, name in enumerate(origins)},
         )
+    if sort_by is not None:
+        _sort_columns(parts, sort_by, origins, sizes, of_edges.get(sort_by), of_nodes.get(sort_by))
+
+    rows = edge_ids
+    if typed and of_edges:
+        starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0)))
+        rows = torch.tensor([starts[origin] for origin in origins.values()], dtype=torch.int64)[types.int()] + rows
+    permuted = {name: cpu.take_rows(own.values.cpu(), rows) for name, own in of_edges.items()}
+    parts = parts._replace(
+        node_attributes={name: own.values.cpu() for name, own in of_nodes.items()},
+        edge_attributes={ORIGINAL_EDGE_ID: edge_ids, **permuted},
+    )
+    for kind, attributes, given_as in (("node", of_nodes, counts), ("edge", of_edges, origins.values())):
+        for key, own in attributes.items():
+            absent = [i for i, given_type in enumerate(given_as) if given_type not in own.types]
+            parts = with_info(parts, kind, key, AttributeInfo(absent, own.unit))
     return from_parts(parts)
 
 
@@ -168,25 +185,27 @@ def sorted_by_name(values: dict[TypeName, Any]) -> dict[TypeName, Any]:
     return {name: values[name] for name in sorted(values, key=str)}
 
 
-def _joined(kind: str, attributes: Any, counts: dict[TypeName, int]) -> dict[str, torch.Tensor]:
-    """Each attribute as one tensor, with its types in the order of ``counts``."""
-    if attributes is not None and not isinstance(attributes, Mapping):
-        raise BadTypeError(f"{kind}_attributes must be a dict by name, but is {describe(attributes)}.")
-    joined = {}
-    for name, value in (attributes or {}).items():
-        if isinstance(value, Mapping):
-            pieces = {type_name(key): piece for key, piece in value.items()}
-        else:
-            pieces = {next(iter(counts)) if len(counts) == 1 else None: value}
-        if pieces.keys() != counts.keys():
-            wanted = "an array" if None in counts else f"a dict with an array for each of {list(counts)}"
-            raise BadValueError(f"The {kind} attribute {name!r} must be {wanted}, but has the types {list(pieces)}.")
-        tensors = [as_attribute(kind, name, pieces[key], count).cpu() for key, count in counts.items()]
-        tensors = [tensor for tensor in tensors if len(tensor)] or tensors[:1]
-        if len({(tensor.dtype, tensor.shape[1:]) for tensor in tensors}) > 1:
-            raise BadGraphError(
-                f"The {kind} attribute {name!r} must have one dtype and row shape for all types, but is "
-                f"{' and '.join(map(describe, tensors))}. Convert them, or keep them in a feature store."
-            )
-        joined[name] = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-    return joined
+def _sort_columns(
+    parts: Parts, name: Any, origins: dict[TypeName, TypeName], sizes: dict[TypeName, int], *attributes: Joined | None
+) -> None:
+    """Sort each column's edges of one type by the edge attribute ``name``, or else by that of their sources."""
+    (of_edges, of_nodes), csc = attributes, Csc(parts)
+    if of_edges is None and of_nodes is None:
+        raise UnknownNameError(f"sort_by is {name!r}, which is in neither edge_attributes nor node_attributes.")
+    edge_keys, node_keys = (None if own is None else _sort_keys(name, own.values) for own in attributes)
+    by_origin = {} if edge_keys is None else dict(zip(sizes, edge_keys.split(list(sizes.values()))))
+    arrays = parts.indices, csc.attribute("edge", ORIGINAL_EDGE_ID)
+    for edge_type, origin in origins.items():
+        if of_edges is not None and origin in of_edges.types:
+            sort_ranges(edge_ranges(csc, edge_type), by_origin[origin], False, *arrays)
+        elif node_keys is not None and of_nodes is not None and ends_of(edge_type)[0] in of_nodes.types:
+            sort_ranges(edge_ranges(csc, edge_type), node_keys, True, *arrays)
+
+
+def _sort_keys(name: str, values: torch.Tensor) -> torch.Tensor:
+    if values.numel() != len(values) or values.is_complex() or values.layout is not torch.strided:
+        raise BadTypeError(f"sort_by needs one real number a row, but {name!r} is {describe(values)}.")
+    keys = values.detach().reshape(-1).cpu()
+    if keys.is_floating_point() and keys.isnan().any():
+        raise BadValueError(f"The attribute {name!r} holds NaN, so sort_by cannot order it. Fill those rows in.")
+    return (keys.double() if keys.is_floating_point() else keys.long()).contiguous()

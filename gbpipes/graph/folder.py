@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from gbpipes.core.csc import Parts
+from gbpipes.core.csc import Parts, format_version
 from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
 from gbpipes.storage.folder import BadFileError, FolderWriter, PathLike, Stored, read_folder, write_folder
 
 VERSIONS = {"graph": 1, "dataset": 1}
-"""The kinds of folder that hold a graph."""
+"""The kinds of folder that hold a graph, each with the version that is written unless the contents need a later."""
+NEWEST_VERSIONS = {"graph": 2, "dataset": 2}
 
 _ARRAYS = ("csc_indptr", "indices", "node_type_offset", "type_per_edge")
 _TYPE_MAPS = ("node_type_to_id", "edge_type_to_id")
@@ -39,12 +40,12 @@ def load_graph(folder: PathLike, *, mmap: bool = True, verify: bool = False) -> 
     ...     load_graph(folder, mmap=False).num_edges
     2
     """
-    return graph_of(read_folder(folder, VERSIONS, mmap=mmap, verify=verify), folder)
+    return graph_of(read_folder(folder, NEWEST_VERSIONS, mmap=mmap, verify=verify), folder)
 
 
 def add_graph(writer: FolderWriter, graph: FusedCSCSamplingGraph) -> None:
     """Put a graph in a folder that is being written."""
-    parts = csc_of(graph).parts._asdict()
+    parts = csc_of(graph).current_parts()._asdict()
     for part in _ARRAYS:
         if parts[part] is not None:
             writer.add(part, parts[part])
@@ -61,6 +62,9 @@ def describe_graph(writer: FolderWriter, parts: Mapping[str, Any]) -> None:
         **{part: parts[part] for part in _TYPE_MAPS},
         **{part: None if parts[part] is None else list(parts[part]) for part in _ATTRIBUTES},
     }
+    if info := parts.get("attribute_info"):
+        writer.meta["graph"]["attribute_info"] = info
+        writer.version = max(writer.version, format_version(info))
 
 
 def graph_of(stored: Stored, folder: PathLike) -> FusedCSCSamplingGraph:
@@ -70,9 +74,10 @@ def graph_of(stored: Stored, folder: PathLike) -> FusedCSCSamplingGraph:
         parts: dict[str, Any] = {part: stored.arrays.get(part) for part in _ARRAYS}
         parts.update({part: meta[part] for part in _TYPE_MAPS})
         parts["edge_order_lost"] = bool(meta["edge_order_lost"])
+        parts["attribute_info"] = meta.get("attribute_info")
         for part in _ATTRIBUTES:
             if meta[part] is not None:
                 parts[part] = {name: stored.arrays[f"{part}/{name}"] for name in meta[part]}
         return from_parts(Parts(**parts))
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise BadFileError(f"The graph in {folder} is damaged: {error} Copy or save the folder again.") from error

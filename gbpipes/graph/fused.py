@@ -7,10 +7,11 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from gbpipes.core.csc import Csc, Parts
-from gbpipes.core.errors import BadTypeError, check_device, describe
+from gbpipes.core.csc import AttributeInfo, Csc, Parts, format_version, stored_parts, with_info
+from gbpipes.core.errors import BadTypeError, check_choice, check_device, describe
+from gbpipes.graph.attributes import join_attribute
 from gbpipes.graph.methods import SamplingMethods
-from gbpipes.graph.parts import as_attribute, check_contents, check_layout
+from gbpipes.graph.parts import check_contents, check_layout
 from gbpipes.kernels.cpu.buffers import release_with
 
 _T = TypeVar("_T")
@@ -30,7 +31,7 @@ class _Part(Generic[_T]):
         parts = check_layout(csc.parts._replace(**{self.name: value}))  # type: ignore[arg-type]
         if not self.name.endswith("attributes"):
             check_contents(parts)
-        csc.assign(parts)
+        csc.assign(csc.current_parts(parts))
 
 
 class SamplingGraph:
@@ -62,12 +63,11 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
 
     def __getstate__(self) -> dict[str, Any]:
         # Stored pickles also name this class and its module, so neither can be renamed.
-        return {"version": 1, **self._csc.parts._asdict()}
+        parts = self._csc.current_parts()
+        return {"version": format_version(parts.attribute_info), **parts._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != 1:
-            raise ValueError(f"This graph was pickled in format {state['version']}. Upgrade gbpipes to read it.")
-        _wrap(self, Csc(check_layout(Parts(*(state[name] for name in Parts._fields)))))
+        _wrap(self, Csc(check_layout(stored_parts(state))))
 
     def __repr__(self) -> str:
         return (
@@ -108,15 +108,33 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
         """The attribute ``name``, with a row for each position in ``indices``. No name gives ``None``."""
         return None if name is None else self._csc.attribute("edge", name)
 
-    def add_node_attribute(self, name: str, tensor: torch.Tensor) -> None:
-        """Add or replace a node attribute."""
-        tensor = as_attribute("node", name, tensor, self.total_num_nodes)
-        self.node_attributes = {**(self.node_attributes or {}), name: tensor}
+    def add_node_attribute(self, name: str, tensor: Any) -> None:
+        """Add or replace a node attribute, with a row for each fused node ID."""
+        self._add_attribute("node", name, tensor, self.total_num_nodes)
 
-    def add_edge_attribute(self, name: str, tensor: torch.Tensor) -> None:
+    def add_edge_attribute(self, name: str, tensor: Any) -> None:
         """Add or replace an edge attribute, whose rows follow ``indices``."""
-        tensor = as_attribute("edge", name, tensor, self.total_num_edges)
-        self.edge_attributes = {**(self.edge_attributes or {}), name: tensor}
+        self._add_attribute("edge", name, tensor, self.total_num_edges)
+
+    def _add_attribute(self, kind: str, name: str, value: Any, count: int) -> None:
+        joined, part = join_attribute(kind, name, {None: value}, {None: count}), f"{kind}_attributes"
+        setattr(self, part, {**(getattr(self, part) or {}), name: joined.values})
+        if joined.unit is not None:
+            self._csc.assign(with_info(self._csc.parts, kind, name, AttributeInfo(unit=joined.unit)))
+
+    def attribute_types(self, domain: str, name: str) -> list[str | None]:
+        """The types that have the ``"node"`` or ``"edge"`` attribute ``name``. An untyped graph gives ``[None]``."""
+        schema = self._csc.schema
+        types, absent = schema.nodes if domain == "node" else schema.edges, self._info(domain, name).absent
+        return [key for i, key in enumerate(types) if i not in absent]
+
+    def time_unit(self, domain: str, name: str) -> str | None:
+        """``"s"``, ``"ms"``, ``"us"`` or ``"ns"`` if the ``"node"`` or ``"edge"`` attribute ``name`` came as dates."""
+        return self._info(domain, name).unit
+
+    def _info(self, domain: str, name: str) -> AttributeInfo:
+        self._csc.attribute(check_choice("domain", domain, ("node", "edge")), name)
+        return self._csc.info(domain, name)
 
     def to(self, device: torch.device | str | int) -> FusedCSCSamplingGraph:
         """A new graph on ``device``, or in page-locked host memory for ``"pinned"``."""

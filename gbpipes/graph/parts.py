@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from gbpipes.core.csc import Parts, checked_attribute
+from gbpipes.core.csc import AttributeInfo, Parts, checked_attribute, with_info
+from gbpipes.core.dates import TICKS
 from gbpipes.core.errors import BadGraphError, BadTypeError, BadValueError, describe
 from gbpipes.core.types import as_ids, as_tensor, etype_str_to_tuple, type_name
 from gbpipes.kernels.cpu.build import first_descent
@@ -46,7 +47,7 @@ def check_layout(parts: Parts) -> Parts:
         parts.edge_order_lost,
     )
     _check_ends(indptr, num_edges)
-    return checked
+    return _with_checked_info(checked, parts.attribute_info)
 
 
 def check_contents(parts: Parts) -> None:
@@ -137,6 +138,24 @@ def _attributes(kind: str, attributes: Any, count: int) -> dict[str, torch.Tenso
     if not isinstance(attributes, Mapping):
         raise BadTypeError(f"{kind}_attributes must be a dict of tensors, but is {describe(attributes)}.")
     return {name: as_attribute(kind, name, value, count) for name, value in attributes.items()}
+
+
+def _with_checked_info(parts: Parts, entries: Any) -> Parts:
+    """``parts`` with the ``entries`` that are about its attributes."""
+    kinds = (
+        ("node", parts.node_attributes, parts.node_type_to_id),
+        ("edge", parts.edge_attributes, parts.edge_type_to_id),
+    )
+    for kind, attributes, types in kinds if entries else ():
+        for name in attributes or ():
+            info = AttributeInfo(**entries.get(f"{kind}/{name}", {}))
+            if info.unit not in (None, *TICKS) or not set(info.absent) <= set((types or {}).values()):
+                raise BadGraphError(
+                    f"The {kind} attribute {name!r} has the unit {info.unit!r} and is absent from the type IDs "
+                    f"{list(info.absent)}, but the units are {list(TICKS)} and the types {types}. Replace it first."
+                )
+            parts = with_info(parts, kind, name, info)
+    return parts
 
 
 def _check_ends(indptr: torch.Tensor, num_edges: int) -> None:

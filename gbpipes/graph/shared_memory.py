@@ -25,7 +25,7 @@ from gbpipes.core.errors import BadValueError, TooLargeError, UnknownNameError, 
 from gbpipes.core.types import map_tensors
 from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
 
-_MAGIC, _VERSION = b"gbpipes\0", 1
+_MAGIC = b"gbpipes\0"
 _PREFIX = struct.Struct("<8sQ16sQQ")  # magic, version, the creator's token, the description's start and end
 _ALIGNMENT = 64
 _LONGEST_NAME = 31  # bytes, on macOS
@@ -46,14 +46,18 @@ def copy_to_shared_memory(graph: FusedCSCSamplingGraph, shared_memory_name: str)
         end += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
         return placed[-1][1]
 
-    description = json.dumps(map_tensors(place, csc_of(graph).parts._asdict())).encode()
+    parts = csc_of(graph).current_parts()._asdict()
+    if parts["attribute_info"] is None:
+        del parts["attribute_info"]
+    version = 2 if "attribute_info" in parts else 1
+    description = json.dumps(map_tensors(place, parts)).encode()
     token = os.urandom(16)
     memory = _create(name, end + len(description))
     try:
         for tensor, location in placed:
             _view(memory, *location).copy_(tensor.detach())
         memory[end : end + len(description)] = description
-        memory[: _PREFIX.size] = _PREFIX.pack(_MAGIC, _VERSION, token, end, end + len(description))
+        memory[: _PREFIX.size] = _PREFIX.pack(_MAGIC, version, token, end, end + len(description))
         shared = _graph_in(memory, shared_memory_name)
     except BaseException:
         _system().shm_unlink(name)
@@ -148,7 +152,7 @@ def _graph_in(memory: mmap.mmap, name: str) -> FusedCSCSamplingGraph:
         raise UnknownNameError(
             f"The shared memory named {name!r} holds no whole graph. Wait until copy_to_shared_memory has returned."
         )
-    if version != _VERSION:
+    if version not in (1, 2):
         raise BadValueError(f"The graph {name!r} was shared in format {version}. Use one version of gbpipes for both.")
 
     def restored(part: Any) -> Any:
@@ -156,4 +160,6 @@ def _graph_in(memory: mmap.mmap, name: str) -> FusedCSCSamplingGraph:
             return {key: restored(value) for key, value in part.items()}
         return _view(memory, *part) if isinstance(part, list) else part
 
-    return from_parts(Parts(**restored(json.loads(memory[start:end]))))
+    described = json.loads(memory[start:end])
+    info = described.pop("attribute_info", None)
+    return from_parts(Parts(**restored(described), attribute_info=info))

@@ -27,8 +27,8 @@ def from_dglgraph(
     """Convert a ``DGLGraph``, keeping its device, ID dtype and order of types.
 
     A column keeps its edges in (type, edge ID) order. Node and edge data become attributes, and edge data is
-    permuted to follow the edges. Data that differs between types in presence, dtype or shape is left out, with
-    a warning.
+    permuted to follow the edges. Data that differs between types in dtype or shape is left out, with a warning.
+    So is data that only some types have, if it is more than one number a row or the result is untyped.
 
     Args:
         g: The graph.
@@ -46,11 +46,12 @@ def from_dglgraph(
     keep_ids = check_flag("include_original_edge_id", include_original_edge_id)
 
     edge_types = {etype_tuple_to_str(triple): triple for triple in g.canonical_etypes}
-    node_data = _on_every_type("node", {name: g.nodes[name].data for name in g.ntypes}, {dgl.NID, dgl.NTYPE})
-    edge_data = _on_every_type(
+    node_data = _joinable("node", {name: g.nodes[name].data for name in g.ntypes}, {dgl.NID, dgl.NTYPE}, untyped)
+    edge_data = _joinable(
         "edge",
         {name: g.edges[triple].data for name, triple in edge_types.items()},
         {dgl.EID, dgl.ETYPE, *([ORIGINAL_EDGE_ID] if keep_ids else [])},
+        untyped,
     )
     built = build_graph(
         {name: g.edges(order="eid", etype=triple) for name, triple in edge_types.items()},
@@ -73,12 +74,17 @@ def from_dglgraph(
     return from_parts(parts).to(g.device)
 
 
-def _on_every_type(kind: str, frames: dict[str, Mapping[str, Any]], skipped: set[str]) -> dict[str, dict[str, Any]]:
+def _joinable(
+    kind: str, frames: dict[str, Mapping[str, Any]], skipped: set[str], untyped: bool
+) -> dict[str, dict[str, Any]]:
     """The data that can be joined over the types, by name and then by type."""
     joinable, others = {}, []
     for name in dict.fromkeys(name for frame in frames.values() for name in frame if name not in skipped):
         pieces = {key: frame[name] for key, frame in frames.items() if name in frame}
-        if len(pieces) == len(frames) and len({(piece.dtype, piece.shape[1:]) for piece in pieces.values()}) == 1:
+        # Wide features would take memory on every type that lacks them.
+        narrow = all(piece.numel() == len(piece) for piece in pieces.values())
+        covers = len(pieces) == len(frames) or (narrow and not untyped and name != ORIGINAL_EDGE_ID)
+        if covers and len({(piece.dtype, piece.shape[1:]) for piece in pieces.values()}) == 1:
             joinable[name] = pieces
         else:
             others.append(name)

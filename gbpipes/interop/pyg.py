@@ -32,7 +32,11 @@ Tables = dict[tuple[str, TypeName, str], Any]
 
 
 def from_pyg(
-    data: Any, *, node_attributes: Iterable[str] | None = None, edge_attributes: Iterable[str] | None = None
+    data: Any,
+    *,
+    node_attributes: Iterable[str] | None = None,
+    edge_attributes: Iterable[str] | None = None,
+    sort_by: str | None = None,
 ) -> tuple[FusedCSCSamplingGraph, BasicFeatureStore]:
     """Convert a ``Data`` or ``HeteroData`` to a graph on the CPU and a store that shares its tensors.
 
@@ -43,7 +47,8 @@ def from_pyg(
     Args:
         data: The graph.
         node_attributes, edge_attributes: Names that also become attributes of the graph, for sampling by weight
-            or by time. On a typed graph every type must have them.
+            or by time. On a typed graph some types may lack them.
+        sort_by: One of those names, to order each column's edges by, as `from_edges` does.
     """
     pyg = import_extra("torch_geometric.data", "pyg")
     if not isinstance(data, (pyg.Data, pyg.HeteroData)):
@@ -52,7 +57,8 @@ def from_pyg(
             "one graph, or use GraphSet.from_pyg for many."
         )
     typed = isinstance(data, pyg.HeteroData)
-    edges, counts, tables, left_out = {}, {}, {}, []
+    node_attributes, edge_attributes = _names("node", node_attributes), _names("edge", edge_attributes)
+    edges, counts, tables, dates, left_out = {}, {}, {}, {}, []
     for store in data.stores:
         key = type_name(store._key)
         if "edge_index" in store:
@@ -67,6 +73,10 @@ def from_pyg(
                 continue
             if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
                 tables[_domain(data, store, name), key, name] = value
+            elif (
+                isinstance(value, np.ndarray) and value.dtype.kind == "M" and name in node_attributes + edge_attributes
+            ):
+                dates[_domain(data, store, name), key, name] = value
             else:
                 left_out.append(f"{name!r}{of_type(key)} ({describe(value)})")
     for store in data.node_stores:
@@ -76,8 +86,9 @@ def from_pyg(
     graph = from_edges(
         edges if typed else edges.get(None, ([], [])),
         from_typed(counts),
-        node_attributes=_chosen("node", node_attributes, tables),
-        edge_attributes=_chosen("edge", edge_attributes, tables),
+        node_attributes=_chosen("node", node_attributes, tables | dates),
+        edge_attributes=_chosen("edge", edge_attributes, tables | dates),
+        sort_by=sort_by,
     )
     if left_out:
         gb_warning(
@@ -99,11 +110,13 @@ def _domain(data: Any, store: Any, name: str) -> str:
     return "node" if by_node else "graph"
 
 
-def _chosen(domain: str, names: Iterable[str] | None, tables: Tables) -> dict[str, Any] | None:
-    if names is None:
-        return None
-    if isinstance(names, str) or not isinstance(names, Iterable):
+def _names(domain: str, names: Iterable[str] | None) -> list[str]:
+    if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
         raise BadTypeError(f"{domain}_attributes must be a list of names, but is {describe(names)}.")
+    return [] if names is None else list(names)
+
+
+def _chosen(domain: str, names: list[str], tables: Tables) -> dict[str, Any] | None:
     chosen = {}
     for name in names:
         pieces = {key[1]: table for key, table in tables.items() if key[::2] == (domain, name)}

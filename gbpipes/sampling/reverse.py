@@ -69,7 +69,7 @@ def _reverse(csc: Csc) -> Reversed:
         for name, e in schema.edges.items()
     ]
     indptr, indices, positions = map(torch.from_numpy, transpose(blocks, csc.indptr.numpy(), csc.indices.numpy()))
-    parts = csc.parts._replace(csc_indptr=indptr, indices=indices, edge_attributes=None)
+    parts = csc.parts._replace(csc_indptr=indptr, indices=indices, edge_attributes=None, attribute_info=None)
     if parts.edge_type_to_id is not None:
         parts = parts._replace(
             edge_type_to_id={str(reverse_type(name)): i for name, i in parts.edge_type_to_id.items()}
@@ -87,4 +87,8 @@ def reversed_graph(csc: Csc, attributes: list[str | None]) -> Csc:
         if name is not None:
             kept[name] = cpu.take_rows(csc.attribute("edge", name).detach().cpu(), positions)
     pinned = csc.indices.is_cpu and csc.indptr.is_pinned()
-    return Csc(turned.parts._replace(edge_attributes=kept)).to("pinned" if pinned else csc.indices.device)
+    parts = csc.current_parts()
+    parts = turned.parts._replace(
+        node_attributes=parts.node_attributes, edge_attributes=kept, attribute_info=parts.attribute_info
+    )
+    return Csc(parts).to("pinned" if pinned else csc.indices.device)

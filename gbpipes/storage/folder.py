@@ -77,7 +77,9 @@ class ArrayWriter:
 class FolderWriter:
     """What `write_folder` yields. ``meta`` takes JSON data, and ``scratch`` is a folder for temporary files."""
 
-    def __init__(self, draft: Path) -> None:
+    def __init__(self, draft: Path, version: int) -> None:
+        self.version = version
+        """Contents that need a later version raise it."""
         self.meta: dict[str, Any] = {}
         self.scratch, self._arrays = draft / "scratch", draft / "arrays"
         self.scratch.mkdir()
@@ -108,12 +110,12 @@ class FolderWriter:
             file.write(_header(dtype, shape))
             _sync(file)
 
-    def _commit(self, folder: Path, kind: str, version: int) -> None:
+    def _commit(self, folder: Path, kind: str) -> None:
         shutil.rmtree(self.scratch)
         contents = json.loads(json.dumps({"meta": self.meta, "arrays": self._entries}, default=_as_json))
         generation = _rename_to_next_generation(self._arrays, folder)
         try:
-            manifest = {"kind": kind, "version": version, "folder": generation.name, **contents}
+            manifest = {"kind": kind, "version": self.version, "folder": generation.name, **contents}
             with open(generation / MANIFEST, "wb") as file:
                 file.write(json.dumps({**manifest, "crc32": _digest(manifest)}, indent=1).encode())
                 _sync(file)
@@ -146,9 +148,9 @@ def write_folder(path: PathLike, kind: str, version: int) -> Iterator[FolderWrit
             with new_draft(folder / _OURS) as draft:
                 if old or not (folder / MANIFEST).exists():  # a damaged manifest's arrays stay until there are new ones
                     _remove_unused_generations(folder, draft, replaced=None)
-                writer = FolderWriter(draft)
+                writer = FolderWriter(draft, version)
                 yield writer
-                writer._commit(folder, kind, version)
+                writer._commit(folder, kind)
                 _remove_unused_generations(folder, draft, replaced=old.get("folder"))
     except BaseException:
         if is_new:

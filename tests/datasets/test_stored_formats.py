@@ -55,8 +55,8 @@ def test_a_pickled_graph(tmp_path):
     for graph in (torch.load(SAMPLES / "graph-1.pt", weights_only=False), gb.OnDiskDataset(tmp_path).load().graph):
         assert (graph.num_nodes, graph.num_edges) == ({"a": 2, "b": 1}, {"a:r:b": 2})
         assert columns_of(graph) == [[0, 0, 0, 2], [1, 0], {gb.ORIGINAL_EDGE_ID: [0, 1], "w": [0.5, 1.5]}]
-    with pytest.raises(ValueError, match="format 2. Upgrade"):
-        graph.__setstate__({"version": 2})
+    with pytest.raises(ValueError, match="format 3. Upgrade"):
+        graph.__setstate__({"version": 3})
 
 
 def test_remembered_checksums_are_believed(tmp_path, monkeypatch):
@@ -89,8 +89,8 @@ def test_a_graph_in_shared_memory():
 
     try:
         assert columns_of(load(1)) == COLUMNS
-        with pytest.raises(ValueError, match="format 2"):
-            load(2)
+        with pytest.raises(ValueError, match="format 3"):
+            load(3)
     finally:
         path.unlink(missing_ok=True)
 

@@ -90,7 +90,7 @@ def test_no_edges():
         (([0], [1]), {"undirected": "no"}, TypeError, "True or False"),
         ({"a:b": ([0], [1])}, {}, ValueError, "source:relation:destination"),
         ({"a:r:b": ([0], [1])}, {"num_nodes": 2}, TypeError, "a dict"),
-        ({"a:r:b": ([0], [1])}, {"node_attributes": {"t": {"a": [1]}}}, ValueError, "each of"),
+        ({"a:r:b": ([0], [1])}, {"node_attributes": {"t": {"c": [1]}}}, ValueError, "one or more of"),
         ({"a:r:b": ([0], [0])}, {"node_attributes": {"t": {"a": [1], "b": [1.0]}}}, ValueError, "one dtype"),
         ({"a:r:b": ([0], [0]), "b:rev_r:a": ([0], [0])}, {"undirected": True}, ValueError, "already there"),
         ({"a:r:b": ([0], [0]), ("a", "r", "b"): ([1], [1])}, {}, ValueError, "twice"),
@@ -99,3 +99,31 @@ def test_no_edges():
 def test_bad_input_is_refused(edges, options, error, message):
     with pytest.raises(error, match=message):
         gb.from_edges(edges, **options)
+
+
+@pytest.mark.parametrize("undirected", [False, True])
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_sort_by_orders_each_type_by_its_own_times_or_its_sources(undirected, dtype):
+    rng, counts = np.random.default_rng(0), {"a": 3, "b": 40}
+    names = "a:timed:a", "b:by_source:a", "a:untimed:b"
+    edges = {name: [rng.integers(counts[end], size=300) for end in name.split(":")[::2]] for name in names}
+    times = {"a:timed:a": rng.integers(-20, 20, 300).astype(dtype)}, {"b": rng.integers(9, size=40).astype(dtype)}
+    options = {"undirected": undirected, "edge_attributes": {"t": times[0]}, "node_attributes": {"t": times[1]}}
+    plain, graph = gb.from_edges(edges, counts, **options), gb.from_edges(edges, counts, sort_by="t", **options)
+    timed, of_nodes = graph.edge_type_to_id["a:timed:a"], graph.node_attribute("t").tolist()
+    wanted = sorted(listed(plain, "t"), key=lambda row: (*row[:2], row[4] if row[1] == timed else of_nodes[row[2]]))
+    assert listed(graph, "t") == wanted != listed(plain, "t")
+
+
+@pytest.mark.parametrize(
+    ("values", "name", "message"),
+    [
+        ([1, 2], "x", "neither"),
+        ([[1, 2], [3, 4]], "t", "one real number"),
+        ([1, np.nan], "t", "NaN"),
+        ([1, 2], 0, "name"),
+    ],
+)
+def test_what_cannot_be_sorted_by_is_refused(values, name, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        gb.from_edges(([0, 1], [1, 1]), edge_attributes={"t": values}, sort_by=name)

@@ -64,11 +64,14 @@ def test_a_plain_graph_is_typed_unless_called_homogeneous():
         gb.from_dglgraph(graph)
 
 
-def test_data_of_only_some_types_is_left_out_with_a_warning():
+def test_data_of_only_some_types_is_kept_if_narrow_and_else_left_out_with_a_warning():
     g = typed_dgl_graph()
-    g.nodes["a"].data["label"] = torch.zeros(30)
-    with pytest.warns(gb.GBWarning, match="label"):
-        assert gb.from_dglgraph(g).node_attributes == {}
+    g.nodes["a"].data.update(time=torch.arange(30), wide=torch.zeros(30, 2))
+    with pytest.warns(gb.GBWarning, match=r"\['wide'\]"):
+        graph = gb.from_dglgraph(g)
+    assert list(graph.node_attributes) == ["time"] and graph.attribute_types("node", "time") == ["a"]
+    with pytest.warns(gb.GBWarning, match="time"):
+        assert gb.from_dglgraph(g, is_homogeneous=True).node_attributes == {}
 
 
 def saved(graph, folder):

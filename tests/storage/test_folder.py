@@ -93,8 +93,8 @@ def test_any_file_that_is_cut_missing_or_altered_is_named(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     small_graph().save(tmp_path)
     manifest = tmp_path / "gbpipes.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
-    with pytest.raises(ValueError, match="gbpipes.json has version 2.*Upgrade"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
+    with pytest.raises(ValueError, match="gbpipes.json has version 3.*Upgrade"):
         gb.load_graph(tmp_path)
 
 
