@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gbpipes.core.errors import BadValueError, check_choice, check_flag, check_int, check_probability
+from gbpipes.core.errors import BadValueError, check_choice, check_flag, check_int, check_probability, describe
 from gbpipes.engine.step import RunOptions, Step
 from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_csc
 from gbpipes.pipes.neighbor import NeighborSampler
@@ -18,8 +19,9 @@ from gbpipes.steps.sampling import SampleWalks
 
 
 class RandomWalkSampler(MiniBatchTransformer):
-    """Adds ``walks`` from each seed node, as DeepWalk and metapath2vec use. Functional form: ``sample_random_walk``.
+    """Adds ``walks`` from each seed node, as DeepWalk, node2vec and metapath2vec use.
 
+    Functional form: ``sample_random_walk``.
     ``walks`` is (seeds, num_walks, 1 + length), in a dict by the seeds' type if typed. Each starts with its seed,
     and holds -1 after a dead end or a stop. IDs count within the type that the metapath has reached.
 
@@ -35,9 +37,12 @@ class RandomWalkSampler(MiniBatchTransformer):
         direction: ``"out"`` follows the edges, and builds a reversed copy of the graph. ``"in"`` goes against
             them and copies nothing, so use it for an undirected graph.
         ignore_timestamp: Do not warn that the batch has a ``timestamp``, which walks do not heed.
+        p, q: node2vec's return and in-out parameters (Grover and Leskovec, 2016). After the first step, an edge back
+            to the previous node has its weight divided by ``p``, and an edge to a node that the previous one has no
+            edge to has its weight divided by ``q``. With ``direction="in"`` they build the reversed copy too.
     """
 
-    _options = ("graph", "length", "num_walks", "metapath", "prob_name", "stop_prob", "direction")
+    _options = ("graph", "length", "num_walks", "metapath", "prob_name", "stop_prob", "direction", "p", "q")
 
     def __init__(
         self,
@@ -51,8 +56,11 @@ class RandomWalkSampler(MiniBatchTransformer):
         stop_prob: float = 0.0,
         direction: str = "out",
         ignore_timestamp: bool = False,
+        p: float = 1.0,
+        q: float = 1.0,
     ) -> None:
         super().__init__(datapipe)
+        self.p, self.q = _check_bias("p", p), _check_bias("q", q)
         self.ignore_timestamp = check_flag("ignore_timestamp", ignore_timestamp)
         self.length, self.num_walks = check_int("length", length, 0), check_int("num_walks", num_walks, 1)
         self.metapath, self.prob_name = metapath, prob_name
@@ -67,7 +75,8 @@ class RandomWalkSampler(MiniBatchTransformer):
         self.graph = from_csc(reversed_graph(csc, [prob_name])) if outward else graph
 
     def _step(self, options: RunOptions) -> Step:
-        walks, csc = WalkOptions(self._paths, self.num_walks, self.length, self.stop_prob), csc_of(self.graph)
+        csc, is_copy = csc_of(self.graph), self.direction == "out"
+        walks = WalkOptions(self._paths, self.num_walks, self.length, self.stop_prob, False, self.p, self.q, is_copy)
         return SampleWalks("sample_random_walk", csc, walks, self.prob_name, self._warnings, self.ignore_timestamp)
 
 
@@ -133,3 +142,9 @@ class RandomWalkNeighborSampler(NeighborSampler):
 
     def _method(self) -> Method:
         return MostVisited(WalkOptions(self._paths, self.num_walks, self.num_traversals, self.stop_prob, True))
+
+
+def _check_bias(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-100 <= float(value) <= 1e100:
+        raise BadValueError(f"{name} must be a positive number, from 1e-100 to 1e100, but is {describe(value)}.")
+    return float(value)

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gbpipes.core.csc import Csc
@@ -14,10 +15,12 @@ from gbpipes.core.keys import derive_key
 from gbpipes.core.schema import EdgeType
 from gbpipes.core.types import Tensors, TypeName, type_name
 from gbpipes.kernels import backend
+from gbpipes.kernels.cpu.node2vec import SortedGraph, second_order_step
 from gbpipes.kernels.cpu.visits import most_visited
 from gbpipes.kernels.rules import DrawOptions
 from gbpipes.sampling.hop import Eligibility, Fanouts, Hop, SampledEdges, sample_hop, with_every_type
 from gbpipes.sampling.methods import Method
+from gbpipes.sampling.reverse import edge_ranges, on_host, reversed_edges
 
 Metapath = list[EdgeType]
 """The edge type of each step, in a graph that is read from destination to source."""
@@ -36,6 +39,11 @@ class WalkOptions:
     """The chance of stopping after each visit."""
     whole_rounds: bool = False
     """Record a visit after each round of the metapath, and not after each step."""
+    p: float = 1.0
+    q: float = 1.0
+    """node2vec's return and in-out parameters."""
+    sorted_columns: bool = False
+    """Whether the sources of each column ascend within each type, as they do in a reversed copy."""
 
 
 def parse_metapaths(csc: Csc, metapath: Any, outward: bool, closed: bool) -> dict[TypeName, Metapath]:
@@ -76,17 +84,24 @@ def random_walks(
     visits = starts.new_full((length, count * num_walks), -1)
     nodes, walkers = starts.repeat_interleave(num_walks), torch.arange(count * num_walks, device=starts.device)
     stride, stop_key = len(path) if options.whole_rounds else 1, derive_key(key, "stop")
+    previous, second_order = nodes, None if options.p == options.q == 1 else _SecondOrder(csc, options, eligible)
     for step in range(length * stride):
         if step and options.stop_prob and step % stride == 0:
             coins = backend(nodes).random_integers(stop_key, step, 2**53, nodes.shape[0], nodes.device)
             going = (coins >= int(options.stop_prob * 2**53)).nonzero()[:, 0]
-            nodes, walkers = nodes[going], walkers[going]
+            previous, nodes, walkers = previous[going], nodes[going], walkers[going]
         if not nodes.shape[0]:
             break
-        picked = _step(csc, path[step % len(path)], nodes, key, step, eligible)
-        nodes = picked.sources
+        relation = path[step % len(path)]
+        if second_order is not None and step:
+            came_from = path[(step - 1) % len(path)].destination
+            indptr, found = second_order.step(relation, came_from, previous, nodes, derive_key(key, "node2vec", step))
+        else:
+            indptr, _, found = _step(csc, relation, nodes, key, step, eligible)
+        previous, nodes = nodes, found
         if nodes.shape[0] < walkers.shape[0]:
-            walkers = walkers[picked.indptr.diff() > 0]
+            moved = indptr.diff() > 0
+            previous, walkers = previous[moved], walkers[moved]
         if (step + 1) % stride == 0:
             visits[step // stride].index_copy_(0, walkers, nodes)
     return visits.t().contiguous().view(count, num_walks, length)
@@ -101,6 +116,33 @@ def _step(
     fanouts = tuple(int(i == relation.id) for i in range(len(names)))
     draw = DrawOptions(0, eligible is not None, key, step)  # one weighted draw is cheaper with replacement
     return sample_hop(csc, frontier, fanouts, draw, eligible).edges[names[relation.id]]
+
+
+class _SecondOrder:
+    """Takes node2vec's steps, on the host whatever the device."""
+
+    def __init__(self, csc: Csc, options: WalkOptions, eligible: Eligibility | None) -> None:
+        self.csc, self.options = on_host(csc), options
+        weights = None if eligible is None else eligible.filters.weights
+        self.weights = None if weights is None else weights.cpu()
+        parts = (self.csc if options.sorted_columns else reversed_edges(self.csc)[0]).parts
+        types = np.empty(0, np.uint8) if parts.type_per_edge is None else parts.type_per_edge.numpy()
+        self.lookup = SortedGraph(parts.csc_indptr.numpy(), parts.indices.numpy(), types, not options.sorted_columns)
+
+    def step(
+        self, relation: EdgeType, came_from: TypeName, previous: torch.Tensor, nodes: torch.Tensor, key: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Offsets that tell which walks go on, and those walks' next nodes."""
+        ranges, here = self.csc.schema.nodes, nodes.cpu().numpy().astype(np.int64)
+        edges = edge_ranges(self.csc, list(self.csc.schema.edges)[relation.id], here)
+        ends = (
+            previous.cpu().numpy().astype(np.int64) + ranges[came_from].first,
+            here + ranges[relation.destination].first,
+        )
+        allowed, biases = (relation.id, *ranges[relation.source]), (self.options.p, self.options.q)
+        found = second_order_step(edges, self.csc.indices, self.weights, self.lookup, *ends, allowed, *biases, key)
+        indptr = np.concatenate([np.zeros(1, np.int64), np.cumsum(found >= 0)])
+        return torch.from_numpy(indptr).to(nodes.device), torch.from_numpy(found[found >= 0] - allowed[1]).to(nodes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -280,7 +280,7 @@ class _Picker:
     def __init__(self, indices: Array, draw: DrawOptions, filters: Filters, longest: int) -> None:
         self.indices, self.draw = indices, draw
         self.weighted = filters.weights is not None
-        self.stored, self.decoded = _weight_arrays(filters.weights)
+        self.stored, self.decoded = weight_arrays(filters.weights)
         self.edge_times, self.node_times, self.before, self.after, self.columns = (
             None if tensor is None else tensor.numpy()
             for tensor in (filters.edge_times, filters.node_times, filters.before, filters.after, filters.columns)
@@ -376,7 +376,7 @@ def pick_filtered(
         first += count
 
 
-def _weight_arrays(weights: torch.Tensor | None) -> tuple[Array, Array]:
+def weight_arrays(weights: torch.Tensor | None) -> tuple[Array, Array]:
     """The weights as Numba can read them, and the table that decodes them if they are 16-bit floats."""
     if weights is None:
         return np.empty(0), np.empty(0)
