@@ -88,6 +88,7 @@ from gbpipes.pipes.packed_generator import PackedBatchGenerator
 from gbpipes.pipes.packed_sampler import DistributedPackedSampler, PackedSampler
 from gbpipes.pipes.packer import GraphPacker
 from gbpipes.pipes.padder import FixedSizePadder
+from gbpipes.pipes.pagerank import PPRNeighborSampler
 from gbpipes.pipes.subgraph_sampler import SamplePerLayer, SubgraphSampler
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.pipes.walks import RandomWalkNeighborSampler, RandomWalkSampler
@@ -170,6 +171,7 @@ __all__ = [
     "OnDiskTask",
     "OnDiskTaskData",
     "OverSizeStrategy",
+    "PPRNeighborSampler",
     "PackedBatchGenerator",
     "PackedSampler",
     "PaddingStats",

@@ -111,6 +111,14 @@ class SamplingForms(Forms):
 
         return RandomWalkNeighborSampler(self, graph, fanouts, num_walks, num_traversals, **options)
 
+    def sample_ppr_neighbor(
+        self, graph: FusedCSCSamplingGraph, fanouts: Any, alpha: float = 0.15, eps: float = 1e-4, **options: Any
+    ) -> Pipe:
+        """Add a `PPRNeighborSampler`."""
+        from gbpipes.pipes.pagerank import PPRNeighborSampler
+
+        return PPRNeighborSampler(self, graph, fanouts, alpha, eps, **options)
+
     def sample_subgraph(self, *args: Any, **kwargs: Any) -> Pipe:
         """Add a `SubgraphSampler`."""
         from gbpipes.pipes.subgraph_sampler import SubgraphSampler
