@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests that need a card and then the GPU benchmark, from a bare checkout and with no network.
+# Runs the tests that need a GPU and then the GPU benchmark, from a bare checkout and with no network.
 # Arguments go to the benchmark. SANITIZE=1 runs the kernels' tests under compute-sanitizer too.
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -89,10 +89,10 @@ def sample(folder, features, batches):
     dataset = gb.load_dataset(folder)
     store = gb.BasicFeatureStore({("node", None, "x"): gb.DiskBasedFeature(features)})
     source = gb.ItemSampler(dataset.all_nodes_set, BATCH_SIZE, shuffle=True, seed=0)
-    flow = iter(gb.DataLoader(source.sample_neighbor(dataset.graph, FANOUTS).fetch_feature(store, ["x"])))
-    next(flow)
+    stream = iter(gb.DataLoader(source.sample_neighbor(dataset.graph, FANOUTS).fetch_feature(store, ["x"])))
+    next(stream)
     start, nodes = time.perf_counter(), []
-    for batch in itertools.islice(flow, int(batches)):
+    for batch in itertools.islice(stream, int(batches)):
         assert (batch.node_features["x"][:, -1] == batch.input_nodes).all()
         nodes.append(len(batch.input_nodes))
     return {"seconds": (time.perf_counter() - start) / len(nodes), "nodes": sum(nodes) // len(nodes)}

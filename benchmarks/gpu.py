@@ -40,7 +40,7 @@ class MeanSage(torch.nn.Module):
 
 
 class Workload:
-    """The graph, features and labels, on the card."""
+    """The graph, features and labels, on the GPU."""
 
     def __init__(self, arrays):
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
@@ -81,7 +81,7 @@ class Workload:
 
 
 def milliseconds(work, calls):
-    """For one call, in the median of five rounds after one that warms up. The card finishes each round."""
+    """For one call, in the median of five rounds after one that warms up. The GPU finishes each round."""
     rounds = []
     for _ in range(6):
         torch.cuda.synchronize()

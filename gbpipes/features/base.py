@@ -12,7 +12,7 @@ from gbpipes.features.background import read_in_background
 
 
 class FeatureKey(NamedTuple):
-    """A feature's place in a store. It equals the plain tuple of its fields."""
+    """The key of a feature in a store. It equals the plain tuple of its fields."""
 
     domain: str
     """``"node"``, ``"edge"`` or ``"graph"``."""

@@ -59,7 +59,7 @@ class RowCache:
 class CachedFeature(Feature):
     """Reads by ID go through ``cache``, under the keys ``offset + id``; everything else goes to the fallback.
 
-    Change the values through this object's `update`, so that the cache hears of it.
+    Change the values through this object's `update`, so that the cache drops its old rows.
     """
 
     _cache_type: ClassVar[Any]
@@ -195,7 +195,7 @@ def wrap_with_cached_feature(
 
 
 def checked_feature(feature: Any) -> Feature:
-    """``feature``, if a cache can go before it."""
+    """Return ``feature`` if it can be cached."""
     if not isinstance(feature, Feature):
         raise BadTypeError(
             f"Only a gb.Feature can be cached, but got {describe(feature)}. Wrap a tensor in TorchBasedFeature."
@@ -223,5 +223,8 @@ def sample_row(feature: Feature) -> torch.Tensor:
 
 
 def fitting_shape(num_bytes: int, row: torch.Tensor, count: int) -> tuple[int, ...]:
-    """Room beyond a table's ``count`` rows is never used, but its bookkeeping could take far more than the rows."""
+    """The shape of a cache of about ``num_bytes`` for rows like ``row``.
+
+    It is capped for a table of ``count`` rows, since the index of unused room could take far more than the rows.
+    """
     return (min(bytes_to_number_of_items(num_bytes, row), max(count, _FEW_ROWS)), *row.shape[1:])

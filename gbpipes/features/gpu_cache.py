@@ -26,7 +26,7 @@ from gbpipes.features.cached import (
 from gbpipes.kernels import backend, streams
 
 _WAYS = 16
-_MOST_BYTES = 2**48  # below this, torch itself says that the card is too small
+_MOST_BYTES = 2**48  # below this, torch itself says that the GPU is too small
 _EMPTY = -1
 _NEVER = torch.iinfo(torch.int64).max
 
@@ -101,7 +101,7 @@ class GPUFeatureCache(RowCache):
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
-        """One use at a time, on the host and on the card."""
+        """A context that serialises uses of the cache, between threads and between streams."""
         with self._lock:
             stream = streams.current(self._device)
             stream.wait_event(self._last_use)

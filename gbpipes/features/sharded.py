@@ -30,16 +30,16 @@ _REFUSED, _READ, _UPDATE = range(3)
 
 
 class _Route(NamedTuple):
-    """Who wants which rows in one call."""
+    """Which rows one call sends between this rank and the others."""
 
     order: torch.Tensor
-    """The places of this rank's IDs, sorted by the rank that holds them."""
+    """The permutation that sorts this rank's IDs by the rank that holds them."""
     asked: list[int]
     """How many of them each rank holds."""
     served: list[int]
     """How many of this rank's rows each rank wants."""
     rows: torch.Tensor
-    """Those rows' places in the share, rank by rank."""
+    """The indices of those rows in this rank's share, rank by rank."""
 
 
 class _Group:
@@ -98,7 +98,7 @@ def _destroy(handle: Any, creator: int) -> None:
 
 
 class ShardedFeature(Feature):
-    """A table of which each rank holds one stretch of rows, so that it can be larger than any one machine.
+    """A table of which each rank holds one range of rows, so that it can be larger than any one machine.
 
     Building one, `read` and `update` are collective: every rank makes the same calls in the same order, each with
     its own IDs, or with none. A pipe does that if its source has ``even_steps=True``. Rows travel between CPUs, in a

@@ -1,4 +1,4 @@
-"""From DGL's graphs."""
+"""Converting DGL's graphs."""
 
 from __future__ import annotations
 

@@ -118,7 +118,7 @@ def _split_names(folder: Path) -> list[str]:
 
 
 def _check_row_counts(found: _Contents, arrays: dict[tuple[str, TypeName, str], Any]) -> None:
-    """A file that was cut short at the end of a line reads like a whole one."""
+    """Refuse arrays with the wrong number of rows: a file cut short at the end of a line reads like a whole one."""
     counts = {("node", kind): count for kind, count in found.counts.items()}
     counts |= {("edge", kind): len(ends[0]) for kind, ends in found.edges.items()}
     for (domain, kind, name), values in arrays.items():

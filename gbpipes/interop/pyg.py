@@ -1,4 +1,4 @@
-"""From PyTorch Geometric's ``Data`` and ``HeteroData``."""
+"""Converting PyTorch Geometric's ``Data`` and ``HeteroData``."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from gbpipes.features.memory import BasicFeatureStore
 from gbpipes.features.sparse import SparseFeature
 from gbpipes.graph.edges import from_edges
 from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.packing.pyg_graphs import store_key
 
 Tables = dict[tuple[str, TypeName, str], Any]
 
@@ -60,7 +61,7 @@ def from_pyg(
     node_attributes, edge_attributes = _names("node", node_attributes), _names("edge", edge_attributes)
     edges, counts, tables, dates, left_out = {}, {}, {}, {}, []
     for store in data.stores:
-        key = type_name(store._key)
+        key = type_name(store_key(store))
         if "edge_index" in store:
             edges[key] = store.edge_index
         elif "adj_t" in store or "adj" in store:
@@ -80,9 +81,11 @@ def from_pyg(
             else:
                 left_out.append(f"{name!r}{of_type(key)} ({describe(value)})")
     for store in data.node_stores:
-        counts[store._key] = store.num_nodes
-        if counts[store._key] is None:
-            raise BadValueError(f"The number of nodes{of_type(store._key)} is not known. Set num_nodes in the data.")
+        counts[store_key(store)] = store.num_nodes
+        if counts[store_key(store)] is None:
+            raise BadValueError(
+                f"The number of nodes{of_type(store_key(store))} is not known. Set num_nodes in the data."
+            )
     graph = from_edges(
         edges if typed else edges.get(None, ([], [])),
         from_typed(counts),

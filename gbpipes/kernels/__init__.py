@@ -1,4 +1,8 @@
-"""Compiled loops. `cpu` and `cuda` offer the same functions, on tensors of their device."""
+"""Compiled loops. `cpu` and `cuda` offer the same functions, on tensors of their device.
+
+A *column* is a destination node, whose in-edges are one range of the graph's ``indices``. A *position* is an index of
+``indices``. A *launcher* is the Python function that checks a kernel's arguments and allocates its outputs.
+"""
 
 from __future__ import annotations
 

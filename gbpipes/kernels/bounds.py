@@ -1,9 +1,9 @@
 """Fixed bounds, under which the GPU kernels never report back to the host.
 
-Ordinarily a launcher reads its result's size and any fault from the card. While `current_bounds` is set it does
+Ordinarily a launcher reads its result's size and any error from the GPU. While `current_bounds` is set it does
 neither. Each result then has a size that follows from its arguments' sizes, with the real entries first and
-`PAD_ID` in the rest. A vacant ID has no edges and no row. Whatever goes wrong, be it a bad ID or too little room,
-lowers one number on the card, and the results are then meaningless but safe to compute with.
+`PAD_ID` in the rest. `PAD_ID` has no edges and no row. A *fault*, which is a bad ID or too little room, lowers one
+number on the GPU, the *fault word*. The results are then meaningless but safe to compute with.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ MOST_FANOUT = 4096
 
 
 class Bounds(NamedTuple):
-    """The room for one batch."""
+    """The sizes of one batch's outputs."""
 
     edges: int
-    """Of one hop into one node type."""
+    """The most edges of one hop into one node type."""
     rows: int
-    """Of one node type."""
+    """The most rows of one node type."""
     fault: torch.Tensor
     """(1,) int64: `NO_FAULT` until something goes wrong."""
 
@@ -36,13 +36,13 @@ current_bounds: contextvars.ContextVar[Bounds | None] = contextvars.ContextVar("
 
 
 def fault_word(device: torch.device) -> torch.Tensor:
-    """Where a kernel notes the least place at which it met bad input."""
+    """A (1,) int64 tensor, which a kernel lowers to the first index at which it met bad input."""
     bounds = current_bounds.get()
     return torch.full((1,), NO_FAULT, dtype=torch.int64, device=device) if bounds is None else bounds.fault
 
 
 def first_fault(word: torch.Tensor) -> int | None:
-    """The place that a kernel noted, if it did. Under fixed bounds nobody asks until the batch is done."""
+    """The index in a `fault_word`, or ``None``. Under fixed bounds it is not read until the batch is done."""
     if current_bounds.get() is not None:
         return None
     place = int(word)

@@ -23,30 +23,30 @@ class DrawOptions(NamedTuple):
     stream: int
     """Mixed into the key by the kernel, so that one key serves every hop and edge type."""
     labor: bool = False
-    """Key the variates by source node, so that columns share them, and not by column."""
+    """LABOR: key the random numbers by source node, so that columns share them, and not by column."""
     second_key: int = 0
     second_share: float = 0.0
     """LABOR's drift from ``key`` (0) to ``second_key`` (1)."""
     latest: bool = False
     """Take the most recent edges, and the later of two with the same time."""
     split_parallel: bool = False
-    """In LABOR, give a source's second, third and later edges into a column variates of their own."""
+    """In LABOR, give a source's second, third and later edges into a column random numbers of their own."""
 
 
 class Filters(NamedTuple):
     """What makes an edge eligible. All but the weights are int64. On the CPU, a graph's attributes may be strided."""
 
     weights: torch.Tensor | None = None
-    """By edge. Zero is not eligible."""
+    """(edges,) sampling weights. An edge of weight 0 is not eligible."""
     edge_times: torch.Tensor | None = None
     node_times: torch.Tensor | None = None
-    """By fused node ID."""
+    """(nodes,) times by fused ID."""
     before: torch.Tensor | None = None
-    """By column: times must be strictly less."""
+    """(columns,) an edge's time must be strictly less than its column's entry."""
     after: torch.Tensor | None = None
-    """By column: times must be strictly greater."""
+    """(columns,) an edge's time must be strictly greater than its column's entry."""
     banned: torch.Tensor | None = None
-    """(P, 3) rows of edge type ID, fused source and fused destination."""
+    """(P, 3) edges that are never sampled: the edge type's ID, and the fused IDs of source and destination."""
     columns: torch.Tensor | None = None
     """Each column's fused ID. Needed with ``banned``."""
     type_per_edge: torch.Tensor | None = None

@@ -1,4 +1,4 @@
-"""Every use of CUDA streams, events, graphs and pinned memory. So tests can put a simulated card under this module."""
+"""Every use of CUDA streams, events, graphs and pinned memory, in one module that tests replace by a simulated GPU."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 def upload(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """Queue a copy to the card. A host tensor goes through pinned memory of its own, so it is free to change."""
+    """Queue a copy to the GPU. A host tensor goes through pinned memory of its own, so it is free to change."""
     if source.is_cpu:
         source = pinned(tuple(source.shape), source.dtype).copy_(source)
     return target.copy_(source, non_blocking=True)

@@ -42,7 +42,7 @@ def converted(vector: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def with_owners(ids: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
-    """One int64 for each node ID and its int64 owner."""
+    """Each node ID packed into one int64 with its int64 *owner*, the number of the seed whose subgraph it is in."""
     if not ids.is_cpu:
         return torch.add(ids, owners, alpha=1 << _OWNER_SHIFT)
     both = np.left_shift(owners.numpy(), _OWNER_SHIFT, out=empty_array(len(ids), np.int64))

@@ -24,12 +24,12 @@ _NO_LIMITS = np.zeros(0, np.int64)
 
 
 class Selection:
-    """Some graphs that have not been copied yet, so that they can go straight to their place in a padded batch.
+    """A batch's graphs as indices into `Columns`, not yet copied, so that they can go straight into a padded batch.
 
     Args:
-        columns: Where they are.
+        columns: The storage that holds them.
         ids: (graphs,) int64 positions in the columns.
-        graph_ids: What a batch calls them.
+        graph_ids: (graphs,) their indices in the user's set, which become the batch's ``graph_ids``.
     """
 
     def __init__(self, columns: Columns, ids: Array, graph_ids: Array) -> None:
@@ -44,7 +44,7 @@ class Selection:
 
     @property
     def totals(self) -> list[int]:
-        """The rows along each axis."""
+        """The number of rows along each axis, over all these graphs."""
         return self._runs.totals
 
     def sizes(self) -> Array:
@@ -52,7 +52,7 @@ class Selection:
         return np.ascontiguousarray(self._runs.counts.T)
 
     def copied(self) -> Columns:
-        """These graphs alone, in columns."""
+        """A copy of these graphs alone, as `Columns`."""
         return columns_of(self.collate())
 
     def collate(self, padding: Padding | None = None) -> GraphBatch:
@@ -104,7 +104,7 @@ def select_all(columns: Columns) -> Selection:
 
 
 def join(parts: Sequence[Selection]) -> Selection:
-    """One selection after another. They are copied only if they come from different columns."""
+    """The concatenation of ``parts``. Their graphs are copied only if they come from different columns."""
     if all(part.columns is parts[0].columns for part in parts):
         ids, graph_ids = np.concatenate([p.ids for p in parts]), np.concatenate([p.graph_ids for p in parts])
         return Selection(parts[0].columns, ids, graph_ids)
@@ -112,7 +112,7 @@ def join(parts: Sequence[Selection]) -> Selection:
 
 
 def _as_columns(part: Selection) -> Columns:
-    """`Selection.copied`, but a view if the graphs are neighbours."""
+    """`Selection.copied`, but a view if the graphs are consecutive."""
     if not len(part) or (part.ids[1:] - part.ids[:-1] != 1).any():
         return part.copied()
     view = part.columns.part(int(part.ids[0]), int(part.ids[-1]) + 1)

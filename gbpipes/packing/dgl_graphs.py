@@ -10,7 +10,7 @@ import torch
 from gbpipes.core.errors import BadTypeError, BadValueError, describe, import_extra
 from gbpipes.core.types import as_tensor, type_name
 from gbpipes.packing.graph_columns import EDGE, GRAPH, NODE, Columns, Key
-from gbpipes.packing.graph_levels import RawGraph, check_iterable, gather, survey
+from gbpipes.packing.graph_levels import RawGraph, check_iterable, gather, infer_layout
 
 
 def columns_from_dgl(graphs: Iterable[Any], labels: Any) -> Columns:
@@ -32,7 +32,7 @@ def columns_from_dgl(graphs: Iterable[Any], labels: Any) -> Columns:
     levels: dict[Key, str] = {(None, name): EDGE for graph, _ in labelled if _is_untyped(graph) for name in graph.edata}
     levels.update({(None, name): NODE for graph, _ in labelled if _is_untyped(graph) for name in graph.ndata})
     raw = [_raw(graph, own, levels) for graph, own in labelled]
-    return gather(raw, survey(raw, levels))
+    return gather(raw, infer_layout(raw, levels))
 
 
 def _is_untyped(graph: Any) -> bool:

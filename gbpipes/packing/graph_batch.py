@@ -157,7 +157,7 @@ class GraphBatch(Record):
 
 
 def spelled(values: dict[TypeName, Any]) -> Any:
-    """An attribute as batches hold it. A name that the graph and some types share is a dict with the key ``None``."""
+    """The bare value if untyped, or else the dict, which has the key ``None`` too if the graph shares the name."""
     return values[None] if len(values) == 1 and None in values else values
 
 

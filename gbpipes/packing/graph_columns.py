@@ -1,4 +1,8 @@
-"""Many small graphs in columns: the one form in which they are stored, padded, trimmed and packed."""
+"""Many small graphs in columns: the one form in which they are stored, padded, trimmed and packed.
+
+A *column* here is one attribute of all graphs, concatenated along dimension 0, as in PyG's ``InMemoryDataset``. Its
+*level* says whether it has a row for each node, each edge or each graph.
+"""
 
 from __future__ import annotations
 
@@ -29,15 +33,15 @@ NODES: Axis = (NODE, None)
 
 
 class Field(NamedTuple):
-    """What is settled about a tensor attribute."""
+    """A tensor attribute: its name, the node or edge type that owns it (or ``None``), and its level."""
 
     name: str
     owner: TypeName
     level: str
     is_block: bool = False
-    """Each graph came with several rows, which are now one."""
+    """A graph-level attribute with k > 1 rows for each graph, stored as (graphs, k, ...)."""
     is_index: bool = False
-    """The values are nodes, and are renumbered as edges are."""
+    """The values are node numbers, which batching offsets as it does ``edge_index``."""
 
     @property
     def axis(self) -> Axis:
@@ -46,12 +50,12 @@ class Field(NamedTuple):
 
 @dataclasses.dataclass
 class Columns:
-    """Graphs end to end, on the CPU. Edges and index attributes count nodes within their own graph.
+    """Concatenated graphs, on the CPU. Edges and index attributes count nodes within their own graph.
 
     Attributes:
         offsets: For node types, then edge types, then `GRAPHS`: each graph's first row, and the number of rows.
         edges: (2, E) int32 for each edge type.
-        values: Contiguous tensors.
+        values: The tensor attributes, each contiguous.
         objects: Attributes that are no tensors, with an entry for each graph.
         graph_ids: (graphs,) int64.
         table: ``offsets`` as one array.
@@ -136,7 +140,7 @@ def check_alike(first: Columns, other: Columns) -> None:
 
 
 def offsets_of(counts: Iterable[int] | Array) -> Array:
-    """The first row of each run, and the total."""
+    """The cumulative sums of ``counts``, after a leading 0, like PyG's ``ptr``."""
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(np.asarray(counts, np.int64))])
 
 

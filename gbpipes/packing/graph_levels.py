@@ -1,4 +1,4 @@
-"""Settling whether an attribute belongs to nodes, edges or graphs, and putting single graphs in columns."""
+"""Inferring whether an attribute belongs to nodes, edges or graphs, and putting single graphs in columns."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class UnbatchableError(BadValueError):
 
 
 class RawGraph(NamedTuple):
-    """One graph, as another library holds it."""
+    """One graph from PyG or DGL: its node counts and (2, E) edges by type, and its attributes."""
 
     nodes: dict[TypeName, int]
     edges: dict[TypeName, torch.Tensor]
@@ -62,14 +62,14 @@ class RowType(NamedTuple):
     """``False`` if the graph has no rows of it: ``torch.tensor([])`` has an arbitrary shape and dtype."""
 
 
-class Survey(NamedTuple):
-    """What holds over a whole set of graphs."""
+class SetLayout(NamedTuple):
+    """The layout of a set of graphs: each graph's row counts by axis, and the attributes that they have."""
 
     counts: dict[Axis, Array]
     fields: list[Field]
     objects: list[Key]
     row_types: dict[Key, list[RowType]]
-    """The different ones that each attribute has. They differ only in dtype."""
+    """The distinct row types of each attribute. They differ only in dtype."""
 
 
 def settle_level(key: Key, fitting: Sequence[str], remedy: str) -> str:
@@ -134,23 +134,23 @@ def check_name(name: Any) -> str:
     return name
 
 
-def survey(
+def infer_layout(
     graphs: Iterable[RawGraph],
     levels: Mapping[Any, str],
     *,
     any_level: bool = False,
-    earlier: Survey | None = None,
-) -> Survey:
-    """Look at every graph once, keeping none.
+    earlier: SetLayout | None = None,
+) -> SetLayout:
+    """Infer the layout of some graphs in one pass, keeping none of them.
 
     Args:
         graphs: At least one.
         levels: Those that the user declared.
         any_level: Settle a tie arbitrarily.
-        earlier: A survey of other graphs of the same dataset. Its types, levels and dtypes hold here too, and these
+        earlier: The layout of other graphs of the same dataset. Its types, levels and dtypes hold here too, and these
             graphs get those of its attributes for which they need no rows.
     """
-    earlier = earlier or Survey({}, [], [], {})
+    earlier = earlier or SetLayout({}, [], [], {})
     settled = {(field.owner, field.name): field for field in earlier.fields}
     sizes: dict[Axis, dict[int, int]] = collections.defaultdict(dict, {a: {} for a in earlier.counts if a != GRAPHS})
     lengths: dict[Key, dict[int, int]] = collections.defaultdict(dict, {key: {} for key in settled})
@@ -181,7 +181,7 @@ def survey(
     ends = [end for level, name in sizes if level == EDGE for end in end_axes(name)]
     axes = sorted(dict.fromkeys([*sizes, *ends]), key=lambda axis: axis[0] == EDGE)
     counts = {**{axis: dense(sizes[axis]) for axis in axes}, GRAPHS: np.ones(count, np.int64)}
-    found = Survey(counts, [], [], {})
+    found = SetLayout(counts, [], [], {})
     for key, present in lengths.items():
         check_name(key[1])
         rows = dense(present)
@@ -199,7 +199,7 @@ def survey(
         level = declared or (fitting[0] if any_level else _level_by_rows(key, fitting, int(rows[0])))
         found.fields.append(Field(key[1], key[0], level, level == GRAPH and int(rows[0]) > 1, key in indexes))
         seen = [*earlier.row_types.get(key, ()), *map(RowType._make, row_types[key])]
-        found.row_types[key] = _telling_row_types(key, seen)
+        found.row_types[key] = _real_row_types(key, seen)
     return found
 
 
@@ -217,8 +217,8 @@ def _level_by_rows(key: Key, fitting: list[str], first_rows: int) -> str:
     return settle_level(key, fitting, remedy)
 
 
-def _telling_row_types(key: Key, seen: list[RowType]) -> list[RowType]:
-    """Those of the graphs that have rows, or if none has, the one with the most dimensions."""
+def _real_row_types(key: Key, seen: list[RowType]) -> list[RowType]:
+    """The row types of the graphs that have rows, or if none has, the one with the most dimensions."""
     real = [row_type for row_type in dict.fromkeys(seen) if row_type.is_real]
     shapes = {row_type.shape for row_type in real}
     if len(shapes) > 1:
@@ -229,8 +229,8 @@ def _telling_row_types(key: Key, seen: list[RowType]) -> list[RowType]:
     return real or [max(seen, key=lambda row_type: len(row_type.shape))]
 
 
-def gather(graphs: Sequence[RawGraph], found: Survey) -> Columns:
-    """Copy the graphs that were surveyed into columns."""
+def gather(graphs: Sequence[RawGraph], found: SetLayout) -> Columns:
+    """Copy graphs into columns, given their `infer_layout`."""
     offsets = {axis: offsets_of(counts) for axis, counts in found.counts.items()}
     edges = {}
     for name in [name for level, name in offsets if level == EDGE]:

@@ -30,7 +30,7 @@ class Padding:
 
     Args:
         options: Sizes and pad values.
-        axes: Those of the graphs.
+        axes: The graphs' axes.
         sizes: (graphs, axes) counts, from which a missing edge limit is derived.
         is_even: Pad as PopTorch Geometric does: spare rows are split evenly over the padding graphs, padding edges
             loop on their graph's first node, labels get no value of their own, and objects are copied.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -14,11 +14,9 @@ from gbpipes.core.errors import BadTypeError, check_int, describe
 from gbpipes.core.types import as_id_vector, as_tensor
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.rules import bad_id
+from gbpipes.packing.collate import Selection
 from gbpipes.packing.graph_batch import GraphBatch, spelled
 from gbpipes.packing.graph_columns import EDGE, NODE, Axis, Columns, counted
-
-if TYPE_CHECKING:
-    from gbpipes.packing.collate import Selection
 
 
 class GraphSet:
@@ -134,7 +132,7 @@ class GraphSet:
 
     def batch(self, indices: Any = None) -> GraphBatch:
         """The graphs at ``indices``, or all, as one new batch."""
-        return self._take(self._positions(slice(None) if indices is None else indices))
+        return self._take(checked_positions(slice(None) if indices is None else indices, len(self)))
 
     @overload
     def __getitem__(self, index: int) -> GraphBatch: ...
@@ -144,63 +142,75 @@ class GraphSet:
         if not isinstance(index, (slice, list, tuple, range)) and getattr(index, "ndim", 0) == 0:
             return self.batch([check_int("A graph's index", index)])
         subset = copy.copy(self)
-        subset._chosen = self._stored(self._positions(index))
+        subset._chosen = stored_positions(self, checked_positions(index, len(self)))
         return subset
 
     def __iter__(self) -> Iterator[GraphBatch]:
         return (self._take(graph) for graph in np.arange(len(self), dtype=np.int64)[:, None])
 
     def __repr__(self) -> str:
-        totals = [counted(int(total), axis) for axis, total in zip(self._axes, self._sizes().sum(0))]
+        totals = [counted(int(total), axis) for axis, total in zip(graph_axes(self), graph_sizes(self).sum(0))]
         return f"GraphSet({', '.join([totals[-1], *totals[:-1]])}, levels={self.levels})"
 
     def _take(self, index: Array | torch.Tensor) -> GraphBatch:
-        return self._select(index).collate()
-
-    def _select(self, index: Array | torch.Tensor) -> Selection:
-        """The graphs at int64 positions within range."""
-        from gbpipes.packing.collate import Selection
-
-        positions = index.numpy() if isinstance(index, torch.Tensor) else index
-        return Selection(self._columns, self._stored(np.ascontiguousarray(positions)), positions)
-
-    def _contents(self, index: torch.Tensor) -> list[Any]:
-        """The sizes, edges and attributes of the graphs at ``index``."""
-        columns = self._select(index).copied()
-        arrays = map(torch.from_numpy, [columns.table, *columns.edges.values()])
-        return [*arrays, *columns.values.values(), *columns.objects.values()]
-
-    def _stored(self, positions: Array) -> Array:
-        """Where the graphs at these positions are in the columns."""
-        return positions if self._chosen is None else self._chosen[positions]
-
-    @property
-    def _axes(self) -> tuple[Axis, ...]:
-        return tuple(self._columns.offsets)
-
-    def _sizes(self) -> Array:
-        """(graphs, axes) row counts."""
-        sizes = self._columns.sizes()
-        return sizes if self._chosen is None else sizes[self._chosen]
+        return select_graphs(self, index).collate()
 
     def _counts(self, level: str) -> Any:
         counts = {
-            name: torch.from_numpy(c.copy()) for (kind, name), c in zip(self._axes, self._sizes().T) if kind == level
+            name: torch.from_numpy(c.copy())
+            for (kind, name), c in zip(graph_axes(self), graph_sizes(self).T)
+            if kind == level
         }
         return spelled(counts) if counts else torch.zeros(len(self), dtype=torch.int64, device="cpu")
 
-    def _positions(self, index: Any) -> Array:
-        count = len(self)
-        if isinstance(index, slice):
-            return np.arange(*index.indices(count), dtype=np.int64)
-        if isinstance(index, np.ndarray) and index.dtype == np.int64 and index.ndim == 1:
-            return _wrapped(index, count)
-        tensor = as_tensor("The indices of graphs", index).cpu()
-        if tensor.dtype == torch.bool and tensor.shape == (count,):
-            return np.flatnonzero(tensor.numpy())
-        if tensor.dtype == torch.bool:
-            raise BadTypeError(f"A mask over {count} graphs must have shape ({count},), but is {describe(index)}.")
-        return _wrapped(as_id_vector("The indices of graphs", tensor).numpy().astype(np.int64), count)
+
+def stored_columns(graphs: GraphSet) -> Columns:
+    """The columns that hold a set's graphs. Those of a subset hold the other graphs of the whole set too."""
+    return graphs._columns
+
+
+def stored_positions(graphs: GraphSet, positions: Array) -> Array:
+    """The indices in `stored_columns` of the set's graphs at these positions."""
+    chosen = graphs._chosen
+    return positions if chosen is None else chosen[positions]
+
+
+def graph_axes(graphs: GraphSet) -> tuple[Axis, ...]:
+    """The set's node types, edge types and `GRAPHS`, in the order of `graph_sizes`."""
+    return tuple(stored_columns(graphs).offsets)
+
+
+def graph_sizes(graphs: GraphSet) -> Array:
+    """(graphs, axes) the number of rows that each graph has along each axis."""
+    sizes, chosen = stored_columns(graphs).sizes(), graphs._chosen
+    return sizes if chosen is None else sizes[chosen]
+
+
+def select_graphs(graphs: GraphSet, index: Array | torch.Tensor) -> Selection:
+    """The graphs at int64 positions that are known to be in range, not yet copied."""
+    positions = index.numpy() if isinstance(index, torch.Tensor) else index
+    return Selection(stored_columns(graphs), stored_positions(graphs, np.ascontiguousarray(positions)), positions)
+
+
+def graph_contents(graphs: GraphSet, index: torch.Tensor) -> list[Any]:
+    """The sizes, edges and attributes of the graphs at ``index``."""
+    columns = select_graphs(graphs, index).copied()
+    arrays = map(torch.from_numpy, [columns.table, *columns.edges.values()])
+    return [*arrays, *columns.values.values(), *columns.objects.values()]
+
+
+def checked_positions(index: Any, count: int) -> Array:
+    """A slice, indices or a mask over ``count`` graphs, as int64 indices from 0."""
+    if isinstance(index, slice):
+        return np.arange(*index.indices(count), dtype=np.int64)
+    if isinstance(index, np.ndarray) and index.dtype == np.int64 and index.ndim == 1:
+        return _wrapped(index, count)
+    tensor = as_tensor("The indices of graphs", index).cpu()
+    if tensor.dtype == torch.bool and tensor.shape == (count,):
+        return np.flatnonzero(tensor.numpy())
+    if tensor.dtype == torch.bool:
+        raise BadTypeError(f"A mask over {count} graphs must have shape ({count},), but is {describe(index)}.")
+    return _wrapped(as_id_vector("The indices of graphs", tensor).numpy().astype(np.int64), count)
 
 
 def _wrapped(positions: Array, count: int) -> Array:

@@ -38,7 +38,7 @@ class OverSizeStrategy(enum.Enum):
 
 
 class _Default(float):
-    """A pad value that nobody chose, so that labels may have their own."""
+    """A pad value that the user left at its default, so that labels can have another."""
 
 
 def is_given(pad_value: Any) -> bool:

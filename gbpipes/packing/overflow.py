@@ -22,7 +22,7 @@ class Policy(NamedTuple):
 
     name: str
     trims: tuple[str, ...] = ()
-    """The levels at which rows may be removed."""
+    """What trimming may remove: ``"node"``, ``"edge"`` or both."""
 
     def __str__(self) -> str:
         return " ".join([self.name, *self.trims])

@@ -22,7 +22,7 @@ from gbpipes.packing.graph_levels import (
     check_known,
     check_levels,
     gather,
-    survey,
+    infer_layout,
 )
 
 _STRUCTURE = ("edge_index", "num_nodes")
@@ -34,6 +34,11 @@ _JOINED_BY_NAME = re.compile("index|batch|adj|^face$")  # the attributes for whi
 def pyg_data() -> Any:
     """The module ``torch_geometric.data``."""
     return import_extra("torch_geometric.data", "pyg")
+
+
+def store_key(store: Any) -> Any:
+    """The node type or edge type of one of a PyG graph's ``stores``, or ``None`` for the graph's own."""
+    return store._key
 
 
 def check_keys(name: str, keys: Iterable[str] | None) -> tuple[str, ...]:
@@ -51,7 +56,7 @@ def columns_from_pyg(graphs: Iterable[Any], levels: Mapping[Any, str] | None, ex
         raise BadTypeError(f"Expected a dataset or a list of PyG graphs, but got {describe(graphs)}.")
     declared = check_levels(levels)
     raw = list(raw_graphs(graphs, check_keys("exclude_keys", exclude)))
-    found = survey(raw, declared)
+    found = infer_layout(raw, declared)
     check_known("levels", declared, found.fields)
     return gather(raw, found)
 
@@ -89,7 +94,7 @@ def raw_graphs(graphs: Iterable[Any], exclude: Collection[str]) -> Iterator[RawG
             raise BadTypeError(f"All graphs must be of one class, but there are {first.__name__} and {describe(data)}.")
         values, indexes = {}, []
         for store in data.stores:
-            owner = type_name(store._key)
+            owner = type_name(store_key(store))
             if has_own_rules and owner in edges:
                 _check_edge_rules(data, store, owner, edges[owner], nodes)
             for name, value in store.items():
@@ -231,7 +236,7 @@ def to_pyg_batch(batch: GraphBatch, model: Any = None, omit: Collection[str] = (
 def _states_its_nodes(batch: GraphBatch, model: Any, owner: TypeName) -> bool:
     """Whether the graphs have ``num_nodes``: if the model does, or else if PyG could not count them."""
     for store in () if model is None else model.node_stores:
-        if store._key == owner and len(store):
+        if store_key(store) == owner and len(store):
             return "num_nodes" in store
     return not any(field[:3] in (("x", owner, NODE), ("pos", owner, NODE)) for field in batch._layout)
 

@@ -17,7 +17,7 @@ from gbpipes.kernels.cpu.random import permutation
 from gbpipes.packing.graph_batch import GraphBatch
 from gbpipes.packing.graph_columns import EDGE, GRAPHS, NODE, Axis
 from gbpipes.packing.graph_levels import check_iterable
-from gbpipes.packing.graph_set import GraphSet, without_subset
+from gbpipes.packing.graph_set import GraphSet, graph_axes, graph_sizes, without_subset
 from gbpipes.packing.options import FixedSizeOptions, options_for
 from gbpipes.padding.calibrate import SIGMAS
 
@@ -38,7 +38,7 @@ def measure(dataset: Any, progress: bool = False) -> tuple[tuple[Axis, ...], Arr
         return _table(map(_totals, dataset))
     if not len(dataset):
         raise BadValueError("The set has no graphs from which to take sizes.")
-    return dataset._axes, dataset._sizes()
+    return graph_axes(dataset), graph_sizes(dataset)
 
 
 def worst_case_options(axes: Sequence[Axis], sizes: Array, slots: int) -> FixedSizeOptions:
@@ -70,7 +70,7 @@ def worst_case(sizes: Array, batch_size: int) -> Array:
 
 
 def likely_case(sizes: Array, batch_size: int) -> Array:
-    """Rows that a random batch of these graphs hardly ever exceeds.
+    """For each axis, a number of rows that a random batch of these graphs hardly ever exceeds.
 
     The tail of graph sizes is long, so beside mean + 6σ there is room for the largest graph among usual ones.
     """

@@ -15,7 +15,7 @@ from gbpipes.kernels.cpu.jit import Array
 from gbpipes.packing.collate import Selection
 from gbpipes.packing.graph_columns import EDGE, GRAPHS, Axis
 from gbpipes.packing.graph_padding import Padding, padding_for
-from gbpipes.packing.graph_set import GraphSet
+from gbpipes.packing.graph_set import GraphSet, graph_axes, graph_sizes, stored_columns
 from gbpipes.packing.options import FixedSizeOptions, options_for
 from gbpipes.packing.sizing import likely_case, worst_case
 from gbpipes.padding.calibrate import safe_size
@@ -50,7 +50,7 @@ def padding_for_stream(pipe: Pipe, options: FixedSizeOptions) -> Padding | None:
     """``options`` with an edge limit that suits the graphs of ``pipe``, or ``None`` if it has none."""
     sampler = sampler_of_graphs(pipe)
     if sampler is not None:
-        return padding_for(options, items_of(sampler)._columns, items_of(sampler)._sizes())
+        return padding_for(options, stored_columns(items_of(sampler)), graph_sizes(items_of(sampler)))
     first, sizes = None, []
     for graphs, _ in sample_of_graphs(pipe):
         first = graphs.columns if first is None else first
@@ -72,14 +72,14 @@ def warn_of_too_few_slots(pipe: Pipe, options: FixedSizeOptions) -> None:
 
 def options_for_set(sampler: ItemSampler, cannot_overflow: bool) -> FixedSizeOptions:
     """Sizes for the batches of a sampler over a `GraphSet`, from the sizes of all its graphs."""
-    sizes, count = items_of(sampler)._sizes(), sampler._batch_size
+    sizes, count = graph_sizes(items_of(sampler)), sampler._batch_size
     most = worst_case(sizes, count)
     if len(sizes) > count and not cannot_overflow:
         totals = np.concatenate([0 * sizes[:1], sizes.cumsum(0)])
         in_order = (totals[count:] - totals[:-count]).max(0)
         shuffled = np.maximum(likely_case(sizes, count), 0 if sampler._window is None else in_order)
         most = np.minimum(most, shuffled if sampler._shuffle else in_order)
-    return _with_padding(items_of(sampler)._axes, most, count)
+    return _with_padding(graph_axes(items_of(sampler)), most, count)
 
 
 def options_for_sample(batches: Sequence[tuple[Sequence[Axis], Array, int]]) -> FixedSizeOptions:

@@ -31,7 +31,7 @@ from gbpipes.kernels.cpu.buffers import release_with
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.random import permutation
 from gbpipes.packing.collate import Selection
-from gbpipes.packing.graph_set import GraphSet, without_subset
+from gbpipes.packing.graph_set import GraphSet, graph_contents, select_graphs, without_subset
 from gbpipes.pipes.minibatcher import PlainColumns, collate, minibatcher_default
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, Stream, check_replayed
 from gbpipes.pipes.state import fingerprint
@@ -195,7 +195,7 @@ class ItemSampler(Source):
         if isinstance(items, HeteroItemSet):
             return take_by_type(items, index) if count else _none_of_each_type(items)
         if isinstance(items, GraphSet):
-            return {None: items._select(index)}, {None: count}
+            return {None: select_graphs(items, index)}, {None: count}
         if count:
             return {None: take_items(items, index)}, {None: count}
         return {None: _emptied(take_items(items, torch.zeros(1, dtype=torch.int64, device="cpu")))}, {None: 0}
@@ -223,7 +223,7 @@ class ItemSampler(Source):
 
     def _contents(self, places: torch.Tensor) -> Iterable[Any]:
         if isinstance(self._item_set, GraphSet):
-            return self._item_set._contents(places)
+            return graph_contents(self._item_set, places)
         return [c for part in self._take(places)[0].values() for c in (part if isinstance(part, tuple) else [part])]
 
     def _sample_indexes(self) -> Iterator[Index]:

@@ -28,7 +28,15 @@ from gbpipes.kernels.cpu.random import permutation
 from gbpipes.packing.graph_batch import stack
 from gbpipes.packing.graph_columns import EDGE, GRAPH, GRAPHS, NODE, NODES
 from gbpipes.packing.graph_padding import Padding
-from gbpipes.packing.graph_set import GraphSet, check_graph_set
+from gbpipes.packing.graph_set import (
+    GraphSet,
+    check_graph_set,
+    graph_axes,
+    graph_sizes,
+    select_graphs,
+    stored_columns,
+    stored_positions,
+)
 from gbpipes.packing.options import FixedSizeOptions
 from gbpipes.pipes.noise import corrupted, with_padding
 
@@ -119,14 +127,14 @@ class PackedBatchGenerator(IterableDataset[Batch]):
         self.pad_remainder = check_flag("pad_remainder", pad_remainder)
         whole = _fold(dataset, fold)
         self._graphs = whole[: max(int(len(whole) * prop_to_use), 1)]
-        sizes = self._graphs._sizes()
+        sizes = graph_sizes(self._graphs)
         if check_choice("packing_strategy", packing_strategy, ("streaming", "pad_to_max")) == "pad_to_max":
             self.n_nodes_per_pack, self.n_edges_per_pack, self.n_graphs_per_pack = sizes.max(0, initial=1).tolist()
         self._levels = {**_INDICES, **{name: level for name, level in whole.levels.items() if level != GRAPH}}
         self.input_spec = self._checked({} if input_spec is None else input_spec)
         rows = {self._levels[name]: entry["shape"][0] for name, entry in self.input_spec.items()}
         options = FixedSizeOptions(rows[NODE], rows[EDGE], self.n_graphs_per_pack + 1)
-        self._padding = Padding(options, whole._axes, sizes)
+        self._padding = Padding(options, graph_axes(whole), sizes)
         self._padding.check_memory(self.n_packs_per_batch)
         self._pack(sizes)
         self._check_dtypes()
@@ -258,7 +266,7 @@ class PackedBatchGenerator(IterableDataset[Batch]):
 
         groups = zip(*[packs()] * self.n_packs_per_batch)
         for group in groups if worker is None else itertools.islice(groups, worker.id, None, worker.num_workers):
-            stacked = stack([self._graphs._select(graphs).collate(self._padding) for _, graphs in group])
+            stacked = stack([select_graphs(self._graphs, graphs).collate(self._padding) for _, graphs in group])
             yield self._dummy_first(stacked, derive_key(self.seed, *group[0][0]))
 
     def _dummy_first(self, packs: Any, key: int) -> Batch:
@@ -303,7 +311,7 @@ def _fold(dataset: Any, fold: str) -> GraphSet:
         raise UnknownNameError(f"fold must be one of {[*dataset]}, but is {fold!r}.")
     graphs = check_graph_set(dataset[fold] if isinstance(dataset, Mapping) else dataset)
     needed = {**_FEATURES, "y": GRAPH}
-    if graphs._axes != (NODES, (EDGE, None), GRAPHS) or not needed.items() <= graphs.levels.items():
+    if graph_axes(graphs) != (NODES, (EDGE, None), GRAPHS) or not needed.items() <= graphs.levels.items():
         raise UnknownNameError(f"The graphs must be untyped and have {needed}, but have {graphs.levels}.")
     if not len(graphs):
         raise BadValueError(f"The fold {fold!r} has no graphs.")
@@ -312,7 +320,7 @@ def _fold(dataset: Any, fold: str) -> GraphSet:
 
 def _column(graphs: GraphSet, name: str) -> torch.Tensor:
     """An attribute of all stored graphs, of which ``graphs`` may be a part."""
-    return next(column for field, column in graphs._columns.values.items() if field.name == name)
+    return next(column for field, column in stored_columns(graphs).values.items() if field.name == name)
 
 
 def _extremes(values: torch.Tensor) -> tuple[float, float]:
@@ -330,7 +338,9 @@ def _holds(dtype: torch.dtype, low: float, high: float) -> bool:
 
 def _labels(graphs: GraphSet) -> torch.Tensor:
     return (
-        _column(graphs, "y")[graphs._stored(np.arange(len(graphs), dtype=np.int64))].reshape(len(graphs), -1).double()
+        _column(graphs, "y")[stored_positions(graphs, np.arange(len(graphs), dtype=np.int64))]
+        .reshape(len(graphs), -1)
+        .double()
     )
 
 

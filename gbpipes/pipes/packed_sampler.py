@@ -17,7 +17,14 @@ from gbpipes.kernels.cpu.random import permutation
 from gbpipes.packing.collate import Selection, join
 from gbpipes.packing.graph_batch import GraphBatch, stack
 from gbpipes.packing.graph_padding import padding_for
-from gbpipes.packing.graph_set import GraphSet, check_graph_set
+from gbpipes.packing.graph_set import (
+    GraphSet,
+    check_graph_set,
+    graph_contents,
+    graph_sizes,
+    select_graphs,
+    stored_columns,
+)
 from gbpipes.packing.options import FixedSizeOptions, OverSizeStrategy, check_options
 from gbpipes.packing.overflow import StatsDelta, count_batch, fit, policy_of, too_large
 from gbpipes.padding.stats import PaddingStats, add_counts
@@ -77,8 +84,8 @@ class PackedSampler(Source):
         self._shuffle = check_flag("shuffle", shuffle)
         self.packs_per_step = None if packs_per_step is None else check_int("packs_per_step", packs_per_step, 1)
         self._policy = policy_of(on_overflow)
-        self._counts = graph_set._sizes()
-        self._padding = padding_for(check_options("options", options), graph_set._columns, self._counts)
+        self._counts = graph_sizes(graph_set)
+        self._padding = padding_for(check_options("options", options), stored_columns(graph_set), self._counts)
         self._padding.check_memory(self.packs_per_step or 1)
         self.stats = PaddingStats()
 
@@ -174,7 +181,7 @@ class PackedSampler(Source):
         graphs = plan.graphs[:0]
         if number < len(order):
             graphs = plan.graphs[plan.bounds[order[number]] : plan.bounds[order[number] + 1]]
-        chosen = self.graph_set._select(graphs)
+        chosen = select_graphs(self.graph_set, graphs)
         if self._policy.trims and self._is_too_large[graphs].any():
             chosen = join([self._fitted(graph, delta) for graph in graphs])
         count_batch(chosen.totals, self._padding, delta)
@@ -182,7 +189,7 @@ class PackedSampler(Source):
 
     def _fitted(self, graph: int, delta: StatsDelta) -> Selection:
         """One graph, trimmed if it is too large."""
-        whole = self.graph_set._select(np.array([graph], np.int64))
+        whole = select_graphs(self.graph_set, np.array([graph], np.int64))
         return fit(whole, self._padding, self._policy, f"Graph {graph}", delta)[0] or whole[:0]
 
     def _save(self) -> dict[str, Any]:
@@ -196,7 +203,7 @@ class PackedSampler(Source):
     def _describe(self) -> dict[str, Any]:
         return {
             **super()._describe(),
-            "graph_set": fingerprint(len(self.graph_set), self.graph_set._contents),
+            "graph_set": fingerprint(len(self.graph_set), functools.partial(graph_contents, self.graph_set)),
             "shuffle": self._shuffle,
             "limits": [*self._padding.limits.values()],
             "rows": self._counts.sum(0).tolist(),

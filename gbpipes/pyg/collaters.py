@@ -27,18 +27,18 @@ from gbpipes.packing.graph_batch import GraphBatch
 from gbpipes.packing.graph_columns import EDGE, GRAPHS, NODE, Axis, Columns, end_axes
 from gbpipes.packing.graph_levels import (
     RawGraph,
-    Survey,
+    SetLayout,
     UnbatchableError,
     check_indexable,
     check_known,
     check_levels,
     gather,
-    survey,
+    infer_layout,
 )
 from gbpipes.packing.graph_padding import Padding
 from gbpipes.packing.options import FixedSizeOptions, check_options
 from gbpipes.packing.overflow import StatsDelta, count_batch, count_trimmed
-from gbpipes.packing.pyg_graphs import check_keys, pyg_data, raw_graphs, to_pyg_batch
+from gbpipes.packing.pyg_graphs import check_keys, pyg_data, raw_graphs, store_key, to_pyg_batch
 from gbpipes.packing.trim_graphs import trim
 from gbpipes.padding.stats import PaddingStats, add_counts
 from gbpipes.pyg.flatten import check_graph
@@ -47,7 +47,7 @@ _MASKS = ("nodes_mask", "edges_mask", "graphs_mask")
 
 
 class Chosen(NamedTuple):
-    """Graphs that are in columns already, and one as it was, if they came from PyG."""
+    """A batch's graphs, already in columns. ``model`` is a PyG original, if any, whose class the batch gets."""
 
     graphs: Selection
     model: Any
@@ -81,7 +81,7 @@ class Collater:
 
     def _warn_of_dropped(self, graphs: list[Any]) -> None:
         """PyG joins only the attributes that the first graph has."""
-        first, *others = ({(store._key, name) for store in data.stores for name in store} for data in graphs)
+        first, *others = ({(store_key(store), name) for store in data.stores for name in store} for data in graphs)
         dropped = {name for own in others for _, name in own - first} - {*self.exclude_keys, "num_nodes"}
         if dropped:
             gb_warning(
@@ -93,10 +93,10 @@ class Collater:
         if not isinstance(graphs, list):
             raise BadTypeError(f"{type(self).__name__} takes a list of graphs, but got {describe(graphs)}.")
         raw = list(raw_graphs(graphs, self.exclude_keys))
-        return Chosen(select_all(gather(raw, self._survey(raw))), graphs[0])
+        return Chosen(select_all(gather(raw, self._infer_layout(raw))), graphs[0])
 
-    def _survey(self, graphs: Iterable[RawGraph]) -> Survey:
-        return survey(graphs, {}, any_level=True)  # levels differ only in padding
+    def _infer_layout(self, graphs: Iterable[RawGraph]) -> SetLayout:
+        return infer_layout(graphs, {}, any_level=True)  # levels differ only in padding
 
     def _to_pyg(self, batch: GraphBatch, model: Any, omit: Sequence[str] = ()) -> Any:
         return to_pyg_batch(batch, model, {"graph_ids", *self.exclude_keys, *omit}, self.follow_batch)
@@ -121,7 +121,7 @@ class FixedSizeCollater(Collater):
         stats: A `PaddingStats`, for the calls made in this process.
     """
 
-    _earlier: Survey | None = None
+    _earlier: SetLayout | None = None
 
     def __init__(
         self,
@@ -147,17 +147,17 @@ class FixedSizeCollater(Collater):
         add_counts(self.stats, delta)
         return batch
 
-    def _survey(self, graphs: Iterable[RawGraph]) -> Survey:
-        """Settle these graphs' attributes in keeping with all earlier ones."""
-        earlier = self._earlier or Survey({}, [], [], {})
-        found = survey(graphs, self._levels, earlier=earlier)
+    def _infer_layout(self, graphs: Iterable[RawGraph]) -> SetLayout:
+        """The layout of these graphs, consistent with that of all earlier ones."""
+        earlier = self._earlier or SetLayout({}, [], [], {})
+        found = infer_layout(graphs, self._levels, earlier=earlier)
         fields = {(field.owner, field.name): field for field in (*earlier.fields, *found.fields)}
         axes = dict.fromkeys(found.counts, np.zeros(0, np.int64))
-        self._earlier = Survey(axes, [*fields.values()], [], earlier.row_types | found.row_types)
+        self._earlier = SetLayout(axes, [*fields.values()], [], earlier.row_types | found.row_types)
         return found
 
     def _settle(self, axes: Sequence[Axis], sizes: Array) -> Padding:
-        """Apply the options to graphs of these sizes."""
+        """Choose the padding for graphs of these (graphs, axes) sizes."""
         types = {level: [name for kind, name in axes if kind == level] for level in (NODE, EDGE)}
         if None not in types[NODE]:
             self.fixed_size_options.to_hetero(types[NODE], map(etype_str_to_tuple, types[EDGE]))  # type: ignore[arg-type]

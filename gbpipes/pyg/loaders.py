@@ -15,7 +15,15 @@ from gbpipes.core.errors import BadValueError, check_flag, check_int
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.packing.graph_columns import Axis, Field
 from gbpipes.packing.graph_levels import UnbatchableError, check_indexable, check_known, gather
-from gbpipes.packing.graph_set import GraphSet, without_subset
+from gbpipes.packing.graph_set import (
+    GraphSet,
+    checked_positions,
+    graph_axes,
+    graph_sizes,
+    select_graphs,
+    stored_columns,
+    without_subset,
+)
 from gbpipes.packing.options import FixedSizeOptions, FixedSizeStrategy, OverSizeStrategy, check_options
 from gbpipes.packing.overflow import StatsDelta, policy_of
 from gbpipes.packing.pyg_graphs import pyg_data, raw_graphs
@@ -26,7 +34,7 @@ from gbpipes.pyg.stream_packing import TypedStreamPackingSampler
 
 
 class _Graphs(torch.utils.data.Dataset[Any]):
-    """Stands for the dataset, but hands a collater many graphs at once, from columns if they never change."""
+    """A wrapper of the dataset that reads a whole batch at once, from a `GraphSet` if the graphs never change."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset = without_subset(dataset)
@@ -37,28 +45,17 @@ class _Graphs(torch.utils.data.Dataset[Any]):
     def _read(self, collater: Collater) -> tuple[Sequence[Axis], Array]:
         """Show the collater every graph, keep them if they are constant, and return their sizes."""
         if self._set is not None:
-            self._fields = self._set._columns.layout
-            return self._set._axes, self._set._sizes()
+            self._fields = stored_columns(self._set).layout
+            return graph_axes(self._set), graph_sizes(self._set)
         raw: Any = raw_graphs(map(self._dataset.__getitem__, range(len(self))), collater.exclude_keys)
-        raw = list(raw) if self._is_constant else raw
-        found = collater._survey(raw)
+        raw = list(raw) if _is_constant(self._dataset) else raw
+        found = collater._infer_layout(raw)
         self._fields = found.fields
         # Where graphs differ in a dtype, PyG promotes it in each batch alone. Only fixed sizes need one for all.
         has_one_dtype = isinstance(collater, FixedSizeCollater) or all(len(t) == 1 for t in found.row_types.values())
-        if self._is_constant and has_one_dtype:
+        if _is_constant(self._dataset) and has_one_dtype:
             self._set, self._model = GraphSet(gather(raw, found)), self._dataset[0]
         return [*found.counts], np.stack([*found.counts.values()], 1)
-
-    @property
-    def _is_constant(self) -> bool:
-        """Whether the graphs are in memory, and the same whenever they are read."""
-        dataset, in_memory = self._dataset, pyg_data().InMemoryDataset
-        while type(dataset) is torch.utils.data.Subset:
-            dataset = dataset.dataset
-        if isinstance(dataset, in_memory):
-            is_plain = type(dataset).get is in_memory.get and type(dataset).__getitem__ is in_memory.__getitem__
-            return is_plain and dataset.transform is None
-        return type(dataset) in (list, tuple)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -76,7 +73,18 @@ class _Graphs(torch.utils.data.Dataset[Any]):
             return _Step(map(self.__getitems__, indices))
         if self._set is None:
             return [self._dataset[index] for index in indices]
-        return Chosen(self._set._select(self._set._positions(np.asarray(indices))), self._model)
+        return Chosen(select_graphs(self._set, checked_positions(np.asarray(indices), len(self._set))), self._model)
+
+
+def _is_constant(dataset: Any) -> bool:
+    """Whether the graphs are in memory, and the same whenever they are read."""
+    in_memory = pyg_data().InMemoryDataset
+    while type(dataset) is torch.utils.data.Subset:
+        dataset = dataset.dataset
+    if isinstance(dataset, in_memory):
+        is_plain = type(dataset).get is in_memory.get and type(dataset).__getitem__ is in_memory.__getitem__
+        return is_plain and dataset.transform is None
+    return type(dataset) in (list, tuple)
 
 
 class _Step(list[Any]):
@@ -144,7 +152,7 @@ class DataLoader(torch.utils.data.DataLoader):
         collater = Collater(follow_batch, exclude_keys)
         self.follow_batch, self.exclude_keys = collater.follow_batch, collater.exclude_keys
         graphs = dataset if isinstance(dataset, IterableDataset) else _Graphs(dataset)
-        if isinstance(graphs, _Graphs) and graphs._is_constant and len(graphs):
+        if isinstance(graphs, _Graphs) and _is_constant(dataset) and len(graphs):
             with contextlib.suppress(UnbatchableError):  # the collater then leaves each batch to PyG
                 graphs._read(collater)
         order = None
@@ -164,7 +172,7 @@ class DataLoader(torch.utils.data.DataLoader):
 
 
 class _Counted:
-    """A batch and its tally, which travel together so that worker processes count too."""
+    """A batch with its padding statistics, which travel together so that worker processes count too."""
 
     def __init__(self, batch: Any, delta: StatsDelta) -> None:
         self.batch, self.delta = batch, delta
@@ -254,7 +262,7 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
         trims = ("node" in policy.trims, "edge" in policy.trims)
         collater = FixedSizeCollater(options, add_pad_masks, *trims, follow_batch, exclude_keys, levels=levels)
         graphs = _Graphs(check_indexable("dataset", dataset))
-        if levels and graphs._set is not None:
+        if levels and isinstance(without_subset(dataset), GraphSet):
             raise BadValueError("A GraphSet's levels were settled when it was built. Declare them there.")
         axes, sizes = graphs._read(collater)
         check_known("levels", collater._levels, graphs._fields)

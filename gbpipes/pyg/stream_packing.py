@@ -134,7 +134,7 @@ class StreamPackingSampler(Sampler[list[int]]):
 
 
 class TypedStreamPackingSampler(StreamPackingSampler):
-    """The sampler of `FixedSizeDataLoader`, which also keeps each type within its ``room``.
+    """The sampler of `FixedSizeDataLoader`, which also keeps each type within its own limit.
 
     If it ``lets_through``, a graph that does not fit an empty batch gets one to itself, for the collater to trim.
     """

@@ -65,7 +65,7 @@ def new_draft(place: Path) -> Iterator[Path]:
 
 
 def drafts_of(place: Path) -> list[Path]:
-    """Every writer's draft of ``place``."""
+    """The draft folders of all writers of ``place``."""
     return [place.with_name(name) for name in os.listdir(place.parent) if name.startswith(f".{place.name}.draft")]
 
 

@@ -252,7 +252,7 @@ def _header(dtype: torch.dtype, shape: tuple[int, ...]) -> bytes:
 
 
 def _as_json(value: Any) -> Any:
-    """Such as the ``labels.max() + 1`` in a task's metadata."""
+    """A tensor or NumPy value as JSON data, such as the ``labels.max() + 1`` in a task's metadata."""
     if isinstance(value, (np.generic, np.ndarray, torch.Tensor)) and value.ndim == 0:
         return value.item()
     raise BadTypeError(
@@ -279,7 +279,10 @@ def _rename_to_next_generation(arrays: Path, folder: Path) -> Path:
 
 
 def _remove_unused_generations(folder: Path, draft: Path, replaced: str | None) -> None:
-    """While another writer has a draft, any but the one that we ``replaced`` may be about to become current."""
+    """Remove the numbered subfolders that the manifest does not name.
+
+    While another writer has a draft, any but the one that we ``replaced`` may be about to become current, and stays.
+    """
     names = set(_generations(folder))
     if drafts_of(folder / _OURS) != [draft]:
         names &= {replaced}

@@ -93,7 +93,7 @@ class _Optimizers:
         return self.parameters + [value for state in states for value in state.values() if torch.is_tensor(value)]
 
     def prepare(self, device: torch.device) -> None:
-        """Make the optimisers capturable, which loading a state can undo, and send the rates to the card."""
+        """Make the optimisers capturable, which loading a state can undo, and copy learning rates to the GPU."""
         for optimizer in self.optimizers:
             vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True  # the warm-up is meant to run so
             for number, group in enumerate(optimizer.param_groups):
@@ -117,7 +117,7 @@ class _Optimizers:
                     self._filled[i] = None if torch.is_tensor(group["lr"]) else group["lr"]
 
     def signature(self) -> list[Any]:
-        """SGD's rate is in here, like momentum and every other setting: a change calls for another graph."""
+        """The settings that a CUDA graph has built in, such as momentum and SGD's rate. A change needs a new graph."""
         settings = [
             {key: value for key, value in group.items() if key != "params" and (key != "lr" or i not in self._rates)}
             for i, group in enumerate(self.groups)
@@ -130,7 +130,7 @@ class _Optimizers:
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        """Put the tensors in place, and refuse what a replay would silently leave out."""
+        """A context that uses the learning-rate tensors, and refuses what a replay would silently leave out."""
         groups = self.groups
         given = [group["lr"] for group in groups]
         used = [self._rates.get(i, rate) for i, rate in enumerate(given)]
@@ -303,7 +303,7 @@ def _trainable() -> dict[int, torch.Tensor]:
 
 
 def _on_side_stream(work: Callable[[], Any], stream: Any, caller: Any) -> Any:
-    """Libraries set up their workspaces by stream, so the warm-up runs on the one that will be recorded."""
+    """Run a warm-up on the stream that will be recorded, since libraries set up their workspaces by stream."""
     stream.wait_stream(caller)
     try:
         with streams.on(stream):

@@ -101,7 +101,7 @@ def _paired_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, targ
 
 
 def _check_shape(target: torch.Tensor, shape: tuple[int, ...], output: torch.Tensor) -> None:
-    """Torch would broadcast (N, 1) against (N,), which pairs real rows with padding."""
+    """Refuse a target of another shape. Torch would broadcast (N, 1) against (N,), pairing real rows with padding."""
     if target.shape != shape:
         raise BadValueError(
             f"For an output of shape {tuple(output.shape)} the target must have shape {tuple(shape)}, but has "
@@ -110,7 +110,7 @@ def _check_shape(target: torch.Tensor, shape: tuple[int, ...], output: torch.Ten
 
 
 def _class_terms(loss: Any, options: dict[str, Any], output: torch.Tensor, target: torch.Tensor) -> Any:
-    """Torch's mean over class labels leaves out the ignored ones, and counts each other by its class's weight."""
+    """Each class label's loss, and its weight in the mean: 0 if it is ignored, and else its class's weight."""
     if target.is_floating_point():
         return _plain_terms(loss, options, output, target)
     _check_shape(target, output.shape[:1] + output.shape[2:], output)
@@ -134,7 +134,7 @@ def _is_stack(mask: torch.Tensor, output: torch.Tensor, options: dict[str, Any])
 
 
 def _check_class_axis(output: torch.Tensor, target: torch.Tensor) -> None:
-    """Without a mask, nothing but the shapes tells a stack's (K, G, classes) from torch's (N, classes, d)."""
+    """Check the class axis. Without a mask, only shapes tell a stack's (K, G, classes) from torch's (N, classes, d)."""
     if output.ndim > 2 and not target.is_floating_point() and target.shape == output.shape[:-1]:
         remedy = "For a stack of packs, pass its mask, such as graphs_mask."
         if target.shape != output.shape[:1] + output.shape[2:]:

@@ -1,4 +1,4 @@
-"""Mistakes with the GPU's cache that are caught before a card is needed."""
+"""Mistakes with the GPU's cache that are caught before a GPU is needed."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ def test_bad_arguments_are_refused(build, arguments, error, message):
         build(*arguments)
 
 
-def test_the_lack_of_a_card_is_explained(monkeypatch):
+def test_the_lack_of_a_gpu_is_explained(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ValueError, match="needs a CUDA GPU"):
         gb.gpu_cached_feature(FEATURE, 100)

@@ -1,4 +1,4 @@
-"""Compiles for an H100 the launches that a file lists, with no card, and prints the kernels' names as JSON.
+"""Compiles for an H100 the launches that a file lists, with no GPU, and prints the kernels' names as JSON.
 
 Without ``--all`` it takes only as many as give each kernel every value of each flag, and each optional argument
 both present and absent.

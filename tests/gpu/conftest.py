@@ -1,7 +1,7 @@
-"""Each test here runs on a real card (marked ``cuda``) and on a simulated one (marked ``triton``).
+"""Each test here runs on a real GPU (marked ``cuda``) and on a simulated one (marked ``triton``).
 
 Triton reads ``TRITON_INTERPRET`` when it is imported. So the simulated tests exist only in a process that starts
-with it set, and ``test_without_card.py`` starts one.
+with it set, and ``test_without_gpu.py`` starts one.
 """
 
 import json
@@ -57,13 +57,13 @@ def cuda(request, monkeypatch, launches):
         patched.clear()
         run(function, programs, size, *args, **constants)
 
-    with simulated(monkeypatch, launch) as card:
-        yield card
+    with simulated(monkeypatch, launch) as gpu:
+        yield gpu
 
 
 @pytest.fixture
 def simulator(cuda):
-    """For tests that ask what only the simulated card knows."""
+    """For tests that ask what only the simulated GPU knows."""
     if cuda is torch.cuda:
-        pytest.skip("inspects the simulated card")
+        pytest.skip("inspects the simulated GPU")
     return cuda

@@ -1,11 +1,11 @@
 """A simulated GPU, on which Triton's interpreter runs the kernels.
 
 Its tensors are CPU tensors that say they are on ``cuda:0``. Work is done at once, but the simulator knows which
-stream it was queued on, and raises where a card could go wrong:
+stream it was queued on, and raises where a GPU could go wrong:
 
-- an operation mixes tensors of the card and the host;
+- an operation mixes tensors of the GPU and the host;
 - memory is used by two streams, or by a stream and the host, with no wait in between;
-- the host waits for the card while a graph is being recorded, or where a test forbids it.
+- the host waits for the GPU while a graph is being recorded, or where a test forbids it.
 
 A graph is the list of operations that ran while it was recorded, with their tensors. Recording leaves no trace in
 older memory, and a replay runs none of the caller's Python.
@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 from gbpipes.kernels import streams
 from gbpipes.kernels.cuda import jit
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 _HUGE = 1 << 28  # entries of a tensor that kernels only read
 _READS_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal", "is_nonzero"}
 _INDEXING = {"index", "index_put_", "index_put", "_index_put_impl_"}
@@ -41,8 +41,8 @@ def memory(tensor):
         return vars(tensor.untyped_storage()).setdefault("simulated", Memory())
 
 
-def on_card(value):
-    return isinstance(value, torch.Tensor) and memory(value).place == "card"
+def on_gpu(value):
+    return isinstance(value, torch.Tensor) and memory(value).place == "gpu"
 
 
 def tensors(*values):
@@ -62,17 +62,17 @@ def raw(tensor):
 class Stream:
     """``clock`` says, for each stream, how much of its work is sure to come before this one's next."""
 
-    device = CARD
+    device = GPU
 
-    def __init__(self, card):
-        self.card, self.clock = card, {}
+    def __init__(self, gpu):
+        self.gpu, self.clock = gpu, {}
 
     def learn(self, clock):
         self.clock = {s: max(self.clock.get(s, 0), clock.get(s, 0)) for s in {*self.clock, *clock}}
 
     def record_event(self):
         clock = dict(self.clock)
-        return types.SimpleNamespace(clock=clock, synchronize=lambda: self.card.host.learn(clock))
+        return types.SimpleNamespace(clock=clock, synchronize=lambda: self.gpu.host.learn(clock))
 
     def wait_event(self, event):
         self.learn(event.clock)
@@ -81,7 +81,7 @@ class Stream:
         self.learn(other.clock)
 
     def use(self, read, written):
-        self.learn(self.card.host.clock)
+        self.learn(self.gpu.host.clock)
         self.clock[self] = self.clock.get(self, 0) + 1
         for known in map(memory, (*read, *written)):
             if known.place != "host":
@@ -92,18 +92,18 @@ class Stream:
 
 
 class Graph:
-    def __init__(self, card):
-        self.card, self.steps, self.read, self.written, self.saved = card, [], [], [], {}
+    def __init__(self, gpu):
+        self.gpu, self.steps, self.read, self.written, self.saved = gpu, [], [], [], {}
 
     def replay(self):
-        with self.card.lock, unobserved():
-            self.card.replays += 1
-            self.card.current_stream().use(self.read, self.written)
+        with self.gpu.lock, unobserved():
+            self.gpu.replays += 1
+            self.gpu.current_stream().use(self.read, self.written)
             for step in self.steps:
                 step()
 
 
-class Card:
+class SimulatedGpu:
     """Stands in for ``torch.cuda``, and sees every operation."""
 
     def __init__(self, launch):
@@ -162,7 +162,7 @@ class Card:
         self.host.learn(self.current_stream().clock)
 
     def queue(self, step, read, written, before):
-        """Note an operation of the card. ``before`` has the contents of what it wrote to."""
+        """Note an operation of the GPU. ``before`` has the contents of what it wrote to."""
         graph = getattr(self.local, "graph", None)
         if graph is None:
             return self.current_stream().use(read, written)
@@ -193,7 +193,7 @@ class Card:
         written = tensors([named.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write])
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        if not any(map(on_card, given)) and (target != "card" or given):
+        if not any(map(on_gpu, given)) and (target != "gpu" or given):
             with self.lock:
                 self.host.use(given, written)
             return func(*args, **kwargs)
@@ -203,7 +203,7 @@ class Card:
             result = func(*args, **kwargs)
             new = [t for t in tensors(result) if all(memory(t) is not memory(old) for old in given)]
             for tensor in new:
-                memory(tensor).place = "card"
+                memory(tensor).place = "gpu"
                 if "empty" in name:
                     raw(tensor).fill_(0x5A)
 
@@ -223,35 +223,35 @@ class Card:
             places = {memory(tensor).place for tensor in args[:2]}
             return "host" in places or ("pinned" in places and not named.get("non_blocking"))
         indexes = tensors(args[1]) if name in _INDEXING else []
-        strangers = [t for t in given if not on_card(t) and t.ndim and all(t is not index for index in indexes)]
-        if strangers or (indexes and not on_card(args[0])):
+        strangers = [t for t in given if not on_gpu(t) and t.ndim and all(t is not index for index in indexes)]
+        if strangers or (indexes and not on_gpu(args[0])):
             raise RuntimeError(f"Expected all tensors to be on the same device in {name}")
         unsized = name == "repeat_interleave" and named.get("output_size") is None
-        return name in _READS_BACK or unsized or any(t.dtype == torch.bool or not on_card(t) for t in indexes)
+        return name in _READS_BACK or unsized or any(t.dtype == torch.bool or not on_gpu(t) for t in indexes)
 
 
 class Disguise(TorchFunctionMode):
-    """Turns ``device="cuda"`` into the simulated card, and has its tensors answer as a card's do."""
+    """Turns ``device="cuda"`` into the simulated GPU, and has its tensors answer as a GPU's do."""
 
-    def __init__(self, card):
+    def __init__(self, gpu):
         super().__init__()
-        self.card = card
+        self.gpu = gpu
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
         if name == "__get__":
-            answer = {"device": CARD, "is_cuda": True, "is_cpu": False}.get(func.__self__.__name__)
-            return answer if answer is not None and on_card(first) else func(*args)
+            answer = {"device": GPU, "is_cuda": True, "is_cpu": False}.get(func.__self__.__name__)
+            return answer if answer is not None and on_gpu(first) else func(*args)
         if first is not None and hasattr(self, f"_{name}"):
             return getattr(self, f"_{name}")(*args, **kwargs)
         device, pinned = kwargs.get("device"), kwargs.pop("pin_memory", False)
-        to_card = any(map(on_card, tensors(args))) if device is None else torch.device(device).type == "cuda"
-        if device is not None and to_card:
+        to_gpu = any(map(on_gpu, tensors(args))) if device is None else torch.device(device).type == "cuda"
+        if device is not None and to_gpu:
             kwargs["device"] = "cpu"
             if name in ("tensor", "as_tensor"):
-                return self._to(func(*args, **kwargs), CARD)
-        with self.card.setting("target", "card" if to_card else None):
+                return self._to(func(*args, **kwargs), GPU)
+        with self.gpu.setting("target", "gpu" if to_gpu else None):
             result = func(*args, **kwargs)
         if pinned:
             memory(result).place = "pinned"
@@ -260,11 +260,11 @@ class Disguise(TorchFunctionMode):
     def _to(self, tensor, *args, **kwargs):
         copy = kwargs.pop("copy", False)
         if args and isinstance(args[0], torch.Tensor):
-            args = (CARD if on_card(args[0]) else "cpu", args[0].dtype, *args[1:])
+            args = (GPU if on_gpu(args[0]) else "cpu", args[0].dtype, *args[1:])
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
-        if device is None or (device.type == "cuda") == on_card(tensor):
+        if device is None or (device.type == "cuda") == on_gpu(tensor):
             return tensor.to(dtype=dtype or tensor.dtype, copy=copy)
-        with self.card.setting("target", "card" if device.type == "cuda" else None):
+        with self.gpu.setting("target", "gpu" if device.type == "cuda" else None):
             moved = torch.empty(tensor.shape, dtype=dtype or tensor.dtype)
         return moved.copy_(tensor, non_blocking=non_blocking)
 
@@ -272,16 +272,16 @@ class Disguise(TorchFunctionMode):
         return self._to(tensor, "cpu")
 
     def _cuda(self, tensor):
-        return self._to(tensor, CARD)
+        return self._to(tensor, GPU)
 
     def _tolist(self, tensor):
-        if on_card(tensor):
+        if on_gpu(tensor):
             tensor = self._cpu(tensor)
-        self.card.host.use([tensor], [])
+        self.gpu.host.use([tensor], [])
         return tensor.tolist()
 
     def _numpy(self, tensor):
-        if on_card(tensor):
+        if on_gpu(tensor):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         return tensor.numpy()
 
@@ -306,21 +306,21 @@ class _Torch:
 
 @contextlib.contextmanager
 def simulated(monkeypatch, launch):
-    """Put a card under this thread and those that it starts. ``launch`` runs a kernel."""
-    card, run = Card(launch), threading.Thread.run
+    """Put a GPU under this thread and those that it starts. ``launch`` runs a kernel."""
+    gpu, run = SimulatedGpu(launch), threading.Thread.run
 
     class Observer(TorchDispatchMode):  # a mode belongs to one thread
         def __torch_dispatch__(self, *args, **kwargs):
-            return card.dispatch(*args, **kwargs)
+            return gpu.dispatch(*args, **kwargs)
 
-    def run_with_card(thread):
-        with Disguise(card), Observer():
+    def run_with_gpu(thread):
+        with Disguise(gpu), Observer():
             run(thread)
 
-    monkeypatch.setattr(threading.Thread, "run", run_with_card)
+    monkeypatch.setattr(threading.Thread, "run", run_with_gpu)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: memory(tensor).kept_for.add(stream))
-    monkeypatch.setattr(streams, "torch", _Torch(card))
+    monkeypatch.setattr(streams, "torch", _Torch(gpu))
     monkeypatch.setattr(streams, "_streams", {})
-    monkeypatch.setattr(jit, "run", card.run_kernel)
-    with Disguise(card), Observer():
-        yield card
+    monkeypatch.setattr(jit, "run", gpu.run_kernel)
+    with Disguise(gpu), Observer():
+        yield gpu

@@ -1,4 +1,4 @@
-"""Comparing what a card gives with what the CPU gives."""
+"""Comparing what a GPU gives with what the CPU gives."""
 
 import os
 
@@ -15,6 +15,6 @@ def moved(value, device):
 
 
 def assert_same_as_cpu(actual, expected):
-    """``actual`` is on the card, and has the bits of ``expected``."""
+    """``actual`` is on the GPU, and has the bits of ``expected``."""
     assert all(leaf.is_cuda for leaf in tree_leaves(actual) if isinstance(leaf, torch.Tensor))
     assert_same(moved(actual, "cpu"), expected)

@@ -183,7 +183,7 @@ def test_what_a_replay_would_leave_out_is_refused(cuda):
 
 
 def test_a_step_that_reads_back_is_explained(simulator):
-    """A real card is left in a state that could fail other tests."""
+    """A real GPU is left in a state that could fail other tests."""
     step, (x,) = gb.capture(lambda x: x * x.sum().item()), inputs(4)
     with pytest.raises(RuntimeError, match="must not read values back"):
         for _ in range(4):

@@ -119,13 +119,13 @@ def test_labor_with_a_program_for_each_column_and_wide_ids(cuda):
 
 
 def sparse(shape, dtype):
-    """A huge tensor that kernels can read. On the simulated card its untouched pages take no memory."""
+    """A huge tensor that kernels can read. On the simulated GPU its untouched pages take no memory."""
     if not INTERPRETING:
         return torch.empty(shape, dtype=dtype, device="cuda")
     from tests.gpu.simulator import memory
 
     tensor = torch.empty(shape, dtype=dtype)
-    memory(tensor).place = "card"
+    memory(tensor).place = "gpu"
     return tensor
 
 

@@ -1,4 +1,4 @@
-"""Whole pipes on the card, against the same pipes on the CPU."""
+"""Whole pipes on the GPU, against the same pipes on the CPU."""
 
 import dataclasses
 import functools
@@ -52,7 +52,7 @@ def build(items, stages, device, typed=False, place=None):
 
 
 def pair(items, stages, typed=False, place=None):
-    """A pipe on the CPU and its twin on the card. Sizes are calibrated on the CPU, as the interpreter is slow."""
+    """A pipe on the CPU and its twin on the GPU. Sizes are calibrated on the CPU, as the interpreter is slow."""
     expected, actual = build(items, stages, "cpu", typed), build(items, stages, "cuda", typed, place)
     if padder_of(expected) is not None:
         padder_of(actual).sizes = padder_of(expected).sizes
@@ -207,7 +207,7 @@ def test_replaying_changes_no_bit(cuda, monkeypatch):
     assert graphs_of(replayed) and not graphs_of(plain)
 
 
-def test_calibration_on_the_card(cuda, monkeypatch):
+def test_calibration_on_the_gpu(cuda, monkeypatch):
     monkeypatch.setattr("gbpipes.pipes.item_sampler.CALIBRATION_BATCHES", 3)
     assert padder_of(build(nodes(), small, "cuda")).sizes == padder_of(build(nodes(), small, "cpu")).sizes
 
@@ -341,7 +341,7 @@ def test_copies_are_kept_for_the_consumers_stream(simulator):
     assert simulator.default not in simulator.host.clock
 
 
-def test_the_simulated_card_notices_a_missing_wait(simulator):
+def test_the_simulated_gpu_notices_a_missing_wait(simulator):
     stream = simulator.Stream()
     with simulator.stream(stream):
         ones = torch.ones(3, device="cuda")

@@ -370,11 +370,11 @@ def allowed_negatives(graph, given, **options):
         seeds[node_type].add(node)
     weights, allowed = options.get("weights"), {}
     for key, (positives, _) in links.items():
-        taboo = set(positives) if borrowed or options.get("strict") else set()
-        taboo |= graph.pairs(key) if options.get("strict") else set()
-        taboo |= {tuple(pair) for pair in lists(options.get("known_positives", {})).get(key, ())}
+        excluded = set(positives) if borrowed or options.get("strict") else set()
+        excluded |= graph.pairs(key) if options.get("strict") else set()
+        excluded |= {tuple(pair) for pair in lists(options.get("known_positives", {})).get(key, ())}
         if (borrowed or options.get("exclude_self_loops")) and len(set(ends(key))) == 1:
-            taboo |= {(node, node) for node in range(graph.counts[ends(key)[0]])}
+            excluded |= {(node, node) for node in range(graph.counts[ends(key)[0]])}
         allowed[key] = []
         for i, (source, destination) in enumerate(positives):
             pools = []
@@ -394,7 +394,7 @@ def allowed_negatives(graph, given, **options):
                 "both": {(left, right) for left in pools[0] for right in pools[1]},
             }
             choices["either"] = choices["source"] | choices["destination"]
-            allowed[key].append(choices[options.get("corrupt", "destination")] - taboo)
+            allowed[key].append(choices[options.get("corrupt", "destination")] - excluded)
     return allowed
 
 

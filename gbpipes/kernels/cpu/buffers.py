@@ -44,7 +44,7 @@ room_to_extend = contextvars.ContextVar("room", default=(0, 0))
 """While it is ``(rows, slots)``, this thread's new tensors of ``rows`` rows can be extended to ``slots``."""
 
 idle_tables: list[Any] = []
-"""Scratch that kernels keep between calls because of its contents. A thread pops one and appends it again."""
+"""Relabelling tables that are reused between calls, uncleared. A thread pops one and appends it again."""
 
 
 def empty_array(length: int, dtype: Any) -> Array:

@@ -15,7 +15,7 @@ _AHEAD = 16
 
 
 class EdgeRun(NamedTuple):
-    """Edges of one type, in per-type IDs that are known to be in range."""
+    """Edges of one type, in graph IDs that are known to be in range."""
 
     sources: torch.Tensor
     destinations: torch.Tensor

@@ -1,4 +1,4 @@
-"""The bookkeeping of a cache of rows: which key lives in which slot, and which one leaves next.
+"""The index of a cache of rows: which key lives in which slot, and which one leaves next.
 
 Entries are chained into a hash table, and linked into queues. Entry ``i < capacity`` owns row slot ``i``. Then
 come the ghosts, a ring of the keys that S3-FIFO last dropped, and last the two entries that close the queues.

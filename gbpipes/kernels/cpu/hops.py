@@ -1,4 +1,4 @@
-"""All hops of a small, plain batch in one call, where Python between the passes would cost more than they do."""
+"""All hops of a small, untyped batch in one call, since Python between separate kernels would cost more."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MOST_ROWS = 1 << 18  # outputs are allocated for the worst case
 _NO_HASH_TABLE = np.empty(0, np.int32)
 
 Hop = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
-"""Offsets, edge positions, rows, and each edge's row."""
+"""One layer: ``indptr``, the edges' positions in the graph, the rows' graph IDs, and the sources' compacted IDs."""
 
 
 @kernel

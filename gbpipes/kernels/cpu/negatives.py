@@ -1,4 +1,7 @@
-"""Drawing places in a pool of nodes, and testing pairs against edges."""
+"""Kernels for negative sampling: drawing candidate nodes, and testing pairs against edges.
+
+A *place* is a position among the candidates, and a *slot* is a negative's number in its batch.
+"""
 
 from __future__ import annotations
 

@@ -168,9 +168,9 @@ class Plan(NamedTuple):
     """Which graphs share a pack, as `best_fit` returns it."""
 
     graphs: Array
-    """Pack by pack."""
+    """The graphs' indices, pack by pack."""
     bounds: Array
-    """Where each pack starts in ``graphs``, and their number."""
+    """(packs + 1,) where each pack starts in ``graphs``, and then the number of graphs."""
 
     @property
     def num_packs(self) -> int:

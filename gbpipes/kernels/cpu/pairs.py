@@ -118,9 +118,9 @@ def find_edges(
     sources: torch.Tensor,
     destinations: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Find a layer's edges that run from a listed int64 source to its destination, in node IDs.
+    """Find a layer's edges that run from a listed int64 source to its destination, in graph IDs.
 
-    Without ``rows``, ``indices`` are node IDs. Returns the offsets that the layer has without those edges,
+    Without ``rows``, ``indices`` are graph IDs. Returns the offsets that the layer has without those edges,
     and their ascending positions.
     """
     offsets, edges = indptr.numpy(), indices.numpy()
@@ -171,7 +171,7 @@ def drop_links(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Remove edges in place from a layer that the sampler has just made. Returns the ``indices`` and ``ids`` left.
 
-    ``links`` has each int64 source and destination in turn, as places among the seed nodes. Those are the first
+    ``links`` has each int64 source and destination in turn, as compacted IDs of seed nodes. Those are the first
     rows and columns, so no other column is read or moved.
     """
     rows = indices.numpy()

@@ -146,7 +146,7 @@ def pick_edges(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Sample each column. Returns offsets and edge positions, both of ``dtype``, and the edges' sources.
 
-    Sources must be among the ``count`` fused IDs from ``first``, and come back counted from there.
+    Sources must be among the ``count`` fused IDs from ``first``, and come back as graph IDs.
     """
     spans, graph_sources = ranges.numpy(), indices.numpy()
     fanout = draw.fanout

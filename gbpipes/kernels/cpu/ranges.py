@@ -31,7 +31,7 @@ def read_offsets(indptr: Array, nodes: Array, first: int, count: int, num_edges:
 
 
 def column_ranges(indptr: torch.Tensor, nodes: torch.Tensor, first: int, count: int, num_edges: int) -> torch.Tensor:
-    """All edges into ``nodes``, which are IDs within the type that has ``count`` fused IDs from ``first``."""
+    """All edges into ``nodes``, which are graph IDs of the type that has ``count`` fused IDs from ``first``."""
     ids = nodes.numpy()
     ranges = empty_array(2 * len(ids), np.int64).reshape(2, -1)
     bad = read_offsets(indptr.numpy(), ids, first, count, num_edges, ranges)

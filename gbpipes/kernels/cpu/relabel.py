@@ -1,4 +1,4 @@
-"""Numbering IDs in order of first appearance."""
+"""Compaction: numbering graph IDs in order of first appearance."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Listing edges by source."""
+"""Transposing a CSC graph, so that its edges are listed by source."""
 
 from __future__ import annotations
 

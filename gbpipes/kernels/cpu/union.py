@@ -73,7 +73,7 @@ def merge_layers(
     """The union of CSC layers, by column, then layer, then position.
 
     ``sources`` and ``ids`` are int64, with those of layer ``i`` from ``starts[i]`` on, and ``nodes`` has each row's
-    int64 node ID. Returns each kept edge's position in them, the (2, E) edges, and how many of both are filled. Both
+    int64 graph ID. Returns each kept edge's position in them, the (2, E) edges, and how many of both are filled. Both
     have room for every source.
     """
     bounds = np.empty((len(indptrs), max(map(len, indptrs))), np.int64)

@@ -1,6 +1,6 @@
 """GPU kernels in Triton, with the signatures and results of those in `gbpipes.kernels.cpu`.
 
-Tables and graphs may be on the card or in pinned host memory. `gbpipes.kernels.bounds` says how the same
+Tables and graphs may be on the GPU or in pinned host memory. `gbpipes.kernels.bounds` says how the same
 functions run without reporting to the host.
 """
 

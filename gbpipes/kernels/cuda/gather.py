@@ -1,4 +1,4 @@
-"""Copying rows by ID, from the card or from pinned host memory. Rows are plain words here, whatever their dtype."""
+"""Copying rows by ID, from the GPU or from pinned host memory. Rows are plain words here, whatever their dtype."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def take_rows(
 ) -> torch.Tensor:
     """``table[ids]`` on the device of ``ids``, each of which must be in ``range(len(table))``.
 
-    Under fixed bounds a vacant ID gets the row ``filler``, or zeros.
+    Under fixed bounds a `PAD_ID` gets the row ``filler``, or zeros.
     """
     count, row_shape = table.shape[0], table.shape[1:]
     row_bytes = math.prod(row_shape) * table.element_size()

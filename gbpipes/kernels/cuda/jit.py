@@ -55,7 +55,7 @@ def run(function: Any, programs: int, *args: Any, **constants: Any) -> None:
 
 
 def power_of_two(number: int) -> int:
-    """The least one that is at least ``number``."""
+    """The least power of two that is at least ``number``."""
     return 1 << max(number - 1, 0).bit_length()
 
 

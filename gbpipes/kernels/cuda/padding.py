@@ -1,4 +1,4 @@
-"""Padding results of fixed bounds, whose real lengths are (1,) tensors on the card.
+"""Padding tensors that were sampled under fixed bounds, whose real lengths are (1,) tensors on the GPU.
 
 If a length exceeds its slots, the results are meaningless but nothing is written out of bounds.
 """
@@ -19,7 +19,7 @@ def _find_end(size: tl.int64, ids: Pointer, count: Pointer, BLOCK: tl.constexpr)
 
 
 def count_real(ids: torch.Tensor) -> torch.Tensor:
-    """How many IDs come before the vacant ones."""
+    """How many IDs come before the first `PAD_ID`."""
     count = torch.empty(1, dtype=torch.int64, device=ids.device)
     launch(_find_end, ids.device, len(ids) + 1, ids, count)
     return count

@@ -58,7 +58,7 @@ def count_before(chosen: torch.Tensor) -> torch.Tensor:
 
 
 def keep_rows(values: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
-    """``values[kept]``. Under fixed bounds the values are IDs, and as many vacant ones follow as were dropped."""
+    """``values[kept]``. Under fixed bounds the values are IDs, and a `PAD_ID` follows for each one dropped."""
     if current_bounds.get() is None:
         return values[kept]
     places = (kept.cumsum(0) - 1).masked_fill_(~kept, len(kept))
@@ -73,9 +73,9 @@ def find_edges(
     sources: torch.Tensor,
     destinations: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Find a layer's edges that run from a listed int64 source to its destination, in node IDs.
+    """Find a layer's edges that run from a listed int64 source to its destination, in graph IDs.
 
-    Without ``rows``, ``indices`` are node IDs. Returns the offsets that the layer has without those edges,
+    Without ``rows``, ``indices`` are graph IDs. Returns the offsets that the layer has without those edges,
     and their ascending positions. Under fixed bounds a mask stands for the positions.
     """
     exact = current_bounds.get() is None

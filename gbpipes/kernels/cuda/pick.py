@@ -23,7 +23,7 @@ def pick_edges(
 ) -> Picked:
     """Sample each column. Returns offsets and edge positions, both of ``dtype``, and the edges' sources.
 
-    Sources must be among the ``count`` fused IDs from ``first``, and come back counted from there.
+    Sources must be among the ``count`` fused IDs from ``first``, and come back as graph IDs.
     """
     draw, filters = draw._replace(replace=draw.replace and draw.fanout > 0), filters or Filters()
     filtered = filters.before is not None or filters.banned is not None

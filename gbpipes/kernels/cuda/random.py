@@ -1,6 +1,6 @@
 """The counter-based generator, bit for bit that of the CPU.
 
-A key is a number, or a (1,) int64 tensor on the card so that a CUDA graph can be replayed with another.
+A key is a number, or a (1,) int64 tensor on the GPU so that a CUDA graph can be replayed with another.
 """
 
 from __future__ import annotations

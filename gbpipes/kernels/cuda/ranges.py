@@ -40,7 +40,7 @@ def _read_offsets(
 
 
 def column_ranges(indptr: torch.Tensor, nodes: torch.Tensor, first: int, count: int, num_edges: int) -> torch.Tensor:
-    """All edges into ``nodes``, which are IDs within the type that has ``count`` fused IDs from ``first``."""
+    """All edges into ``nodes``, which are graph IDs of the type that has ``count`` fused IDs from ``first``."""
     device, vacancies = nodes.device, current_bounds.get() is not None
     ranges, fault = torch.empty((2, len(nodes)), dtype=torch.int64, device=device), fault_word(device)
     launch(

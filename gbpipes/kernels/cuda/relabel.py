@@ -1,4 +1,4 @@
-"""Numbering IDs in order of first appearance.
+"""Compaction: numbering graph IDs in order of first appearance.
 
 Every entry bids its own number for its node's place in a table, and the lowest bid wins. A prefix sum over the
 winners then gives the order in which a CPU would have met them, whatever the order of the bids.
@@ -141,7 +141,7 @@ def _ranks(values: torch.Tensor) -> torch.Tensor:
 
 
 def columns_of(indptr: torch.Tensor, num_edges: int) -> torch.Tensor:
-    """The column of each edge, as int64. Vacant edges get the last column."""
+    """The column of each edge, as int64. Padding edges get the last column."""
     edges = torch.arange(num_edges, dtype=indptr.dtype, device=indptr.device)
     return torch.searchsorted(indptr[1:-1], edges, right=True)
 

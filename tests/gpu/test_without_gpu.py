@@ -1,4 +1,4 @@
-"""Runs the other tests here on the simulated card, and compiles what they launched."""
+"""Runs the other tests here on the simulated GPU, and compiles what they launched."""
 
 import json
 import os
@@ -44,7 +44,7 @@ def test_an_old_triton_is_refused(monkeypatch):
         gpu_kernels.__wrapped__()
 
 
-def test_the_gpu_check_says_that_there_is_no_card():
+def test_the_gpu_check_says_that_there_is_no_gpu():
     environment = {**os.environ, "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
     command = ["bash", ROOT / "benchmarks" / "check_gpu.sh", "--tiny"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
