@@ -118,7 +118,7 @@ def to_minibatch(sample: Sample) -> MiniBatch:
         held = _with_attributes(held, sample, given)
     if sample.masks is not given.masks:
         for name, axis in (("seeds_mask", SEEDS), ("input_nodes_mask", INPUT_NODES)):
-            if axis in sample.masks:
+            if axis in sample.masks and (axis == SEEDS or sample.input_nodes is not None):
                 held[name] = sample.masks[axis].get(None, sample.masks[axis])
     if sample.padding is not None and sample.padding is not given.padding:
         held["_padded_fields"], held["_real_rows"], values = sample.padding
@@ -175,7 +175,7 @@ def _read_seeds(held: dict[str, Any], names: tuple[str, ...], dialect: Dialect) 
         return NO_SEEDS
     ids = dict(to_typed(held[names[0]]))
     for key, given in ids.items():
-        is_pair = isinstance(given, (tuple, list)) and len(given) == 2 and isinstance(given[0], torch.Tensor)
+        is_pair = isinstance(given, (tuple, list)) and len(given) == 2 and _has_rows(given[0])
         if is_pair or dialect.split_pairs:
             ids[key] = torch.stack(pair_ends(f"{names[0]}{of_type(key)}", given), 1)
     return Seeds(ids, to_typed(held.get(names[1])), to_typed(held.get(names[2])))
@@ -219,12 +219,19 @@ def _to_subgraphs(sample: Sample, given: Sample) -> list[Any]:
 
 
 def _read_features(batch: MiniBatch, attributes: dict[Path, Attribute]) -> tuple[str, ...]:
-    """Add the features to ``attributes``, and return the fields that hold them."""
+    """Add the features to ``attributes``, and return the fields that hold them.
+
+    A value that a user has put in place of a dict, such as a bare tensor, gets the name ``None``.
+    """
     groups: list[tuple[Path, str, Any]] = [((NODE_FEATURES,), INPUT_NODES, batch.node_features)]
-    groups += [((EDGE_FEATURES, i), f"edges:{i}", features) for i, features in enumerate(batch.edge_features or ())]
+    if isinstance(batch.edge_features, (list, tuple)):
+        groups += [((EDGE_FEATURES, i), f"edges:{i}", features) for i, features in enumerate(batch.edge_features)]
+    elif batch.edge_features is not None:
+        attributes[EDGE_FEATURES, None, None] = Attribute({None: batch.edge_features}, "edges:0")
     for path, axis, features in groups:
-        for key, value in (features or {}).items():
-            kind, name = key if isinstance(key, tuple) else (None, key)
+        named = features if isinstance(features, Mapping) else {} if features is None else {None: features}
+        for key, value in named.items():
+            kind, name = key if isinstance(key, tuple) and len(key) == 2 and key[0] is not None else (None, key)
             attributes[(*path, kind, name)] = Attribute({kind: value}, axis)
     return tuple(name for name in FEATURES if getattr(batch, name) is not None)
 
@@ -273,22 +280,27 @@ def _has_rows(value: Any) -> bool:
 
 def _with_attributes(held: dict[str, Any], sample: Sample, given: Sample) -> dict[str, Any]:
     """``held`` with the attributes that changed, without those that were dropped, and with a note of known axes."""
-    for name in ("_attribute_axes", *given.feature_fields):
+    held.pop("_attribute_axes", None)
+    replaced = sample.feature_fields is not given.feature_fields  # by a fetch or a sampler; other steps edit features
+    for name in given.feature_fields if replaced else ():
         if name not in sample.feature_fields:
             held.pop(name, None)
     for path in given.attributes.keys() - sample.attributes.keys():
         if path[0] != LAYERS and path[0] not in FEATURES:
             held.pop(path[0], None)
-    if NODE_FEATURES in sample.feature_fields:
+    if replaced and NODE_FEATURES in sample.feature_fields:
         held[NODE_FEATURES] = {}
-    if EDGE_FEATURES in sample.feature_fields:
+    if replaced and EDGE_FEATURES in sample.feature_fields:
         held[EDGE_FEATURES] = [{} for _ in sample.layers or held.get(EDGE_FEATURES) or ()]
     nested, axes = {}, {}
     for path, (values, axis, fill) in sample.attributes.items():
         name, before = path[0], given.attributes.get(path)
         if name in FEATURES:
-            features = held[name] if name == NODE_FEATURES else held[name][path[1]]
-            features[path[-1] if path[-2] is None else path[-2:]] = values[path[-2]]
+            key = path[-1] if path[-2] is None else path[-2:]
+            if replaced:
+                (held[name] if name == NODE_FEATURES else held[name][path[1]])[key] = values[path[-2]]
+            elif before is None or before.values is not values:
+                nested[path[:-2] if key is None else (*path[:-2], key)] = values[path[-2]]
             continue
         if axis is not None and name != LAYERS and name not in COLUMN_FILLS:
             axes[name] = name, axis, fill.value

@@ -41,8 +41,12 @@ def unpad(batch: MiniBatch) -> MiniBatch:
         ((EDGE_FEATURES, i), (LAYERS, i, "sampled_csc"), own) for i, own in enumerate(batch.edge_features or ())
     ]
     for path, ids, own in features:
+        if isinstance(own, torch.Tensor):
+            changes[path] = own[: real[ids][None]]
+            continue
         for name, value in (own or {}).items():
-            changes[(*path, name)] = value[: real[ids].get(name[0] if isinstance(name, tuple) else None, 0)]
+            kind = name[0] if isinstance(name, tuple) and len(name) == 2 else None
+            changes[(*path, name)] = value[: real[ids].get(kind, 0)]
     return replace_at(batch, changes)
 
 

@@ -54,7 +54,7 @@ def placed_attributes(sample: Sample, lengths: Axes, listed: Mapping[str, str]) 
         if path[0] not in OWN_FIELDS:
             has_extras = True
         else:
-            check_dense(path[-1], attribute.values)
+            check_dense(path[-1] or path[0], attribute.values)
             placed[path] = attribute
     for path, attribute in extras_of(sample) if has_extras else ():
         check_dense(path[-1], attribute.values)
