@@ -57,6 +57,17 @@ from gbpipes.graph.folder import load_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph, SamplingGraph, fused_csc_sampling_graph
 from gbpipes.graph.shared_memory import load_from_shared_memory
 from gbpipes.interop.dgl import from_dglgraph
+from gbpipes.interop.graphbolt_utils import built_with_cuda as built_with_cuda
+from gbpipes.interop.graphbolt_utils import check_sha1 as check_sha1
+from gbpipes.interop.graphbolt_utils import download as download
+from gbpipes.interop.graphbolt_utils import extract_archive as extract_archive
+from gbpipes.interop.graphbolt_utils import gb_warning_format as gb_warning_format
+from gbpipes.interop.graphbolt_utils import get_attributes as get_attributes
+from gbpipes.interop.graphbolt_utils import get_nonproperty_attributes as get_nonproperty_attributes
+from gbpipes.interop.graphbolt_utils import is_listlike as is_listlike
+from gbpipes.interop.graphbolt_utils import is_wsl as is_wsl
+from gbpipes.interop.graphbolt_utils import recursive_apply as recursive_apply
+from gbpipes.interop.graphbolt_utils import recursive_apply_reduce_all as recursive_apply_reduce_all
 from gbpipes.interop.ogb import from_ogb
 from gbpipes.interop.pyg import from_pyg
 from gbpipes.interop.scipy import from_scipy
@@ -92,6 +103,8 @@ from gbpipes.pipes.pagerank import PPRNeighborSampler
 from gbpipes.pipes.subgraph_sampler import SamplePerLayer, SubgraphSampler
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.pipes.walks import RandomWalkNeighborSampler, RandomWalkSampler
+from gbpipes.replacement import paths as _paths
+from gbpipes.replacement.imports import replace_graphbolt
 from gbpipes.storage.npy import numpy_save_aligned
 from gbpipes.training.capture import capture
 from gbpipes.training.inference import layerwise_inference
@@ -103,6 +116,8 @@ from gbpipes.training.losses import (
     masked_mse_loss,
 )
 from gbpipes.training.reductions import MaskedBatchNorm, masked_mean, masked_pool
+
+_paths.add_submodules()
 
 __version__ = "0.1.0"
 
@@ -235,6 +250,7 @@ __all__ = [
     "read_edges",
     "read_nodes",
     "read_tu",
+    "replace_graphbolt",
     "seed",
     "seed_type_str_to_ntypes",
     "split_edges",

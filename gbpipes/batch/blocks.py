@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from gbpipes.batch.light_block import EID, NID, Block, node_counts
+from gbpipes.batch.light_block import EID, NID, Block
 from gbpipes.batch.minibatch import MiniBatch
-from gbpipes.batch.subgraph import SampledSubgraph, SampledSubgraphImpl
+from gbpipes.batch.subgraph import SampledSubgraph, SampledSubgraphImpl, node_counts
 from gbpipes.core.errors import BadValueError
 from gbpipes.core.record import replace, tensors_in
 from gbpipes.core.types import etype_str_to_tuple, id_dtype, to_typed

@@ -9,6 +9,7 @@ import torch
 from gbpipes.batch.convert import to_csc_formats
 from gbpipes.batch.subgraph import as_requested
 from gbpipes.core.errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes.core.positions import flag_in_place_of
 from gbpipes.core.sample import Edges
 from gbpipes.core.types import (
     Tensors,
@@ -50,6 +51,7 @@ def unique_and_compact(
     return _results(unique, from_typed(compacted), rank, world_size, async_op)
 
 
+@flag_in_place_of("rank", "async_op")  # DGL 2.4
 def unique_and_compact_csc_formats(
     csc_formats: Any,
     unique_dst_nodes: Any,

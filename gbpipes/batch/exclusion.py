@@ -9,8 +9,9 @@ import torch
 
 from gbpipes.batch.convert import to_minibatch, to_sample
 from gbpipes.batch.minibatch import MiniBatch, check_minibatch
-from gbpipes.batch.subgraph import SampledSubgraph, as_requested
+from gbpipes.batch.subgraph import SampledSubgraph
 from gbpipes.core.errors import BadTypeError
+from gbpipes.core.finished import as_requested
 from gbpipes.core.links import typed_pairs
 from gbpipes.core.record import unchecked
 from gbpipes.core.types import from_typed, to_typed

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,24 +30,28 @@ class ItemSet:
     """
 
     def __init__(self, items: Any, names: str | Iterable[str | None] | None = None) -> None:
-        self._columns = tuple(map(_column, items if isinstance(items, tuple) else (items,)))
-        if not self._columns:
+        self._assign(items, names)
+
+    def _assign(self, items: Any, names: Any) -> None:
+        columns = tuple(map(_column, items if isinstance(items, tuple) else (items,)))
+        if not columns:
             raise BadValueError("An ItemSet needs at least one column, but got an empty tuple.")
-        lengths = [len(column) for column in self._columns if isinstance(column, Sized)]
+        lengths = [length for length in map(_length_of, columns) if length is not None]
         if len(set(lengths)) > 1:
             remedy = " If one is an edge_index, pass edge_index.T." * (2 in lengths)
             raise BadValueError(f"The columns of an ItemSet must be equally long, but have lengths {lengths}.{remedy}")
-        self._length = lengths[0] if len(lengths) == len(self._columns) else None
-        self._names = None if names is None else tuple(names) if isinstance(names, (tuple, list)) else (names,)
-        if self._names is not None:
-            named = [name for name in self._names if name is not None]
+        own = None if names is None else tuple(names) if isinstance(names, (tuple, list)) else (names,)
+        if own is not None:
+            named = [name for name in own if name is not None]
             if not all(isinstance(name, str) for name in named):
                 raise BadTypeError(f"names must be a string or a tuple of strings, but is {names!r}.")
-            if len(self._columns) != len(self._names) or len(set(named)) != len(named):
+            if len(columns) != len(own) or len(set(named)) != len(named):
                 raise BadValueError(
-                    f"There are {len(self._columns)} columns, so as many different names are needed, "
-                    f"but names is {self._names}. Pass several columns as a tuple."
+                    f"There are {len(columns)} columns, so as many different names are needed, "
+                    f"but names is {own}. Pass several columns as a tuple."
                 )
+        self._columns, self._names = columns, own
+        self._length = lengths[0] if len(lengths) == len(columns) else None
 
     @property
     def names(self) -> Any:
@@ -74,9 +78,13 @@ class ItemSet:
 
     @property
     def _items(self) -> Any:
-        """The columns, or the count. Private in GraphBolt too, but its example programs read it."""
+        """The columns, or the count. Private in GraphBolt too, but its example programs read and set it."""
         first = self._columns[0]
         return first.count if isinstance(first, _Counted) and len(self._columns) == 1 else self._columns
+
+    @_items.setter
+    def _items(self, items: Any) -> None:
+        self._assign(items, self._names)
 
     @property
     def _seekable(self) -> bool:
@@ -253,6 +261,13 @@ def _column(items: Any) -> Any:
     if isinstance(items, list) and set(map(type, items)) == {int, float}:  # or a batch's dtype would be left to luck
         return [*map(float, items)]
     return items
+
+
+def _length_of(column: Any) -> int | None:
+    try:
+        return len(column)
+    except TypeError:  # an ItemSet or a datapipe has a __len__ even if it has no length
+        return None
 
 
 def _checked_index(index: Any, length: int) -> int | slice | torch.Tensor:

@@ -9,27 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes.batch.subgraph import SampledSubgraph, SampledSubgraphImpl, edge_index_of
+from gbpipes.batch.subgraph import SampledSubgraph, SampledSubgraphImpl, edge_index_of, node_counts
 from gbpipes.core.errors import BadIdError, BadTypeError, BadValueError, UnknownNameError, check_choice, describe
 from gbpipes.core.record import map_record, mover, unchecked
-from gbpipes.core.types import TypeName, as_ids, ends_of, etype_str_to_tuple, id_dtype, map_leaves, to_typed
+from gbpipes.core.types import as_ids, etype_str_to_tuple, id_dtype, map_leaves, to_typed
 
 NID = EID = "_ID"
 """The keys of node and edge IDs in a block's data: the values of ``dgl.NID`` and ``dgl.EID``."""
 
 Relation = tuple[str, str, str]
 _NODE, _RELATION = "_N", ("_N", "_E", "_N")  # DGL's names for the types of an untyped graph
-
-
-def node_counts(layer: SampledSubgraph) -> tuple[dict[TypeName, int], dict[TypeName, int]]:
-    """The numbers of rows and of columns of a compacted layer, by node type."""
-    rows = {key: ids.shape[0] for key, ids in to_typed(layer.original_row_node_ids).items()}
-    columns = {key: ids.shape[0] for key, ids in to_typed(layer.original_column_node_ids).items()}
-    for name, csc in to_typed(layer.sampled_csc).items():
-        source, destination = ends_of(name)
-        rows.setdefault(source, 0)
-        columns.setdefault(destination, csc.indptr.shape[0] - 1)
-    return rows, columns
 
 
 class Block:

@@ -121,9 +121,10 @@ class MiniBatch(Record):
 
     @property
     def blocks(self) -> Any:
-        """A DGL block for each layer. A layer gives the same block again until it is changed or moved.
+        """A block for each layer: DGL's where DGL loads, and elsewhere a light one that `gbpipes.nn` takes.
 
-        Block 0 has ``srcdata[dgl.NID]``, and each has ``edata[dgl.EID]`` if its layer has edge IDs.
+        Block 0 has ``srcdata[dgl.NID]``, and each has ``edata[dgl.EID]`` if its layer has edge IDs. A layer gives the
+        same block again until it is changed or moved.
         """
         return self._blocks(reuse=True)
 

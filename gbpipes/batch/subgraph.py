@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +19,19 @@ from gbpipes.core.errors import (
     check_int,
     describe,
 )
+from gbpipes.core.finished import as_requested
 from gbpipes.core.record import Record
-from gbpipes.core.types import as_ids, as_tensor, etype_str_to_tuple
+from gbpipes.core.types import (
+    TypeName,
+    as_ids,
+    as_tensor,
+    ends_of,
+    etype_str_to_tuple,
+    etype_tuple_to_str,
+    from_typed,
+    to_typed,
+)
+from gbpipes.kernels import cpu
 
 
 @dataclasses.dataclass(repr=False)
@@ -57,7 +71,7 @@ class SampledSubgraph(Record):
         edges_mask, rows_mask, columns_mask: After padding, ``True`` where the entry is real.
     """
 
-    __slots__ = ("_block",)  # the DGL block is no attribute: it is not copied, moved or pickled with the layer
+    __slots__ = ("_block",)  # the block is no attribute: it is not copied, moved or pickled with the layer
     _block: Any
 
     sampled_csc: Any = None
@@ -92,6 +106,7 @@ class SampledSubgraph(Record):
         """The layer as ``((x, x[:columns]), edge_index, (len(x), columns))``, with dicts if ``x`` is a dict.
 
         ``edge_index`` is int64 and in CSC order. No shape depends on a tensor's values, so this compiles.
+        For ``HeteroConv``, use `to_pyg_hetero`.
         """
         if not isinstance(x, dict if isinstance(self.sampled_csc, dict) else torch.Tensor):
             wanted = "a dict by node type" if isinstance(self.sampled_csc, dict) else "a tensor"
@@ -99,6 +114,10 @@ class SampledSubgraph(Record):
         if not isinstance(x, dict):
             columns = self.sampled_csc.indptr.shape[0] - 1
             return PyGLayerData((x, x[:columns]), edge_index_of(self.sampled_csc), (x.shape[0], columns))
+        if any(isinstance(key, tuple) for key in x) and not any(isinstance(key, str) for key in x):
+            raise UnknownNameError(
+                f"x must be a dict by node type, but has the keys {list(x)}. Give node_features to to_pyg_hetero."
+            )
         targets, edge_index, sizes = {}, {}, {}
         for edge_type, csc in self.sampled_csc.items():
             source, _, destination = etype_str_to_tuple(edge_type)
@@ -108,6 +127,66 @@ class SampledSubgraph(Record):
             targets[destination] = x[destination][:columns]
             edge_index[edge_type], sizes[edge_type] = edge_index_of(csc), (x[source].shape[0], columns)
         return PyGLayerData((x, targets), edge_index, sizes)
+
+    def to_pyg_hetero(
+        self, x: Any, *, name: str | None = None, edge_types: Any = None, sparse: bool = False
+    ) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """A typed layer as the arguments of PyG's ``HeteroConv``: ``x = conv(*layer.to_pyg_hetero(x))``.
+
+        Both dicts are keyed by ``(source, relation, destination)``. The first has the features of each edge type's
+        rows and columns, and the second its ``edge_index``.
+
+        Args:
+            x: ``batch.node_features``, or a dict by node type such as the result of the layer before.
+            name: The feature to take from ``node_features``, if a type has several.
+            edge_types: The edge types to give, if not all. Each needs features for both of its ends.
+            sparse: Give the matrices of `to_sparse` in place of ``edge_index``.
+        """
+        if not isinstance(self.sampled_csc, dict):
+            raise BadTypeError("to_pyg_hetero needs a typed layer, but this one has no types. Use to_pyg.")
+        features, pairs, edges = _by_node_type(x, name), {}, {}
+        if isinstance(edge_types, str) or not isinstance(edge_types, (Iterable, type(None))):
+            raise BadTypeError(f"edge_types must be a list of edge types, but is {describe(edge_types)}.")
+        sparse = check_flag("sparse", sparse)
+        for given in self.sampled_csc if edge_types is None else edge_types:
+            source, _, destination = triple = etype_str_to_tuple(given)
+            csc = self.sampled_csc.get(etype_tuple_to_str(triple))
+            if csc is None:
+                raise UnknownNameError(f"edge_types has {given!r}, but the layer has only {list(self.sampled_csc)}.")
+            if source not in features or destination not in features:
+                raise UnknownNameError(
+                    f"x needs both node types of {given!r}, but has {list(features)}. Add them, or leave that edge "
+                    "type out with edge_types."
+                )
+            pairs[triple] = features[source], features[destination][: csc.indptr.shape[0] - 1]
+            rows, dtype = features[source].shape[0], features[source].dtype
+            edges[triple] = _matrix(csc, rows, dtype) if sparse else edge_index_of(csc)
+        return pairs, edges
+
+    def to_sparse(self, *, dtype: torch.dtype = torch.float32) -> Any:
+        """The layer as a (columns, rows) CSR matrix of ones, which PyG's layers take in place of ``edge_index``.
+
+        ``conv((x, x[: len(matrix)]), matrix)`` then makes no tensor with a row for each edge, in layers that have a
+        fused path, such as ``SAGEConv``. Entries are in the edges' order, and parallel edges are separate entries.
+        A typed layer gives a dict by ``(source, relation, destination)``.
+
+        Args:
+            dtype: That of the ones, which must be that of the features.
+        """
+        if self.original_row_node_ids is None:
+            raise BadValueError(
+                "to_sparse needs the layer's rows, but it has no original_row_node_ids. Compact it first, as "
+                "compact_per_layer does."
+            )
+        if not isinstance(dtype, torch.dtype):
+            raise BadTypeError(f"dtype must be a torch dtype, but is {describe(dtype)}.")
+        rows, _ = node_counts(self)
+        return from_typed(
+            {
+                key and etype_str_to_tuple(key): _matrix(csc, rows[ends_of(key)[0]], dtype)
+                for key, csc in to_typed(self.sampled_csc).items()
+            }
+        )
 
 
 @dataclasses.dataclass(repr=False)
@@ -126,20 +205,51 @@ class SampledSubgraphImpl(SampledSubgraph):
             etype_str_to_tuple(edge_type)
 
 
-class Finished:
-    """The handle that ``async_op=True`` returns. The loader's threads do the overlapping, so it is ready."""
+def node_counts(layer: SampledSubgraph) -> tuple[dict[TypeName, int], dict[TypeName, int]]:
+    """The numbers of rows and of columns of a compacted layer, by node type."""
+    rows = {key: ids.shape[0] for key, ids in to_typed(layer.original_row_node_ids).items()}
+    columns = {key: ids.shape[0] for key, ids in to_typed(layer.original_column_node_ids).items()}
+    for name, csc in to_typed(layer.sampled_csc).items():
+        source, destination = ends_of(name)
+        rows.setdefault(source, 0)
+        columns.setdefault(destination, csc.indptr.shape[0] - 1)
+    return rows, columns
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
 
-    def wait(self) -> Any:
-        """The result."""
-        return self._value
+def _by_node_type(x: Any, name: str | None) -> dict[str, torch.Tensor]:
+    """One tensor for each node type, from a dict by type or by ``(type, name)``."""
+    if not isinstance(x, Mapping):
+        raise BadTypeError(f"x must be node_features or a dict by node type, but is {describe(x)}.")
+    features = {}
+    for key, value in x.items():
+        kind, own = key if isinstance(key, tuple) and len(key) == 2 else (key, name)
+        if name is not None and own != name:
+            continue
+        if kind in features:
+            raise BadValueError(f"x has several features of the type {kind!r}: {list(x)}. Choose one with name.")
+        if not isinstance(value, torch.Tensor):
+            raise BadTypeError(f"x[{key!r}] must be a tensor, but is {describe(value)}.")
+        features[kind] = value
+    return features
 
 
-def as_requested(result: Any, async_op: bool) -> Any:
-    """``result``, or with ``async_op`` a handle for it."""
-    return Finished(result) if check_flag("async_op", async_op) else result
+def _matrix(csc: CSCFormatBase, num_rows: int, dtype: torch.dtype) -> torch.Tensor:
+    indptr, indices = csc.indptr.long().contiguous(), csc.indices.long().contiguous()
+    if indices.is_cpu:  # torch's own check refuses parallel edges, and reading a GPU's tensor would stall it
+        cpu.check_ids(indices, num_rows, "Row")
+        if indptr[0] != 0 or indptr[-1] != len(indices) or (indptr[1:] < indptr[:-1]).any():
+            raise BadValueError(f"indptr must rise from 0 to len(indices), which is {len(indices)}, but is {indptr}.")
+    _use_up_beta_warning()
+    ones = torch.ones(indices.shape[0], dtype=dtype, device=indices.device)
+    return torch.sparse_csr_tensor(indptr, indices, ones, (indptr.shape[0] - 1, num_rows), check_invariants=False)
+
+
+@functools.cache
+def _use_up_beta_warning() -> None:
+    """torch warns that CSR tensors are in beta, once in a process."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.zeros(1, 1, device="cpu").to_sparse_csr()
 
 
 def edge_index_of(csc: CSCFormatBase) -> torch.Tensor:

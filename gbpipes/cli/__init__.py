@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import gbpipes
-from gbpipes.cli import convert, demo, info, profile
+from gbpipes.cli import convert, demo, info, profile, run
 from gbpipes.cli.arguments import in_flags
 from gbpipes.core.errors import BadTypeError, GBWarning
 
@@ -22,14 +22,19 @@ _MISTAKES = (OSError, ValueError, MemoryError, ImportError, BadTypeError)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The result is 0 for success, 1 for bad input, 2 for bad usage and 130 if interrupted."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if len(words) > 1 and words[0] == "run" and not words[1].startswith("-"):  # argparse would read the script's flags
+        return run.run(words[1], words[2:])
     parser = _parser()
     try:
-        args = parser.parse_args(argv)
+        args = parser.parse_args(words)
     except SystemExit as stop:
         return int(stop.code or 0)
     if args.command is None:
         parser.print_help(sys.stderr)
         return 2
+    if args.command == "run":
+        return run.run(args.script, args.arguments)
     for stream in (sys.stdout, sys.stderr):  # a name in a report must not end the run
         with contextlib.suppress(AttributeError):
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -58,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gbpipes", description=gbpipes.__doc__)
     parser.add_argument("--version", action="version", version=f"gbpipes {gbpipes.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, command in _COMMANDS.items():
+    for name, command in {**_COMMANDS, "run": run}.items():
         summary = command.SUMMARY
         own = commands.add_parser(
             name,
@@ -68,6 +73,8 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.add_arguments(own)
+        if command is run:  # which makes no report
+            continue
         own.add_argument("--json", action="store_true", help="print the report as JSON")
         own.add_argument("--traceback", action="store_true", help="show where an error arose")
     return parser

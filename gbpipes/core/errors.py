@@ -55,13 +55,13 @@ class GBWarning(UserWarning):
     """The category of gbpipes' warnings."""
 
 
-def gb_warning(message: str, category: type[Warning] = GBWarning) -> None:
-    """Issue a warning that points at the nearest caller outside gbpipes."""
+def gb_warning(message: str, category: type[Warning] = GBWarning, stacklevel: int = 2) -> None:
+    """Issue a warning that points at the nearest caller outside gbpipes, or ``stacklevel - 2`` callers beyond."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("gbpipes."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level + stacklevel - 2)
 
 
 def check_int(name: str, value: Any, minimum: int | None = None) -> int:
@@ -151,7 +151,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except Exception as error:
         if extra == "dgl":  # whose binaries fail to load with FileNotFoundError, OSError and more
-            remedy = _dgl_remedy()
+            remedy = dgl_remedy()
         elif isinstance(error, ImportError):
             remedy = f"Install gbpipes with its '{extra}' extra: pip install '.[{extra}]' in a checkout."
         else:
@@ -159,7 +159,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise ImportError(f"This needs {module}, which cannot be imported ({error}). {remedy}") from error
 
 
-def _dgl_remedy() -> str:
+def dgl_remedy() -> str:
+    """How to get a DGL that loads, or why there is none."""
     why = f"Each DGL after 1.1.3 has binaries for a few versions of torch only, and this is torch {torch.__version__}."
     if sys.version_info < (3, 12) and sys.platform != "win32":
         return f"Run pip install dgl==1.1.3 packaging, or in a checkout of gbpipes pip install '.[dgl]'. {why}"

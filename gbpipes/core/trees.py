@@ -16,6 +16,12 @@ from gbpipes.core.errors import BadValueError
 _VERSION = 1
 
 
+def allow_in_torch_load(*allowed: Any) -> None:
+    """Let plain ``torch.load`` use these classes and functions, which must only build data."""
+    if hasattr(torch.serialization, "add_safe_globals"):  # earlier versions allow everything by default
+        torch.serialization.add_safe_globals(list(allowed))
+
+
 def register_node(
     cls: type,
     flatten: Callable[[Any], tuple[list[Any], Any]],
@@ -29,8 +35,8 @@ def register_node(
     ours = cls.__module__.startswith("gbpipes.")
     known = vars(sys.modules[cls.__module__]) if ours else {}
     tuples = {name: value for name, value in known.items() if isinstance(value, type) and hasattr(value, "_fields")}
-    if ours and hasattr(torch.serialization, "add_safe_globals"):  # a saved program holds its example batch
-        torch.serialization.add_safe_globals([cls, *tuples.values()])
+    if ours:  # a saved program holds its example batch
+        allow_in_torch_load(cls, *tuples.values())
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], Any]:
         children, structure = flatten(node)

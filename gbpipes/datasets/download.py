@@ -6,12 +6,14 @@ import hashlib
 import http.client
 import re
 import shutil
+import ssl
 import stat
 import urllib.error
 import urllib.request
 import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 from urllib3 import HTTPResponse, Retry
 from urllib3.exceptions import InvalidHeader, MaxRetryError
@@ -32,20 +34,29 @@ class DownloadError(ConnectionError, RuntimeError):
     """A file could not be fetched."""
 
 
-def download(url: str, path: Path, by_hand: Path) -> None:
+class Options(NamedTuple):
+    """How to fetch a file."""
+
+    retries: int | None = None
+    verify_ssl: bool = True
+    show_progress: bool = True
+
+
+def download(url: str, path: Path, by_hand: Path, options: Options = Options()) -> None:  # noqa: B008
     """Fetch ``url`` to ``path``, going on from where this or an earlier call was cut off.
 
     An error advises saving the file as ``by_hand``.
     """
     partial, tag = path.with_suffix(".part"), path.with_suffix(".tag")
-    furthest, retry = _size(partial), _RETRY
+    patience = _RETRY if options.retries is None else _RETRY.new(total=options.retries)
+    furthest, retry = _size(partial), patience
     while True:
         try:
-            _fetch_rest(url, partial, tag)
+            _fetch_rest(url, partial, tag, options)
             break
         except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
             if _size(partial) > furthest:
-                furthest, retry = _size(partial), _RETRY
+                furthest, retry = _size(partial), patience
             elif (later := _wait(retry, error)) is not None:
                 retry = later
             else:
@@ -81,15 +92,19 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _fetch_rest(url: str, partial: Path, tag: Path) -> None:
+def _fetch_rest(url: str, partial: Path, tag: Path, options: Options) -> None:
     """Make one request, and raise unless ``partial`` is then whole.
 
     ``tag`` holds the ETag or date of the version in ``partial``. If that has changed, the server sends the whole file.
     """
     have = _size(partial) if _size(tag) else 0
     headers = {"Range": f"bytes={have}-", "If-Range": tag.read_text()} if have else {}
+    context = None
+    if not options.verify_ssl:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     try:
-        reply = urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT)
+        reply = urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT, context=context)
     except urllib.error.HTTPError as error:
         error.close()
         if error.code != 416:
@@ -113,7 +128,7 @@ def _fetch_rest(url: str, partial: Path, tag: Path) -> None:
             tag.write_text(reply.headers.get("Last-Modified", "") if version.startswith("W/") else version)
         total = int(length) if length.strip().isdecimal() else None
         label = f"Downloading {url.rpartition('/')[2]}"
-        with open(partial, "ab") as file, Progress(label, total or 0, "B", True) as bar:
+        with open(partial, "ab") as file, Progress(label, total or 0, "B", options.show_progress) as bar:
             bar.add(have)
             while block := reply.read(_BLOCK):
                 file.write(block)

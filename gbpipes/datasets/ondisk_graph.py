@@ -19,6 +19,7 @@ import torch
 
 from gbpipes.core.csc import Parts, stored_parts
 from gbpipes.core.errors import describe
+from gbpipes.core.trees import allow_in_torch_load
 from gbpipes.graph.folder import load_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph
 from gbpipes.storage.folder import MANIFEST, BadFileError
@@ -67,6 +68,9 @@ def _follow_link(folder: str, checksum: int) -> FusedCSCSamplingGraph:
             f"Open the folder {Path(folder).name} beside the file with gbpipes.load_graph."
         )
     return load_graph(folder)
+
+
+allow_in_torch_load(_follow_link)
 
 
 def _checksum(folder: Path) -> int:

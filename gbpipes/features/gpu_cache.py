@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from gbpipes.core.errors import BadTypeError, TooLargeError, check_int, describe
+from gbpipes.core.finished import as_requested
+from gbpipes.core.positions import flag_in_place_of
 from gbpipes.core.types import as_id_vector
 from gbpipes.features.base import Feature
 from gbpipes.features.cached import (
@@ -62,10 +64,11 @@ class GPUFeatureCache(RowCache):
         self._lock = threading.Lock()
         self._last_use = streams.current(self._device).record_event()
 
-    def query(self, keys: torch.Tensor, offset: int = 0) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    @flag_in_place_of("offset", "async_op")  # DGL 2.4
+    def query(self, keys: torch.Tensor, offset: int = 0, async_op: bool = False) -> Any:
         """Look ``keys`` up, and return ``(values, missing_index, missing_keys)`` on the GPU.
 
-        ``values[missing_index]`` is arbitrary.
+        ``values[missing_index]`` is arbitrary. With ``async_op`` the result comes from the ``wait()`` of an object.
         """
         keys = as_id_vector("keys", keys).to(self._device)
         shifted = self._shifted(keys, offset)
@@ -75,7 +78,7 @@ class GPUFeatureCache(RowCache):
             self._used.view(-1).scatter_reduce_(0, sets * _WAYS + ways, found * self._clock, "amax")
             self.total_queries += len(keys)
             self.total_miss += len(missing)
-        return values, missing, keys[missing]
+        return as_requested((values, missing, keys[missing]), async_op)
 
     def replace(self, keys: torch.Tensor, values: torch.Tensor, offset: int = 0) -> None:
         """Store ``values`` under ``keys``. Of a repeated key the last value counts."""

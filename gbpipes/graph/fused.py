@@ -9,6 +9,7 @@ import torch
 
 from gbpipes.core.csc import AttributeInfo, Csc, Parts, format_version, stored_parts, with_info
 from gbpipes.core.errors import BadTypeError, check_choice, check_device, describe
+from gbpipes.core.trees import allow_in_torch_load
 from gbpipes.graph.attributes import join_attribute
 from gbpipes.graph.methods import SamplingMethods
 from gbpipes.graph.parts import check_contents, check_layout
@@ -163,6 +164,9 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
         from gbpipes.graph.shared_memory import copy_to_shared_memory
 
         return copy_to_shared_memory(self, shared_memory_name)
+
+
+allow_in_torch_load(FusedCSCSamplingGraph)
 
 
 def fused_csc_sampling_graph(

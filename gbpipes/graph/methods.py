@@ -8,9 +8,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from gbpipes.batch.subgraph import SampledSubgraphImpl, as_requested
+from gbpipes.batch.subgraph import SampledSubgraphImpl
 from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadTypeError, check_int, gb_warning
+from gbpipes.core.finished import as_requested
 from gbpipes.core.keys import fresh_key
 from gbpipes.core.links import pair_ends
 from gbpipes.core.types import type_name

@@ -195,11 +195,12 @@ def to_pyg_batch(batch: GraphBatch, model: Any = None, omit: Collection[str] = (
     zeros = torch.zeros_like(steps[1:])
     slices: dict[Any, Any] = {}
     shifts: dict[Any, Any] = {}
+    stores = _stores_like(model, follow)
 
     def put(owner: TypeName, name: str, value: Any, ptr: Any = None, shift: Any = zeros) -> None:
         if name not in omit:
             key = etype_str_to_tuple(owner) if owner is not None and owner in edges else owner
-            (result if key is None else result[key])[name] = value
+            stores.setdefault(key, {})[name] = value
             if ptr is not None:
                 (slices if key is None else slices.setdefault(key, {}))[name] = ptr
                 (shifts if key is None else shifts.setdefault(key, {}))[name] = shift
@@ -221,16 +222,34 @@ def to_pyg_batch(batch: GraphBatch, model: Any = None, omit: Collection[str] = (
         for owner, mask in to_typed(getattr(batch, f"{level}s_mask")).items():
             put(owner, f"{level}s_mask", mask, bounds[level, owner])
     put(None, "graph_ids", batch.graph_ids, steps)
+    counted = []
     for owner, numbers in to_typed(batch.batch).items():
         put(owner, "batch", numbers)
         put(owner, "ptr", node_ptrs[owner])
         if "num_nodes" not in omit and _states_its_nodes(batch, model, owner):
             put(owner, "num_nodes", len(numbers))
-            (result.stores[0] if owner is None else result[owner])._num_nodes = node_ptrs[owner].diff().tolist()
+            counted.append(owner)
+    for key, values in stores.items():
+        for name, value in values.items():
+            if value is not None:
+                (result if key is None else result[key])[name] = value
+    for owner in counted:
+        (result.stores[0] if owner is None else result[owner])._num_nodes = node_ptrs[owner].diff().tolist()
     result._num_graphs = batch.num_graphs
     if all(ptr is not None for ptr in bounds.values()):  # what to_data_list needs
         result._slice_dict, result._inc_dict = slices, shifts
     return result
+
+
+def _stores_like(model: Any, follow: Collection[str]) -> dict[Any, dict[str, Any]]:
+    """A ``None`` for each attribute of each type, in the graph's order, which PyG's batches keep."""
+    if model is None:
+        return {}
+    typed = [*model.node_items(), *model.edge_items()] if isinstance(model, pyg_data().HeteroData) else []
+    return {
+        key: {name + end: None for name in store for end in (("", "_batch", "_ptr") if name in follow else ("",))}
+        for key, store in [(None, model.stores[0]), *typed]
+    }
 
 
 def _states_its_nodes(batch: GraphBatch, model: Any, owner: TypeName) -> bool:

@@ -79,7 +79,15 @@ class FeatureFetcher(MiniBatchTransformer):
             )
         theirs = self._runs_user_code
         placement = Placement.ON_CALLER if self._needs_caller else Placement.IN_ORDER if theirs else Placement.ANYWHERE
-        return FetchFeatures("fetch_feature", self.feature_store, self._keys, self._collective, theirs, placement)
+        return FetchFeatures(
+            "fetch_feature",
+            self.feature_store,
+            self._keys,
+            self._collective,
+            theirs,
+            placement,
+            warnings=self._warnings,
+        )
 
 
 def _parse(domain: str, keys: Any) -> list[FeatureKey]:

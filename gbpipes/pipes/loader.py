@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from gbpipes.core.errors import BadTypeError, check_int, describe
+from gbpipes.core.positions import flag_in_place_of
 from gbpipes.engine.ranks import usable_cores
 from gbpipes.engine.step import BatchStream, BatchTimes, Boundary, RunOptions, Step, Upstream
 from gbpipes.packing.graph_set import GraphSet
@@ -38,6 +39,14 @@ class DataLoader(Pipe):
 
     _changes_batches = False
 
+    @flag_in_place_of(  # DGL 2.3. In 2.1 the third is max_uva_threads, and none has an effect.
+        "max_uva_threads",
+        "overlap_feature_fetch",
+        "overlap_graph_fetch",
+        "num_gpu_cached_edges",
+        "gpu_cache_threshold",
+        "max_uva_threads",
+    )
     def __init__(
         self,
         datapipe: Iterable[Any],

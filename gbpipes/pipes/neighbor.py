@@ -10,6 +10,7 @@ from gbpipes.batch.convert import to_minibatch, to_sample
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
 from gbpipes.core.keys import BatchContext, current_context, fresh_key
+from gbpipes.core.positions import flag_in_place_of
 from gbpipes.core.record import unchecked
 from gbpipes.engine.step import RunOptions, Step
 from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_csc
@@ -78,6 +79,7 @@ class NeighborSampler(SubgraphSampler):
     window: int | None = None
     strategy = "uniform"
 
+    @flag_in_place_of("cooperative", "asynchronous")  # DGL 2.4
     def __init__(
         self,
         datapipe: Iterable[Any],
@@ -217,6 +219,7 @@ class LayerNeighborSampler(NeighborSampler):
     _options: ClassVar[tuple[str, ...]] = ("layer_dependency", "batch_dependency")
     _labor = True
 
+    @flag_in_place_of("cooperative", "asynchronous")  # DGL 2.4
     def __init__(
         self,
         datapipe: Iterable[Any],

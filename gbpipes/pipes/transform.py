@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gbpipes.batch.exclusion import exclude_seed_edges
 from gbpipes.batch.minibatch import MiniBatch
-from gbpipes.core.errors import BadTypeError, check_flag, describe
+from gbpipes.core.errors import BadTypeError, check_flag, check_int, describe
 from gbpipes.core.keys import BatchContext
 from gbpipes.core.record import replace
 from gbpipes.engine.step import DROP, RunOptions, Step
 from gbpipes.packing.graph_batch import GraphBatch
-from gbpipes.pipes.base import Stage
+from gbpipes.pipes.base import Pipe, Stage, as_pipe
 from gbpipes.pipes.exclusion import exclusion_step
 from gbpipes.steps.base import Call
 
@@ -57,6 +57,20 @@ class Filter(Mapper):
 
     def _apply(self, batch: Any, context: BatchContext) -> Any:
         return batch if self.fn(batch) else DROP
+
+
+class Enumerator(Pipe):
+    """Yields ``(index, batch)``. Functional form: ``enumerate``."""
+
+    def __init__(self, datapipe: Iterable[Any], starting_index: int = 0) -> None:
+        self.datapipe = as_pipe(datapipe)
+        self.starting_index = check_int("starting_index", starting_index)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from enumerate(self.datapipe, self.starting_index)
+
+    def __len__(self) -> int:
+        return len(self.datapipe)  # type: ignore[arg-type]
 
 
 class MiniBatchTransformer(Mapper):

@@ -54,7 +54,8 @@ class Chosen(NamedTuple):
 
 
 def make_exclude_keys(include_keys: Iterable[str], data: Any) -> tuple[str, ...]:
-    """The names of the attributes of ``data`` that are not in ``include_keys``."""
+    """The names of the attributes of ``data`` that are not in ``include_keys``. A string is one name."""
+    include_keys = [include_keys] if isinstance(include_keys, str) else include_keys
     return tuple(sorted(set(check_graph(data).keys()) - set(check_keys("include_keys", include_keys))))
 
 

@@ -19,7 +19,7 @@ from gbpipes.features.memory import plain_table
 from gbpipes.kernels import gpu_kernels, streams
 from gbpipes.kernels.cpu.buffers import room_to_extend
 from gbpipes.padding.rows import count_real, pad_rows, pad_value
-from gbpipes.steps.base import SampleStep
+from gbpipes.steps.base import SampleStep, Warnings
 
 
 class Wanted(NamedTuple):
@@ -51,15 +51,17 @@ class FetchFeatures(SampleStep):
     placement: Placement = Placement.ANYWHERE
     room: Axes | None = None
     """The padded lengths of a later padder. Rows are read into memory that it can extend to those."""
+    warnings: Warnings = dataclasses.field(default_factory=Warnings, compare=False)
 
     def __call__(self, value: Sample, context: BatchContext) -> Sample:
         features = {}
         for wanted in self.wanted(value):
             key, _, axis, kind, ids = wanted
+            if key.type is not None and (ids is None or not ids.shape[0]) and self._is_unknown(key, context):
+                continue
             if ids is None or (context.calibrating and key in self.collective):
-                if key.type is not None and type(self.store).read is FeatureStore.read:
-                    self.store[key]  # a type that a batch lacks is passed over, but a misspelt one must not be
-            elif value.padding is None or kind not in value.masks.get(axis, ()):
+                continue
+            if value.padding is None or kind not in value.masks.get(axis, ()):
                 slots = self.room.get(axis, {}).get(kind, 0) if self.room else 0
                 rows = self._read(key, ids, slots) if slots else self.store.read(*key, ids)
                 features[wanted.path] = Attribute({kind: rows}, axis)
@@ -69,6 +71,16 @@ class FetchFeatures(SampleStep):
                 features[wanted.path] = Attribute({kind: pad_rows(rows, len(ids), fill, not self.runs_user_code)}, axis)
                 context.padded_features += (wanted.pad_key,)
         return with_features(value, features)
+
+    def _is_unknown(self, key: FeatureKey, context: BatchContext) -> bool:
+        """Whether the store lacks a feature that this batch has no use for. It may be misspelt, so that warns."""
+        if type(self.store).read is FeatureStore.read:
+            try:
+                self.store[key]
+            except KeyError as error:
+                self.warnings.once(context, f"{error} It is passed over, since the batch has none of that type either.")
+                return True
+        return False
 
     def _read(self, key: FeatureKey, ids: torch.Tensor, slots: int) -> torch.Tensor:
         """The rows at ``ids``, in memory that can be extended to ``slots`` rows."""

@@ -15,6 +15,7 @@ from gbpipes.core.errors import BadTypeError, BadValueError, as_path, describe
 from gbpipes.core.types import as_tensor
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.storage.mapping import keep_mapped
+from gbpipes.storage.pickled_array import read_pickled_array
 
 _ALIGNMENT = 4096
 
@@ -49,12 +50,14 @@ def read_tensor(path: str | os.PathLike[str], file_format: str, in_memory: bool 
     if file_format == "numpy":
         mapped = map_npy(path, "r" if in_memory else "c")
         return as_tensor(str(path), np.load(path) if in_memory else keep_mapped(mapped)).contiguous()
+    if (array := read_pickled_array(path)) is not None:
+        return as_tensor(str(path), array)
     try:
         tensor = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise BadValueError(
-            f"{path} is not a whole torch file that holds only a tensor. Write it again with torch.save(tensor, "
-            "path), or correct its format."
+            f"{path} is not a whole torch file that holds only a tensor or an array of numbers. Write it again with "
+            "torch.save(tensor, path), or correct its format."
         ) from error
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
         raise BadValueError(f"{path} must hold one dense tensor, but holds {describe(tensor)}.")

@@ -134,7 +134,8 @@ FORMS = {
 FORMS_OF_UNEXPORTED_STAGES = {
     "exclude_seed_edges": f"datapipe, {EXCLUSION}, asynchronous=False",
     "prefetch": "datapipe, buffer_size=10",
-    "compact_per_layer": "datapipe, deduplicate",
+    "compact_per_layer": "datapipe, deduplicate, asynchronous=False",
+    "enumerate": "datapipe, starting_index=0",
 }
 
 OTHER_NAMES = """
@@ -225,6 +226,10 @@ def test_base_classes(child, parent):
         "impl.TorchBasedFeature",
         "impl.fused_csc_sampling_graph",
         "impl.sampled_subgraph_impl.SampledSubgraphImpl",
+        "impl.torch_based_feature_store.TorchBasedFeature",
+        "sampling_graph.SamplingGraph",
+        "subgraph_sampler.SubgraphSampler",
+        "internal_utils.recursive_apply",
     ],
 )
 def test_submodule_paths(path):

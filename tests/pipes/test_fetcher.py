@@ -49,13 +49,20 @@ def test_both_fields_are_always_overwritten():
     assert (batch.node_features, batch.edge_features) == ({}, [])
 
 
-def test_a_type_that_the_batch_lacks_is_skipped_unless_misspelt():
+def test_a_type_that_the_batch_lacks_is_skipped_with_a_warning_if_the_store_lacks_it_too():
     source, store = gb.pipe([gb.MiniBatch(input_nodes={"u": tensor([1])})]), store_for(small_typed_graph())
     (batch,) = source.fetch_feature(store, {"u": ["minus"], "i": ["minus"]})
     assert plain(batch.node_features) == {("u", "minus"): [-1]}
-    for keys in ({"user": ["minus"]}, {"u": ["typo"]}):
-        with pytest.raises(KeyError, match="has no"):
-            list(source.fetch_feature(store, keys))
+    with pytest.raises(KeyError, match="has no"):
+        list(source.fetch_feature(store, {"u": ["typo"]}))
+    layer = gb.SampledSubgraphImpl({"u:f:u": gb.CSCFormatBase(tensor([0, 1]), tensor([0]))})
+    layer.original_edge_ids = {"u:f:u": tensor([0])}
+    nodes = {"u": tensor([1]), "none": tensor([], dtype=torch.int64)}
+    source = gb.pipe([gb.MiniBatch(input_nodes=nodes, sampled_subgraphs=[layer])] * 2)
+    pipe = source.fetch_feature(store, {"u": ["minus"], "user": ["minus"], "none": ["x"]}, {"u:typo:u": ["w"]})
+    with pytest.warns(gb.GBWarning, match="has no.*passed over") as caught:
+        assert [plain(batch.node_features) for batch in pipe] == [{("u", "minus"): [-1]}] * 2
+    assert len(caught) == 3
 
 
 @pytest.mark.parametrize("name", ["seeds", "seed_nodes"])

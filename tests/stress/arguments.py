@@ -26,7 +26,7 @@ import torch
 import gbpipes as gb
 from gbpipes import pyg, testing
 from tests.sampling.frequencies import only, source
-from tests.support import small_graph
+from tests.support import small_graph, small_typed_graph
 
 NONSENSE = {
     "None": lambda: None,
@@ -50,6 +50,8 @@ NOT_CALLED = {
     "gb_warning": "is warnings.warn",
     "functional_datapipe": "changes every pipe",
     "batch_generator": "has no arguments",
+    "layer.to_pyg_hetero": "is called on a typed layer",
+    "replace_graphbolt": "has no arguments",
     **dict.fromkeys(["GPUCache", "GPUFeatureCache", "GPUCachedFeature", "gpu_cached_feature"], "needs a GPU"),
     "from_ogb": "takes another library's dataset",
     "LegacyDataset": "takes another library's dataset",
@@ -256,6 +258,7 @@ VALID_FOR = {
     "feature.update store.update": lambda: {"ids": torch.tensor([1, 0])},
     "pipe.load_state_dict": lambda: {"state_dict": links().state_dict()},
     "layer.to_pyg": lambda: {"x": torch.zeros(5, 2)},
+    "typed_layer.to_pyg_hetero": lambda: {"x": {"u": torch.zeros(2, 2), "i": torch.zeros(3, 2)}},
     "batch.set_node_features": lambda: {"node_features": {}},
     "pyg.DataLoader pyg.FixedSizeDataLoader": lambda: {"dataset": VALID["graphs"]()},
     "testing.set_aggregation_dim_size": lambda: {
@@ -272,6 +275,7 @@ INSTANCES = {
     "cache": VALID["cache"],
     "batch": lambda: only(sampled()),
     "layer": lambda: only(sampled()).sampled_subgraphs[0],
+    "typed_layer": lambda: small_typed_graph().in_subgraph({"u": torch.tensor([0])}),
     "graph_set": graph_set,
     "graph_batch": lambda: graph_set().batch(),
     "options": VALID["options"],
@@ -287,7 +291,8 @@ INSTANCES = {
     "stepper": lambda: testing.TrainingStepper(Model(2, 1), compile=False),
 }
 _FORMS = {  # the others hand their arguments to a public class
-    "pipe": ["load_state_dict", "map", "filter", "prefetch"],
+    "pipe": ["load_state_dict", "map", "filter", "prefetch", "enumerate"],
+    "typed_layer": ["to_pyg_hetero"],
     "sampled": ["exclude_seed_edges"],
     "one_hop": ["compact_per_layer"],
 }
@@ -322,7 +327,7 @@ def public_callables():
     for owner, make in INSTANCES.items():
         kind = type(make())
         for method in _FORMS.get(owner) or dir(kind):
-            is_public = method[0] != "_" or method == "__call__"
+            is_public = (method[0] != "_" or method == "__call__") and f"{owner}.{method}" not in NOT_CALLED
             if is_public and inspect.isfunction(inspect.getattr_static(kind, method)):
                 found[f"{owner}.{method}"] = lambda make=make, method=method: getattr(make(), method)
     return {name: found[name] for name in sorted(found) if _parameters(found[name]())}

@@ -36,6 +36,12 @@ class GenericForms(Forms):
             return Filter(self, filter_fn)
         return self.__getattr__("filter")(filter_fn, input_col)  # type: ignore[attr-defined]
 
+    def enumerate(self, starting_index: int = 0) -> Pipe:
+        """Yield ``(index, batch)``, counting from ``starting_index`` in each pass."""
+        from gbpipes.pipes.transform import Enumerator
+
+        return Enumerator(self, starting_index)
+
     def copy_to(
         self,
         device: torch.device | str | int,

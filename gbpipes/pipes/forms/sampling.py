@@ -139,8 +139,8 @@ class SamplingForms(Forms):
 
         return SamplePerLayer(self, sampler, fanout, replace, prob_name, overlap_fetch, asynchronous)
 
-    def compact_per_layer(self, deduplicate: bool) -> Pipe:
-        """Give the layer that `SamplePerLayer` added its rows and columns."""
+    def compact_per_layer(self, deduplicate: bool, asynchronous: bool = False) -> Pipe:
+        """Give the layer that `SamplePerLayer` added its rows and columns. ``asynchronous`` has no effect."""
         from gbpipes.pipes.subgraph_sampler import CompactPerLayer
 
         return CompactPerLayer(self, deduplicate)
