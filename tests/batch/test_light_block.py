@@ -18,10 +18,10 @@ QUESTIONS = """
     ntypes srctypes dsttypes etypes canonical_etypes idtype device is_block is_homogeneous is_unibipartite srcdata
     dstdata edata num_nodes() num_src_nodes() number_of_src_nodes() num_dst_nodes() number_of_dst_nodes() num_edges()
     number_of_edges() num_nodes("u") num_src_nodes("i") num_dst_nodes("u") num_dst_nodes("typo") num_edges("b")
-    num_edges(("i","r","u")) to_canonical_etype("f") to_canonical_etype(None) in_degrees() in_degrees(1,"f") out_degrees()
-    in_degrees([1,0],"r") in_degrees(etype="r") out_degrees(0,"b") edges() edges("eid") edges("all","srcdst")
-    edges(etype="r") edges["r"].data srcnodes() dstnodes() dstnodes("u") srcnodes["u"].data dstdata["_ID"]
-    local_var().srcdata["_ID"] to("cpu").edata["_ID"]
+    num_edges(("i","r","u")) to_canonical_etype("f") to_canonical_etype(None) in_degrees() in_degrees(1,"f")
+    out_degrees() in_degrees([1,0],"r") in_degrees(etype="r") out_degrees(0,"b") edges() edges("eid")
+    edges("all","srcdst") edges(etype="r") edges["r"].data srcnodes() dstnodes() dstnodes("u") srcnodes["u"].data
+    dstdata["_ID"] local_var().srcdata["_ID"] to("cpu").edata["_ID"]
 """.split()  # noqa: SIM905
 
 
