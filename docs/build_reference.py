@@ -19,6 +19,7 @@ TITLES = {
     "datasets": "Files and datasets",
     "interop": "Other libraries",
     "training": "Training",
+    "nn": "gbpipes.nn",
     "pyg": "gbpipes.pyg",
     "testing": "gbpipes.testing",
     None: "Small functions and constants",
@@ -86,7 +87,7 @@ def entry(name, value, public):
 
 def build():
     sections = {key: [] for key in TITLES}
-    modules = {None: gbpipes, "pyg": gbpipes.pyg, "testing": gbpipes.testing}
+    modules = {None: gbpipes, "nn": gbpipes.nn, "pyg": gbpipes.pyg, "testing": gbpipes.testing}
     public = [getattr(module, name) for module in modules.values() for name in module.__all__]
     for section, module in modules.items():
         for name in sorted(module.__all__, key=str.lower):

@@ -4,6 +4,7 @@ from gbpipes import _moved as _moved
 from gbpipes import base as base
 from gbpipes import impl as impl
 from gbpipes import internal as internal
+from gbpipes import nn as nn
 from gbpipes.batch.compaction import compact_csc_format, unique_and_compact, unique_and_compact_csc_formats
 from gbpipes.batch.dense import dense_adjacency
 from gbpipes.batch.exclusion import add_reverse_edges, add_reverse_edges_2, exclude_seed_edges
@@ -115,6 +116,7 @@ from gbpipes.training.losses import (
     masked_loss,
     masked_mse_loss,
 )
+from gbpipes.training.messages import aggregate, edge_softmax
 from gbpipes.training.reductions import MaskedBatchNorm, masked_mean, masked_pool
 
 _paths.add_submodules()
@@ -209,6 +211,7 @@ __all__ = [
     "Waiter",
     "add_reverse_edges",
     "add_reverse_edges_2",
+    "aggregate",
     "batch_generator",
     "bytes_to_number_of_items",
     "capture",
@@ -216,6 +219,7 @@ __all__ = [
     "convert_files",
     "cpu_cached_feature",
     "dense_adjacency",
+    "edge_softmax",
     "etype_str_to_tuple",
     "etype_tuple_to_str",
     "exclude_seed_edges",

@@ -1,1 +1,1 @@
-"""Masked operations, step capture and inference."""
+"""Message passing, masked operations, step capture and inference."""

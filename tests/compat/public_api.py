@@ -10,7 +10,7 @@ import runpy
 from pathlib import Path
 
 PIN = Path(__file__).with_suffix(".txt")
-MODULES = ["", ".pyg", ".testing", ".base", ".internal", ".impl", ".impl.sampled_subgraph_impl"]
+MODULES = ["", ".nn", ".pyg", ".testing", ".base", ".internal", ".impl", ".impl.sampled_subgraph_impl"]
 _reference = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "build_reference.py"))
 is_ours, signature = _reference["is_ours"], _reference["signature"]
 

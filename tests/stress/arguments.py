@@ -136,7 +136,7 @@ VALID = {
     "graph": graph,
     "fanouts": lambda: [2],
     "fanout negative_ratio batch_size length steps max_cache_size_in_bytes num_graphs num_features": lambda: 2,
-    "seed_size": lambda: 2,
+    "seed_size in_feats out_feats num_heads embedding_dim out_size": lambda: 2,
     "cache_capacity_in_bytes num_nodes": lambda: 64,
     "val layer_id": lambda: 0,
     "deduplicate": lambda: True,
@@ -264,6 +264,12 @@ VALID_FOR = {
     "testing.set_aggregation_dim_size": lambda: {
         "model": other_library("torch_geometric.nn", lambda nn: nn.SimpleConv())
     },
+    "aggregate": lambda: {"layer": VALID["csc_formats"]()},
+    "edge_softmax": lambda: {"layer": VALID["csc_formats"](), "scores": torch.ones(2)},
+    "nn.SAGEConv": lambda: {"aggregator_type": "mean"},
+    "nn.HeteroGraphConv": lambda: {"mods": {"r": gb.nn.GraphConv(2, 2)}},
+    "nn.HeteroEmbedding": lambda: {"num_embeddings": {"a": 2}},
+    "nn.HeteroLinear": lambda: {"in_size": {"a": 2}},
     "batch.set_edge_features": lambda: {"edge_features": []},
 }
 VALID_FOR = {name: make for names, make in VALID_FOR.items() for name in names.split()}
@@ -313,7 +319,7 @@ def public_callables():
     """By name, a function that returns the callable, bound to a new instance if it is a method."""
     found = {}
     exported = {name: getattr(gb, name) for name in gb.__all__}
-    for prefix, module in (("pyg", pyg), ("testing", testing)):
+    for prefix, module in (("nn", gb.nn), ("pyg", pyg), ("testing", testing)):
         own = [name for name in module.__all__ if getattr(module, name) is not exported.get(name)]
         exported |= {f"{prefix}.{name}": getattr(module, name) for name in own}
     for name, value in exported.items():

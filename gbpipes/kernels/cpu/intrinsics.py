@@ -83,6 +83,18 @@ def fence(_: Any) -> Any:
 
 
 @intrinsic
+def add_atomically(_: Any, counter: Any, amount: Any) -> Any:
+    """Add to ``counter[0]``, an int64 that threads share, and return its value before."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw(
+            "add", context.make_array(counter)(context, builder, args[0]).data, args[1], "monotonic"
+        )
+
+    return types.int64(counter, types.int64), generate
+
+
+@intrinsic
 def multiply_high(_: Any, left: Any, right: Any) -> Any:
     """The upper half of the 128-bit product of two unsigned numbers."""
 
