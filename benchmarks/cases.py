@@ -90,8 +90,10 @@ def graphbolt_pipe(gb, case, arrays, old=False):
     if case.link:
         pipe = pipe.transform(functools.partial(gb.exclude_seed_edges, include_reverse_edges=True))
     if "features" in tensors:
-        store = gb.BasicFeatureStore({("node", None, "x"): gb.TorchBasedFeature(tensors["features"])})
-        pipe = pipe.fetch_feature(store, node_feature_keys=["x"])
+        table, typed = tensors["features"], "types" in arrays
+        tables = {"a": table[: count // 2], "b": table[count // 2 :]} if typed else {None: table}
+        store = gb.BasicFeatureStore({("node", name, "x"): gb.TorchBasedFeature(rows) for name, rows in tables.items()})
+        pipe = pipe.fetch_feature(store, node_feature_keys={name: ["x"] for name in tables} if typed else ["x"])
     return pipe.pad_to_fixed_size() if case.padded else pipe
 
 

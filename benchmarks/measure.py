@@ -46,7 +46,7 @@ def slowdown(loader, plain, seconds):
     return statistics.median(ours / theirs for ours, theirs in rounds)
 
 
-def take_turns(loader, size_of, seconds):
+def take_turns(loader, size_of, seconds, further_figures=dict):
     """Time one round for each line of input, and leave the cores free in between.
 
     Each round warms up first, which uses up the batches that threads made ahead during the pause.
@@ -58,7 +58,7 @@ def take_turns(loader, size_of, seconds):
         while time.process_time() > used + 0.005:
             used = time.process_time()
             time.sleep(0.05)
-        print(json.dumps(result), flush=True)
+        print(json.dumps(result | further_figures()), flush=True)
 
 
 def main():

@@ -50,14 +50,14 @@ def run_json(python, script, *arguments, **environment):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def rounds_in_turn(libraries, name, inputs, seconds):
+def rounds_in_turn(libraries, name, inputs, seconds, script="measure.py"):
     """Each library's rounds of one case. They take turns, since a machine's speed drifts within seconds."""
     rounds, processes = {library: [] for library in libraries}, {}
     with contextlib.ExitStack() as stack:
         for _ in range(TURNS):
             for library, python in libraries.items():
                 if library not in processes:  # only now, so that it does not start up during another's round
-                    command = [python, HERE / "measure.py", library, name, *inputs, "--turns", f"--seconds={seconds}"]
+                    command = [python, HERE / script, library, name, *inputs, "--turns", f"--seconds={seconds}"]
                     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
                     processes[library] = stack.enter_context(subprocess.Popen(command, env=ENVIRONMENT, **pipes))
                 print(file=processes[library].stdin, flush=True)

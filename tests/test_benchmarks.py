@@ -12,7 +12,7 @@ COMMANDS = {
     "run.py": ["--cache", "inputs", "--case", "fetch, padded", "--case", "typed"],
     "passes.py": ["--cache", "inputs", "--case", "temporal"],
     "limits.py": ["--cache", "inputs"],
-    "training.py": ["--cache", "inputs"],
+    "training.py": ["--cache", "inputs", "--case", "small", "--case", "typed"],
     "accuracy.py": [],
     "features.py": [],
     "files.py": [],
