@@ -52,6 +52,7 @@ _OTHER_FIELDS = frozenset({LAYERS, "input_nodes", *FEATURES, "seeds_mask", "inpu
 _BOOKKEEPING = frozenset({"_padded_fields", "_real_rows", "_pad_values", "_attribute_axes", "_per_seed"})
 _LAYER_IDS = "original_edge_ids", "original_row_node_ids", "original_column_node_ids"
 _LAYER_FLAGS = "_ids_are_positions", "_out_edges", "_by_walks"
+_EDGE_DATA = "edge_attributes", "edge_ages"
 _LAYER_FIELDS = frozenset({"sampled_csc", *_LAYER_IDS, "edges_mask", "rows_mask", "columns_mask"})
 
 
@@ -256,7 +257,8 @@ def _read_attributes(batch: MiniBatch, sample: Sample, attributes: dict[Path, At
     known = {name: (axis, Fill(fill)) for name, axis, fill in held.get("_attribute_axes", ())}
     for root, value in found:
         for path, values in _tensors_in(root, value, types):
-            attributes[path] = Attribute(values, *known.get(path[0], ()))
+            on_edges = path[0] == LAYERS and path[2] in _EDGE_DATA
+            attributes[path] = Attribute(values, *((f"edges:{path[1]}",) if on_edges else known.get(path[0], ())))
 
 
 def _tensors_in(path: Path, value: Any, types: list[Mapping[TypeName, Any]]) -> Iterator[tuple[Path, Tensors]]:

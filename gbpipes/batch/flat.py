@@ -9,8 +9,10 @@ import torch
 
 from gbpipes.batch.minibatch import MiniBatch
 from gbpipes.batch.union import Union, edges_of, union_of
+from gbpipes.core.axes import name_of
 from gbpipes.core.errors import BadValueError
 from gbpipes.core.record import Record, unchecked
+from gbpipes.core.sample import LAYERS
 from gbpipes.core.types import (
     Tensors,
     TypeName,
@@ -43,6 +45,7 @@ class FlatBatch(Record):
         compacted_seeds: The rows of the seeds, int64: (N,) for nodes and (N, 2) for links. Masked seeds point at a
             padding row.
         labels, seeds_mask: The batch's.
+        node_attributes, node_ages, edge_attributes, edge_ages: What the sampler was asked to read from the graph.
         nodes_mask, edges_mask: ``True`` where the entry is real, or ``None`` if the batch is not padded.
     """
 
@@ -56,6 +59,10 @@ class FlatBatch(Record):
     seeds_mask: Any = None
     nodes_mask: Any = None
     edges_mask: Any = None
+    node_attributes: Any = None
+    node_ages: Any = None
+    edge_attributes: Any = None
+    edge_ages: Any = None
 
     @property
     def x(self) -> Any:
@@ -89,6 +96,8 @@ def to_flat(batch: MiniBatch, arrange: Callable[[Union], Union] | None = None) -
         raise BadValueError("Only a sampled, compacted batch has a flat form. Put sample_neighbor in the pipe.")
     nodes, node_masks = to_typed(batch.input_nodes), to_typed(batch.input_nodes_mask)
     edge_index, edge_ids, edge_masks, features = {}, {}, {}, {}
+    attributes: dict[str, Tensors] = {}
+    ages: Tensors = {}
     for key in {key: None for layer in layers for key in to_typed(layer.sampled_csc)}:
         source, destination = ends_of(key)
         having = [i for i, layer in enumerate(layers) if key in to_typed(layer.sampled_csc)]
@@ -109,10 +118,18 @@ def to_flat(batch: MiniBatch, arrange: Callable[[Union], Union] | None = None) -
         if len(known) == len(parts):
             edge_ids[key] = torch.cat(known)[union.positions]
         features.update(_edge_features(batch, key, having, union))
+        for name in getattr(layers[having[0]], "edge_attributes", None) or ():
+            if merged := _layer_data(batch, key, having, union, "edge_attributes", name):
+                attributes.setdefault(name, {}).update(merged)
+        ages |= _layer_data(batch, key, having, union, "edge_ages")
     if not layers and None in nodes:
         edge_index[None] = nodes[None].new_empty((2, 0), dtype=torch.int64)
+    carried = {name: vars(batch).get(name) for name in ("node_attributes", "node_ages")}
+    carried["edge_attributes"] = {name: _by_triple(own) for name, own in attributes.items()} or None
+    carried["edge_ages"] = _by_triple(ages) if ages else None
     return unchecked(
         FlatBatch,
+        **{name: value for name, value in carried.items() if value is not None},
         edge_index=_by_triple(edge_index),
         node_ids=batch.input_nodes,
         edge_ids=_by_triple(edge_ids) if edge_ids else None,
@@ -140,12 +157,26 @@ def _edge_features(batch: MiniBatch, key: TypeName, having: list[int], union: Un
             continue
         if not all(name in layer for layer in by_layer):
             raise BadValueError(f"The edge feature {name!r} must be in every layer that has edges{of_type(key)}.")
-        rows = torch.cat([layer[name] for layer in by_layer])[union.positions]
-        if batch.input_nodes_mask is not None:
-            fill = pad_value(dict(getattr(batch, "_pad_values", ())), name, rows.dtype)
-            rows = rows.masked_fill(~union.mask.view(-1, *[1] * (rows.ndim - 1)), fill)
-        merged[name] = rows
+        merged[name] = _merged(batch, [layer[name] for layer in by_layer], union, name)
     return merged
+
+
+def _layer_data(batch: MiniBatch, key: TypeName, having: list[int], union: Union, field: str, *name: str) -> Tensors:
+    """The layers' ``field``, or its entry ``name``, at the merged edges of one type. Nothing unless all have it."""
+    held = [getattr(batch.sampled_subgraphs[i], field, None) for i in having]
+    found = [to_typed((own or {}).get(*name) if name else own).get(key) for own in held]
+    parts = [own for own in found if own is not None]
+    if len(parts) < len(found):
+        return {}
+    return {key: _merged(batch, parts, union, name_of((LAYERS, having[0], field, *name)))}
+
+
+def _merged(batch: MiniBatch, by_layer: list[torch.Tensor], union: Union, pad_key: Any) -> torch.Tensor:
+    rows = torch.cat(by_layer)[union.positions]
+    if batch.input_nodes_mask is None:
+        return rows
+    fill = pad_value(dict(getattr(batch, "_pad_values", ())), pad_key, rows.dtype)
+    return rows.masked_fill(~union.mask.view(-1, *[1] * (rows.ndim - 1)), fill)
 
 
 def _seed_rows(batch: MiniBatch, nodes: Tensors) -> Any:

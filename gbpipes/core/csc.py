@@ -92,7 +92,7 @@ class Csc:
     def info(self, kind: str, name: str | None) -> AttributeInfo:
         """Which types lack an attribute, and its unit."""
         key, parts = f"{kind}/{name}", self.parts
-        if key not in self._described or _attribute_at(parts, key) is not self._described[key]:
+        if name is None or key not in self._described or _attribute_at(parts, key) is not self._described[key]:
             return AttributeInfo()
         return AttributeInfo(**(parts.attribute_info or {})[key])
 

@@ -23,7 +23,7 @@ def as_dates(name: str, value: Any) -> np.ndarray[Any, Any] | None:
     if isinstance(value, (list, tuple)):
         if not (value and isinstance(value[0], _DATE_TYPES)):
             return None
-        dates = np.array(value, object)
+        dates = np.array(value, None if isinstance(value[0], np.datetime64) else object)
     elif isinstance(value, _DATE_TYPES):
         dates = np.array(_one_date(name, value))
     elif hasattr(value, "to_numpy") or isinstance(value, np.ndarray):

@@ -110,7 +110,7 @@ def replace_at(root: Any, changes: Mapping[tuple[Any, ...], Any]) -> Any:
         else:
             held[path[0]] = value
     for step, inner in below.items():
-        held[step] = replace_at(held[step], inner)
+        held[step] = replace_at(held.get(step, {}), inner)
     if is_sequence:
         return type(root)(*held.values()) if hasattr(root, "_fields") else type(root)(held.values())
     return unchecked(type(root), **held) if isinstance(root, Record) else held

@@ -11,6 +11,7 @@ from gbpipes.core.csc import AttributeInfo, Csc, Parts, format_version, stored_p
 from gbpipes.core.errors import BadTypeError, check_choice, check_device, describe
 from gbpipes.core.trees import allow_in_torch_load
 from gbpipes.graph.attributes import join_attribute
+from gbpipes.graph.input_order import InputEdges, input_edges
 from gbpipes.graph.methods import SamplingMethods
 from gbpipes.graph.parts import check_contents, check_layout
 from gbpipes.kernels.cpu.buffers import release_with
@@ -122,6 +123,19 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
         setattr(self, part, {**(getattr(self, part) or {}), name: joined.values})
         if joined.unit is not None:
             self._csc.assign(with_info(self._csc.parts, kind, name, AttributeInfo(unit=joined.unit)))
+
+    def edges(self, edge_type: Any = None) -> InputEdges:
+        """``(sources, destinations, attributes)`` of one type's edges, in the order of the input, on the CPU.
+
+        IDs count within their types. ``attributes`` has, by name, those that the type has, ``ORIGINAL_EDGE_ID``
+        included. The reverse that ``undirected`` adds to an edge within one node type is next to it.
+
+        >>> import gbpipes as gb
+        >>> sources, destinations, attributes = gb.from_edges(([2, 0], [1, 0]), edge_attributes={"t": [5, 7]}).edges()
+        >>> sources.tolist(), destinations.tolist(), attributes["t"].tolist()
+        ([2, 0], [1, 0], [5, 7])
+        """
+        return input_edges(self._csc, edge_type)
 
     def attribute_types(self, domain: str, name: str) -> list[str | None]:
         """The types that have the ``"node"`` or ``"edge"`` attribute ``name``. An untyped graph gives ``[None]``."""

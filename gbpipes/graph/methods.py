@@ -10,7 +10,7 @@ import torch
 
 from gbpipes.batch.subgraph import SampledSubgraphImpl
 from gbpipes.core.csc import Csc
-from gbpipes.core.errors import BadTypeError, check_int, gb_warning
+from gbpipes.core.errors import BadTypeError, check_flag, check_int, gb_warning
 from gbpipes.core.finished import as_requested
 from gbpipes.core.keys import fresh_key
 from gbpipes.core.links import pair_ends
@@ -20,6 +20,7 @@ from gbpipes.kernels.rules import DrawOptions
 from gbpipes.sampling.hop import attribute_filters
 from gbpipes.sampling.methods import ALL_EDGES
 from gbpipes.sampling.negatives import stack_negatives, uniform_destinations
+from gbpipes.sampling.times import clock_of
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -52,7 +53,7 @@ def _lacks_window(graph: Any, fifth: Any, *rest: Any) -> bool:
 
     def fits(weights: Any = None, node_times: Any = None, edge_times: Any = None) -> bool:
         nodes, edges = graph.node_attributes or {}, graph.edge_attributes or {}
-        weighs = weights is None or (weights in edges and edges[weights].dtype != torch.int64)
+        weighs = weights is None or (weights in edges and edges[weights].dtype not in (torch.int32, torch.int64))
         return weighs and node_times in (None, *nodes) and edge_times in (None, *edges)
 
     # None is as good a probs_name as a window, so the graph's attributes have to decide.
@@ -138,21 +139,24 @@ class SamplingMethods:
         nodes: Any = None,
         input_nodes_timestamp: Any = None,
         input_nodes_pre_time_window: Any = None,
+        inclusive: bool = False,
     ) -> SampledSubgraphImpl:
         """`sample_neighbors` among the edges from strictly before each seed's time.
 
         Args:
-            seeds_timestamp: An int64 time for each seed.
-            seeds_pre_time_window: An int64 width for each seed: times must also be strictly after its time
+            seeds_timestamp: A number or a date for each seed.
+            seeds_pre_time_window: A width for each seed: times must also be strictly after its time
                 minus this. The old dialect's positional order, which has no window, is recognised.
             node_timestamp_attr_name: The node attribute with the time of each edge's source.
             edge_timestamp_attr_name: The edge attribute with the time of each edge.
             nodes, input_nodes_timestamp, input_nodes_pre_time_window: The old names of the arguments above.
+            inclusive: Also take what happened at the seed's own time.
         """
         names = [probs_name, node_timestamp_attr_name, edge_timestamp_attr_name]
         times = _either("seeds_timestamp", seeds_timestamp, input_nodes_timestamp)
         windows = _either("seeds_pre_time_window", seeds_pre_time_window, input_nodes_pre_time_window)
-        return _temporal(self._csc, _either("seeds", seeds, nodes), times, fanouts, plain_draw(replace), windows, names)
+        seeds = _either("seeds", seeds, nodes)
+        return _temporal(self._csc, seeds, times, fanouts, plain_draw(replace), windows, names, inclusive)
 
     def temporal_sample_layer_neighbors(
         self,
@@ -166,11 +170,13 @@ class SamplingMethods:
         edge_timestamp_attr_name: str | None = None,
         random_seed: Any = None,
         seed2_contribution: float = 0.0,
+        *,
+        inclusive: bool = False,
     ) -> SampledSubgraphImpl:
         """`temporal_sample_neighbors`, choosing as `sample_layer_neighbors` does."""
         names = [probs_name, node_timestamp_attr_name, edge_timestamp_attr_name]
         draw = labor_draw(replace, random_seed, seed2_contribution)._replace(split_parallel=True)
-        return _temporal(self._csc, seeds, seeds_timestamp, fanouts, draw, seeds_pre_time_window, names)
+        return _temporal(self._csc, seeds, seeds_timestamp, fanouts, draw, seeds_pre_time_window, names, inclusive)
 
     def in_subgraph(self, nodes: Any) -> SampledSubgraphImpl:
         """All edges into ``nodes``."""
@@ -201,12 +207,13 @@ def warn_if_untimed(node_attribute: str | None, edge_attribute: str | None) -> N
 
 
 def _temporal(
-    csc: Csc, seeds: Any, times: Any, fanouts: Any, draw: DrawOptions, windows: Any, names: list[Any]
+    csc: Csc, seeds: Any, times: Any, fanouts: Any, draw: DrawOptions, windows: Any, names: list[Any], inclusive: bool
 ) -> SampledSubgraphImpl:
     if times is None:
-        raise BadTypeError("Temporal sampling needs seeds_timestamp, an int64 time for each seed.")
+        raise BadTypeError("Temporal sampling needs seeds_timestamp, a time for each seed.")
     warn_if_untimed(*names[1:])
-    return sample_once(csc, seeds, fanouts, draw, attribute_filters(csc, *names), times, windows)
+    filters, inclusive = attribute_filters(csc, *names), check_flag("inclusive", inclusive)
+    return sample_once(csc, seeds, fanouts, draw, filters, times, windows, clock_of(csc, *names[1:]), inclusive)
 
 
 def _either(name: str, value: Any, old_value: Any) -> Any:

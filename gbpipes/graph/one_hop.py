@@ -22,10 +22,11 @@ from gbpipes.sampling.hop import (
     node_ids,
     parse_fanouts,
     sample_hop,
-    window_start,
     with_every_type,
 )
-from gbpipes.sampling.seeds import checked_times
+from gbpipes.sampling.times import Clock, Times, checked_times
+
+_PLAIN_NUMBERS = Clock()
 
 
 def sample_once(
@@ -36,24 +37,21 @@ def sample_once(
     filters: Filters | None = None,
     times: Any = None,
     windows: Any = None,
+    clock: Clock = _PLAIN_NUMBERS,
+    inclusive: bool = False,
 ) -> SampledSubgraphImpl:
     """One hop from ``seeds``, which have ``times`` and ``windows`` of the same form if the filters need them."""
     if seeds is None:
         raise BadValueError("There are no seeds to sample from. Pass a tensor of node IDs, or a dict of them by type.")
     given = {key: as_id_vector(f"Seeds{of_type(key)}", ids) for key, ids in to_typed(seeds).items()}
-    limits = [
-        None if value is None else _aligned(name, value, given)
-        for name, value in (("time", times), ("window", windows))
-    ]
+    limits: list[Tensors | None] = [None, None]
+    if times is not None:
+        limits = _limits(given, times, windows, clock, inclusive)
     if csc.schema.typed and None in given:
         given, *limits = _unfuse(csc, given[None], limits)
     frontier = {key: node_ids(csc, key, ids) for key, ids in given.items()}
-    before, widths = (None if values is None else with_every_type(csc, values, torch.int64) for values in limits)
-    after = None
-    if before is not None and widths is not None:
-        if any((width < 0).any() for width in widths.values()):
-            raise BadValueError("A time window must not be negative.")
-        after = {key: window_start(before[key], widths[key]) for key in before}
+    dtype = torch.float64 if clock.floats else torch.int64
+    before, after = (None if values is None else with_every_type(csc, values, dtype) for values in limits)
     eligible = None if filters is None else Eligibility(filters, before, after)
     frontier = with_every_type(csc, frontier, csc.indices.dtype)
     picked = sample_hop(csc, frontier, parse_fanouts(csc, fanouts), draw, eligible).edges
@@ -80,13 +78,26 @@ def labor_draw(replace: bool, random_seed: Any, second_share: Any) -> DrawOption
     return DrawOptions(0, check_flag("replace", replace), derive_key(seeds[0]), 0, True, derive_key(seeds[-1]), share)
 
 
-def _aligned(name: str, value: Any, seeds: Tensors) -> Tensors:
+def _limits(seeds: Tensors, times: Any, windows: Any, clock: Clock, inclusive: bool) -> list[Tensors | None]:
+    """By type, what each seed's times must be before, and what they must be after."""
+    widths = {} if windows is None else {key: own.values for key, own in _aligned("window", windows, seeds).items()}
+    if any((width < 0).any() for width in widths.values()):
+        raise BadValueError("A time window must not be negative.")
+    before, after = {}, {}
+    for key, own in _aligned("time", times, seeds).items():
+        limits = clock.limits(own._replace(values=own.values.to(seeds[key].device)), widths.get(key), inclusive)
+        before[key] = limits.before
+        if limits.after is not None:
+            after[key] = limits.after
+    return [before, None if windows is None else after]
+
+
+def _aligned(name: str, value: Any, seeds: Tensors) -> dict[TypeName, Times]:
     values = {key: checked_times(f"The seeds' {name}s", part) for key, part in to_typed(value).items()}
     for key, ids in seeds.items():
-        if key not in values or len(values[key]) != len(ids):
-            raise BadValueError(
-                f"Each of the {len(ids)} seeds{of_type(key)} needs a {name}, but {len(values.get(key, ()))} have one."
-            )
+        count = len(values[key].values) if key in values else 0
+        if key not in values or count != len(ids):
+            raise BadValueError(f"Each of the {len(ids)} seeds{of_type(key)} needs a {name}, but {count} have one.")
     return {key: values[key] for key in seeds}
 
 

@@ -34,7 +34,7 @@ class DrawOptions(NamedTuple):
 
 
 class Filters(NamedTuple):
-    """What makes an edge eligible. All but the weights are int64. On the CPU, a graph's attributes may be strided."""
+    """What makes an edge eligible. IDs are int64. On the CPU, a graph's attributes may be strided."""
 
     weights: torch.Tensor | None = None
     """(edges,) sampling weights. An edge of weight 0 is not eligible."""
@@ -42,7 +42,7 @@ class Filters(NamedTuple):
     node_times: torch.Tensor | None = None
     """(nodes,) times by fused ID."""
     before: torch.Tensor | None = None
-    """(columns,) an edge's time must be strictly less than its column's entry."""
+    """(columns,) an edge's time must be strictly less than its column's entry. Int64, or float64 for float times."""
     after: torch.Tensor | None = None
     """(columns,) an edge's time must be strictly greater than its column's entry."""
     banned: torch.Tensor | None = None
@@ -50,7 +50,10 @@ class Filters(NamedTuple):
     columns: torch.Tensor | None = None
     """Each column's fused ID. Needed with ``banned``."""
     type_per_edge: torch.Tensor | None = None
-    """Needed with ``banned``, on a graph that has it. Any integer dtype."""
+    """Needed with ``banned`` and the next two, on a graph that has it. Any integer dtype."""
+    without_edge_times: tuple[int, ...] = ()
+    without_node_times: tuple[int, ...] = ()
+    """The IDs of the edge types that have no times of their own, and of those whose sources have none."""
 
 
 def bad_id(what: str, value: int, count: int) -> BadIdError:

@@ -18,11 +18,13 @@ from gbpipes.graph.methods import warn_if_untimed
 from gbpipes.pipes.chain import seed_types_of
 from gbpipes.pipes.copy_to import check_gpu_fanouts
 from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides
+from gbpipes.sampling.carried import checked_carried
 from gbpipes.sampling.hop import attribute_filters, parse_fanouts
 from gbpipes.sampling.layers import SamplingOptions
 from gbpipes.sampling.methods import InEdges, Labor, Method, Uniform
 from gbpipes.sampling.reverse import reversed_graph
 from gbpipes.sampling.seed_edges import ExclusionOptions
+from gbpipes.sampling.times import clock_of, warn_of_empty_times
 from gbpipes.steps.sampling import SampleLayers
 
 
@@ -55,6 +57,9 @@ class NeighborSampler(SubgraphSampler):
         induced: Keep the sampled nodes, and give the layers every eligible edge among them. Each layer then has
             all nodes as rows, and all but the last as columns too. A fanout of 0 adds a layer but no nodes.
         ignore_timestamp: Do not warn that the batch has a ``timestamp``, which only temporal samplers heed.
+        node_attributes, edge_attributes: Names of the graph's attributes to read at ``input_nodes``, into
+            ``batch.node_attributes[name]``, and at each layer's edges, into ``layer.edge_attributes[name]``. On a
+            typed graph each is a dict over the types that have it.
     """
 
     _options: ClassVar[tuple[str, ...]] = (
@@ -69,6 +74,8 @@ class NeighborSampler(SubgraphSampler):
         "reverse_etypes_mapping",
         "induced",
         "direction",
+        "node_attributes",
+        "edge_attributes",
     )
     _labor = False
     _needs_timestamp = False
@@ -76,7 +83,9 @@ class NeighborSampler(SubgraphSampler):
     batch_dependency = 1
     node_timestamp_attr_name: str | None = None
     edge_timestamp_attr_name: str | None = None
-    window: int | None = None
+    window: Any = None
+    inclusive = False
+    ages = False
     strategy = "uniform"
 
     @flag_in_place_of("cooperative", "asynchronous")  # DGL 2.4
@@ -102,6 +111,8 @@ class NeighborSampler(SubgraphSampler):
         direction: str = "in",
         induced: bool = False,
         ignore_timestamp: bool = False,
+        node_attributes: Iterable[str] | None = None,
+        edge_attributes: Iterable[str] | None = None,
     ) -> None:
         if check_flag("cooperative", cooperative):
             raise NotImplementedError("Cooperative sampling across GPUs is not supported. Leave cooperative off.")
@@ -124,6 +135,11 @@ class NeighborSampler(SubgraphSampler):
         self._choose_method(overlap_fetch if callable(overlap_fetch) else sampler)
         times = self.node_timestamp_attr_name, self.edge_timestamp_attr_name
         attribute_filters(csc, prob_name, *times)  # refuses a bad attribute now
+        clock = clock_of(csc, *times)
+        warn_of_empty_times(csc, *times)
+        if self.window is not None:
+            self.window = clock.width(self.window)
+        self.node_attributes, self.edge_attributes, _ = checked_carried(csc, node_attributes, edge_attributes, False)
         self.induced = check_flag("induced", induced)
         if induced and not (deduplicate and self.fanouts):
             raise BadValueError(
@@ -132,7 +148,9 @@ class NeighborSampler(SubgraphSampler):
             )
         self.direction = check_choice("direction", direction, ("in", "out"))
         if direction == "out":
-            self.graph = from_csc(reversed_graph(csc, [prob_name, self.edge_timestamp_attr_name]))
+            self.graph = from_csc(
+                reversed_graph(csc, [prob_name, self.edge_timestamp_attr_name, *self.edge_attributes])
+            )
         self._ids_are_positions, self._edge_types = csc.ids_are_positions, tuple(csc.schema.edges)
         staged = (self.graph, fanouts, replace, prob_name, deduplicate, self.sampler)
         super().__init__(datapipe, *(staged if overrides(self, "sampling_stages") else ()))
@@ -175,13 +193,16 @@ class NeighborSampler(SubgraphSampler):
 
     def _sampling_options(self) -> SamplingOptions:
         exclusion, outward = self._exclusion(), self.direction == "out"
+        csc, times = csc_of(self.graph), (self.node_timestamp_attr_name, self.edge_timestamp_attr_name)
         return SamplingOptions(
-            fanouts=tuple(parse_fanouts(csc_of(self.graph), fanout) for fanout in self.fanouts),
+            fanouts=tuple(parse_fanouts(csc, fanout) for fanout in self.fanouts),
             method=self._method(),
             weights=self.prob_name,
             node_times=self.node_timestamp_attr_name,
             edge_times=self.edge_timestamp_attr_name,
-            window=self.window,
+            window=None if self.window is None else clock_of(csc, *times).width(self.window),
+            inclusive=self.inclusive,
+            carried=checked_carried(csc, self.node_attributes, self.edge_attributes, self.ages),
             deduplicate=self.deduplicate,
             disjoint=self.disjoint,
             induced=self.induced,
@@ -245,20 +266,32 @@ class LayerNeighborSampler(NeighborSampler):
 class TemporalNeighborSampler(NeighborSampler):
     """Samples only edges from strictly before each seed's time. Functional form: ``temporal_sample_neighbor``.
 
-    Seeds take their int64 time from the batch's ``timestamp``, and every row inherits its seed's. Nodes are never
-    merged, except within one subgraph with ``disjoint=True``. Columns that are sorted by edge time are searched,
-    at O(log degree + fanout) a node; others are read whole.
+    Seeds take their time from the batch's ``timestamp``, and every row inherits its seed's. Times are numbers in the
+    graph's unit, or dates if the graph was given dates. A type that has no time is always eligible. Nodes are never
+    merged, except within one subgraph with ``disjoint=True``. Columns that are sorted by time (``sort_by`` in
+    `from_edges`) are searched, at O(log degree + fanout) a node; others are read whole.
 
     Args:
         node_timestamp_attr_name: The node attribute with the time of each edge's source.
         edge_timestamp_attr_name: The edge attribute with the time of each edge.
-        window: Times must also be strictly after the seed's time minus this.
+        window: Times must also be strictly after the seed's time minus this number or ``timedelta``.
         strategy: ``"uniform"``, or ``"last"`` for the most recent edges: by edge time if there is one, and the
-            later stored of two at the same time.
+            later stored of two at the same time. A type with no time is drawn uniformly, and comes last in a
+            budget that it shares with types that have one.
+        inclusive: Also take what happened at the seed's own time.
+        ages: Give the seed's time minus each row's in ``batch.node_ages``, and minus each edge's (or else its
+            source's) in ``layer.edge_ages``, for the types that have times.
         options: As for `NeighborSampler`, like the other arguments.
     """
 
-    _options: ClassVar[tuple[str, ...]] = ("node_timestamp_attr_name", "edge_timestamp_attr_name", "window", "strategy")
+    _options: ClassVar[tuple[str, ...]] = (
+        "node_timestamp_attr_name",
+        "edge_timestamp_attr_name",
+        "window",
+        "strategy",
+        "inclusive",
+        "ages",
+    )
 
     _needs_timestamp = True
 
@@ -272,19 +305,24 @@ class TemporalNeighborSampler(NeighborSampler):
         node_timestamp_attr_name: str | None = None,
         edge_timestamp_attr_name: str | None = None,
         *,
-        window: int | None = None,
+        window: Any = None,
         strategy: str = "uniform",
+        inclusive: bool = False,
+        ages: bool = False,
         disjoint: bool = False,
         **options: Any,
     ) -> None:
         self.node_timestamp_attr_name = node_timestamp_attr_name
         self.edge_timestamp_attr_name = edge_timestamp_attr_name
-        self.window = None if window is None else check_int("window", window, 0)
+        self.window, self.inclusive, self.ages = window, check_flag("inclusive", inclusive), check_flag("ages", ages)
         self.strategy = check_choice("strategy", strategy, ("uniform", "last"))
         if strategy == "last" and (replace or self._labor):
             raise BadValueError("strategy='last' draws nothing at random, so it goes with neither replace nor LABOR.")
-        if (window is not None or strategy == "last") and not (node_timestamp_attr_name or edge_timestamp_attr_name):
-            raise BadValueError("window and strategy need edge_timestamp_attr_name or node_timestamp_attr_name.")
+        needs_times = window is not None or strategy == "last" or inclusive or ages
+        if needs_times and not (node_timestamp_attr_name or edge_timestamp_attr_name):
+            raise BadValueError(
+                "window, strategy, inclusive and ages need edge_timestamp_attr_name or node_timestamp_attr_name."
+            )
         if "deduplicate" in options:
             raise BadTypeError("A temporal sampler takes no deduplicate: it merges nodes only with disjoint=True.")
         if options.get("ignore_timestamp"):

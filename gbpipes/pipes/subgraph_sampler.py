@@ -176,7 +176,10 @@ def _start(batch: Any) -> MiniBatch:
     sample = to_sample(check_minibatch(batch, "A subgraph sampler"))
     seeds, times = seed_nodes(sample), None
     if seeds.times is not None and seeds.owners is not None:
-        times = from_typed({key: seeds.times[owners] for key, owners in seeds.owners.items()})
+        values, unit = seeds.times
+        by_node = {key: values[owners.to(values.device)] for key, owners in seeds.owners.items()}
+        dates = None if unit is None else {key: own.numpy().view(f"datetime64[{unit}]") for key, own in by_node.items()}
+        times = from_typed(dates or by_node)
     batch = to_minibatch(with_layers(sample, seeds, (), seeds.nodes, False, {}))
     return replace(batch, sampled_subgraphs=[], **{_NODES: batch.input_nodes, _TIMES: times})
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from gbpipes.core.csc import Csc, version_of
-from gbpipes.core.errors import BadTypeError, BadValueError, check_int, describe
+from gbpipes.core.csc import Csc
+from gbpipes.core.errors import BadValueError, check_int, describe
+from gbpipes.core.schema import EdgeType
 from gbpipes.core.types import ORIGINAL_EDGE_ID, Tensors, TypeName, as_id_vector, as_ids, of_type, type_name
 from gbpipes.kernels import backend
-from gbpipes.kernels.cpu.ranges import all_in_time, is_sorted_by_time, time_ranges
 from gbpipes.kernels.rules import STREAMS_PER_HOP, DrawOptions, Filters
 from gbpipes.kernels.vectors import with_owners
+from gbpipes.sampling.time_search import are_in_time, filters_for, narrow
+from gbpipes.sampling.times import TIME_DTYPES, BadDtypeError
 
 Fanouts = tuple[int, ...]
 """One budget for all of a node's edges, or one for each edge type in the order of their IDs."""
@@ -72,17 +75,13 @@ def sample_hop(
         )
         filters = None if eligible is None else _column_filters(csc, eligible, node_type, nodes)
         if len(fanouts) == 1 and len(edge_types) > 1:
-            together = _pick(
-                csc, whole, _typed_draw(draw, fanouts[0], edge_types[0].id), filters, (0, schema.num_nodes), True
+            picked |= _pick_together(
+                csc, edge_types, whole, parts, _typed_draw(draw, fanouts[0], edge_types[0].id), filters
             )
-            for edge_type, ranges in zip(edge_types, parts):
-                picked[edge_type.name] = SampledEdges(
-                    *kernels.edges_within(together, ranges, *schema.nodes[edge_type.source])
-                )
             continue
         for edge_type, ranges in zip(edge_types, parts):
             own = _typed_draw(draw, fanouts[edge_type.id if len(fanouts) > 1 else 0], edge_type.id)
-            picked[edge_type.name] = _pick(csc, ranges, own, filters, schema.nodes[edge_type.source], False)
+            picked[edge_type.name] = _pick(csc, edge_type, ranges, own, filters)
     return Hop({name: picked[name] for name in schema.edges})
 
 
@@ -106,43 +105,54 @@ def _column_filters(csc: Csc, eligible: Eligibility, node_type: TypeName, nodes:
 
 
 def _pick(
+    csc: Csc, edge_type: EdgeType, ranges: torch.Tensor, draw: DrawOptions, filters: Filters | None
+) -> SampledEdges:
+    """Pick within the ranges of one edge type."""
+    pick_edges, rest = backend(ranges).pick_edges, (*csc.schema.nodes[edge_type.source], csc.indptr.dtype)
+    if filters is not None and filters.before is not None:
+        draw, filters = _for_types(draw, filters, [edge_type])
+    if filters is not None and filters.before is not None and ranges.is_cpu:
+        narrowed, exact = narrow(csc, edge_type, ranges, filters, draw)
+        picked = SampledEdges(*pick_edges(narrowed, csc.indices, draw, None if exact else filters, *rest))
+        if not exact or are_in_time(csc, edge_type, picked, filters):
+            return picked
+    return SampledEdges(*pick_edges(ranges, csc.indices, draw, filters, *rest))
+
+
+def _pick_together(
     csc: Csc,
-    ranges: torch.Tensor,
+    edge_types: list[EdgeType],
+    whole: torch.Tensor,
+    parts: list[torch.Tensor],
     draw: DrawOptions,
     filters: Filters | None,
-    sources: tuple[int, int],
-    across_types: bool,
-) -> SampledEdges:
-    indptr, indices = csc.indptr, csc.indices
-    pick_edges = backend(ranges).pick_edges
-    if filters is not None and filters.before is not None and filters.edge_times is not None and ranges.is_cpu:
-        times, limits = filters.edge_times, (filters.before, filters.after)
-        others = filters.weights is not None or filters.node_times is not None or filters.banned is not None
-        if _is_sorted(csc, times, across_types):
-            narrowed = time_ranges(ranges, times, *limits, draw.fanout if draw.latest and not others else -1)
-            picked = SampledEdges(
-                *pick_edges(narrowed, indices, draw, filters if others else None, *sources, indptr.dtype)
-            )
-            # Times can be overwritten unnoticed, through NumPy or a shared file. That must not leak the future.
-            if others or all_in_time(picked.indptr, picked.positions, times, *limits):
-                return picked
-    return SampledEdges(*pick_edges(ranges, indices, draw, filters, *sources, indptr.dtype))
+) -> dict[TypeName, SampledEdges]:
+    """Pick within ``whole`` columns, under one budget for all their edge types, whose ranges are ``parts``."""
+    kernels, nodes = backend(whole), csc.schema.nodes
+
+    def pick(ranges: torch.Tensor, own: Filters | None) -> dict[TypeName, SampledEdges]:
+        together = kernels.pick_edges(ranges, csc.indices, draw, own, 0, csc.schema.num_nodes, csc.indptr.dtype)
+        return {
+            edge_type.name: SampledEdges(*kernels.edges_within(together, part, *nodes[edge_type.source]))
+            for edge_type, part in zip(edge_types, parts)
+        }
+
+    if filters is not None and filters.before is not None:
+        draw, filters = _for_types(draw, filters, edge_types)
+    if filters is not None and filters.before is not None and whole.is_cpu:
+        pieces, exact = zip(*(narrow(csc, own, part, filters, draw) for own, part in zip(edge_types, parts)))
+        if draw.latest or not all(exact):
+            return pick(torch.stack(pieces) if any(map(operator.is_not, pieces, parts)) else whole, filters)
+        picked = pick(torch.stack(pieces), None)
+        if all(are_in_time(csc, own, picked[own.name], filters) for own in edge_types):
+            return picked
+    return pick(whole, filters)
 
 
-def _is_sorted(csc: Csc, times: torch.Tensor, across_types: bool) -> bool:
-    """Whether binary search can stand in for reading every time. The answer is kept until the times change."""
-    key = "sorted", times.data_ptr(), times.stride(), version_of(times), across_types
-    if key not in csc.cache:
-        types = None if across_types else csc.parts.type_per_edge
-        # The times are held, so that no others get their address.
-        csc.cache[key] = is_sorted_by_time(csc.indptr, types, times), times
-    return csc.cache[key][0]
-
-
-def window_start(times: torch.Tensor, window: torch.Tensor | int) -> torch.Tensor:
-    """``times - window`` for a window that is not negative, stopping at the least int64."""
-    start = times - window
-    return start.masked_fill_(start > times, torch.iinfo(torch.int64).min)
+def _for_types(draw: DrawOptions, filters: Filters, edge_types: list[EdgeType]) -> tuple[DrawOptions, Filters | None]:
+    """Where these types have no time at all, none of their edges is the latest, and they are drawn uniformly."""
+    own = filters_for(filters, edge_types)
+    return draw._replace(latest=False) if draw.latest and (own is None or own.before is None) else draw, own
 
 
 def edge_ids_at(csc: Csc, positions: Tensors) -> Tensors:
@@ -208,15 +218,19 @@ def attribute_filters(
     """The graph's attributes of these names, checked and ready for the kernels. ``None`` if there is no name."""
     if weights is None and node_times is None and edge_times is None:
         return None
-    return Filters(
+    filters = Filters(
         weights=_vector(csc, "edge", weights, _WEIGHT_DTYPES, "Sampling weights"),
-        edge_times=_vector(csc, "edge", edge_times, (torch.int64,), "Timestamps"),
-        node_times=_vector(csc, "node", node_times, (torch.int64,), "Timestamps"),
+        edge_times=_vector(csc, "edge", edge_times, TIME_DTYPES, "Timestamps"),
+        node_times=_vector(csc, "node", node_times, TIME_DTYPES, "Timestamps"),
     )
-
-
-class BadDtypeError(BadTypeError, RuntimeError):
-    """GraphBolt raises ``AssertionError`` for the dtype of weights, and ``RuntimeError`` for that of times."""
+    if csc.parts.attribute_info is None:
+        return filters
+    untimed = {name for i, name in enumerate(csc.schema.nodes) if i in csc.info("node", node_times).absent}
+    return filters._replace(
+        type_per_edge=csc.parts.type_per_edge,
+        without_edge_times=tuple(csc.info("edge", edge_times).absent),
+        without_node_times=tuple(own.id for own in csc.schema.edges.values() if own.source in untimed),
+    )
 
 
 def _vector(csc: Csc, kind: str, name: str | None, dtypes: tuple[Any, ...], role: str) -> Any:

@@ -12,19 +12,19 @@ from gbpipes.core.axes import unplaced
 from gbpipes.core.csc import Csc
 from gbpipes.core.errors import gb_warning
 from gbpipes.core.options import only
-from gbpipes.core.sample import INPUT_NODES, LAYERS, SEEDS, Attribute, Edges, Fill, Layer, Path, Sample
+from gbpipes.core.sample import INPUT_NODES, LAYERS, SEEDS, TIMESTAMP, Attribute, Edges, Fill, Layer, Path, Sample
 from gbpipes.core.types import ORIGINAL_EDGE_ID, Tensors, TypeName, ends_of
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.gather import take_rows
 from gbpipes.kernels.cpu.hops import sample_hops
 from gbpipes.kernels.rules import DrawOptions, Filters
+from gbpipes.sampling.carried import NOTHING_CARRIED, Carried, Carrier
 from gbpipes.sampling.hop import (
     Eligibility,
     Fanouts,
     Hop,
     attribute_filters,
     edge_ids_at,
-    window_start,
     with_every_type,
 )
 from gbpipes.sampling.induced import induced_layers
@@ -33,6 +33,7 @@ from gbpipes.sampling.relabel import relabel, relabel_per_seed
 from gbpipes.sampling.reverse import reversed_pairs
 from gbpipes.sampling.seed_edges import ExclusionOptions, banned_edges, seed_edges
 from gbpipes.sampling.seeds import SeedNodes
+from gbpipes.sampling.times import Limits, Times, checked_times, clock_of
 
 _UNIFORM = Uniform()
 
@@ -48,7 +49,10 @@ class SamplingOptions:
     node_times: str | None = None
     edge_times: str | None = None
     """These three name attributes of the graph."""
-    window: int | None = None
+    window: float | None = None
+    """In the unit of the graph's times."""
+    inclusive: bool = False
+    carried: Carried = NOTHING_CARRIED
     deduplicate: bool = True
     disjoint: bool = False
     induced: bool = False
@@ -82,12 +86,20 @@ def sample_layers(sample: Sample, seeds: SeedNodes, csc: Csc, options: SamplingO
     hops = _HopLoop(sample, seeds, csc, options)
     for hop, fanouts in enumerate(reversed(options.fanouts)):
         hops.expand(options.method, fanouts, draw, hop)
-    layers = hops.layers[::-1]
+    layers, positions = hops.layers[::-1], hops.positions[::-1]
     if options.induced:
         nodes, owners = hops.frontier, hops.owners
         hops.expand(InEdges(), (-1,), ALL_EDGES, 0)
         layers = induced_layers(hops.layers[-1], layers[-1].columns or {}, len(layers))
+        if positions:
+            by_position = hops.layers[-1]._replace(edge_ids=hops.positions[-1])
+            positions = [
+                own.edge_ids or {} for own in induced_layers(by_position, layers[-1].columns or {}, len(layers))
+            ]
         hops.frontier, hops.owners = nodes, owners
+    if any(options.carried):
+        carrier = Carrier(csc, options.carried, options.node_times, options.edge_times, hops.owners, hops.times)
+        hops.attributes |= carrier.attributes(hops.frontier, layers, positions)
     if options.seed_types_only:
         columns = {key: ids for key, ids in (layers[-1].columns or {}).items() if key is None or len(ids)}
         layers[-1] = layers[-1]._replace(columns=columns)
@@ -154,10 +166,12 @@ class _HopLoop:
         frontier: The nodes that the next hop expands, as graph IDs for every node type.
         owners: For each of those, the number of the seed or link in whose subgraph it is, if each has its own.
         layers: Innermost first.
+        positions: For each of those layers, where its edges are in the graph, if attributes are carried.
+        times, limits: By owner, in the graph's unit.
     """
 
     def __init__(self, sample: Sample, seeds: SeedNodes, csc: Csc, options: SamplingOptions) -> None:
-        self.csc, self.options, self.times, self.last_copy = csc, options, seeds.times, sample.dialect.last_copy
+        self.csc, self.options, self.last_copy = csc, options, sample.dialect.last_copy
         self.frontier = seeds.nodes if None in seeds.nodes else with_every_type(csc, seeds.nodes, csc.indices.dtype)
         self.owners = with_every_type(csc, seeds.owners or {}, torch.int64) if options.per_seed else None
         self.layers: list[Layer] = []
@@ -165,10 +179,32 @@ class _HopLoop:
         self.has_ids = sample.dialect.positions_as_ids or options.keep_edge_ids or csc.has_edge_ids
         self.ids_are_positions = self.has_ids and (options.ids_are_positions or csc.ids_are_positions)
         self.filters = attribute_filters(csc, options.weights, options.node_times, options.edge_times)
+        self.positions: list[Tensors] = []
+        self.limits: Limits | None = None
+        self.times: torch.Tensor | None = None
+        if seeds.times is not None and (options.node_times is not None or options.edge_times is not None):
+            self._set_times(sample, seeds.times)
         if options.exclusion is not None:
             links = seed_edges(sample, options.exclusion, options.edge_types, options.per_seed)
             banned = banned_edges(csc, reversed_pairs(links) if options.outward else links)
             self.filters = (self.filters or Filters())._replace(banned=banned)
+
+    def _set_times(self, sample: Sample, times: Times) -> None:
+        """Dates, which no tensor can hold, leave the sampler as numbers in the graph's unit."""
+        options, device = self.options, next(iter(self.frontier.values())).device
+        clock, times = (
+            clock_of(self.csc, options.node_times, options.edge_times),
+            times._replace(values=times.values.to(device)),
+        )
+        self.limits, self.times = (
+            clock.limits(times, options.window, options.inclusive),
+            clock.numbers(times, options.inclusive),
+        )
+        if times.unit is not None:
+            given = sample.attributes[TIMESTAMP]
+            dates = {key: checked_times("timestamp", own) for key, own in given.values.items()}
+            numbers = {key: clock.numbers(own, options.inclusive).to(device) for key, own in dates.items()}
+            self.attributes[TIMESTAMP] = given._replace(values=numbers)
 
     def expand(self, method: Method, fanouts: Fanouts, draw: DrawOptions, hop: int) -> None:
         """Add a layer whose columns are the frontier, and make its rows the next frontier."""
@@ -178,6 +214,8 @@ class _HopLoop:
         ids = None
         if self.has_ids and not method.by_walks:
             ids = edge_ids_at(self.csc, {name: own.positions for name, own in picked.edges.items()})
+        if any(self.options.carried):
+            self.positions.append({name: own.positions for name, own in picked.edges.items()})
         flags = ids is not None and self.ids_are_positions, self.options.outward and not method.by_walks
         self.layers.append(Layer(edges, ids, self.frontier, columns, *flags, method.by_walks))
         layer = len(self.options.fanouts) - 1 - hop
@@ -186,13 +224,14 @@ class _HopLoop:
 
     def _eligibility(self) -> Eligibility | None:
         """The conditions on the frontier's in-edges. In temporal sampling a node has the time of its seed."""
-        filters, window, before, after = self.filters, self.options.window, None, None
-        if filters is None:
+        if self.filters is None:
             return None
-        if self.owners is not None and (filters.edge_times is not None or filters.node_times is not None):
-            before = {name: backend(owners).take_rows(self.times, owners) for name, owners in self.owners.items()}
-            after = None if window is None else {name: window_start(times, window) for name, times in before.items()}
-        return Eligibility(filters, before, after, self.owners)
+        owners = self.owners or {}
+        before, after = (
+            None if limit is None else {name: backend(own).take_rows(limit, own) for name, own in owners.items()}
+            for limit in self.limits or (None, None)
+        )
+        return Eligibility(self.filters, before, after, self.owners)
 
     def _relabel(self, picked: Hop) -> dict[TypeName, Edges]:
         """Add the picked sources to the frontier, and return the edges with their sources as positions in it."""

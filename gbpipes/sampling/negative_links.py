@@ -21,7 +21,7 @@ from gbpipes.sampling.excluded_pairs import ExcludedPairs, GraphEdges, PairList,
 from gbpipes.sampling.negatives import DESTINATION, SOURCE
 from gbpipes.sampling.pools import Pools, host_ids, seed_rows
 from gbpipes.sampling.reverse import on_host
-from gbpipes.sampling.seeds import checked_times
+from gbpipes.sampling.times import checked_times, clock_of
 
 REPLACED_ENDS = {"destination": (DESTINATION,), "source": (SOURCE,), "either": (0, 1), "both": (0, 1)}
 """For each value of ``corrupt``, the ends of a link that it may replace."""
@@ -139,10 +139,11 @@ class NegativeDrawer:
             return None
         if timestamp is None:
             raise BadValueError("node_timestamp_attr_name needs each pair's time. Add an ItemSet column 'timestamp'.")
-        times = checked_times(f"timestamp{of_type(name)}", timestamp)
+        given = checked_times(f"timestamp{of_type(name)}", timestamp)
+        times = clock_of(self.csc, self.options.node_times, None).limits(given).before
         if len(times) != count:
             raise BadValueError(f"There are {count} pairs{of_type(name)} but {len(times)} times. Give one for each.")
-        return host_ids(times)
+        return times.cpu().numpy()
 
 
 @functools.lru_cache(1024)

@@ -13,6 +13,7 @@ from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName, reverse_type
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.transpose import add_out_degrees, transpose
+from gbpipes.kernels.rules import DrawOptions
 
 
 class Reversed(NamedTuple):
@@ -44,6 +45,14 @@ def edge_ranges(csc: Csc, edge_type: TypeName, nodes: Array | None = None) -> Ar
     if csc.parts.type_per_edge is not None:
         ranges = cpu.type_ranges(ranges, csc.parts.type_per_edge, [e.id for e in siblings])[siblings.index(relation)]
     return ranges.numpy()
+
+
+def listed_edges(csc: Csc, edge_type: TypeName, ranges: Array) -> tuple[Array, Array, Array]:
+    """Every edge in some `edge_ranges`: the number of its range, its position, and its source's graph ID."""
+    sources = csc.schema.nodes[csc.schema.edges[edge_type].source]
+    every = DrawOptions(-1, False, 0, 0)
+    _, positions, ids = cpu.pick_edges(torch.from_numpy(ranges), csc.indices, every, None, *sources, torch.int64)
+    return np.repeat(np.arange(ranges.shape[1]), ranges[1] - ranges[0]), positions.numpy(), ids.numpy()
 
 
 def degrees(csc: Csc, edge_type: TypeName, of_sources: bool) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gbpipes.core.csc import Csc
-from gbpipes.core.errors import BadValueError, describe
+from gbpipes.core.errors import BadValueError
 from gbpipes.core.sample import NO_SEEDS, TIMESTAMP, Sample, Seeds
 from gbpipes.core.types import (
     ID_DTYPES,
@@ -23,8 +23,9 @@ from gbpipes.core.types import (
 )
 from gbpipes.kernels.cpu.relabel import compact_arrays
 from gbpipes.kernels.vectors import converted
-from gbpipes.sampling.hop import BadDtypeError, node_ids
+from gbpipes.sampling.hop import node_ids
 from gbpipes.sampling.relabel import relabel, relabel_per_seed
+from gbpipes.sampling.times import Times, checked_times, joined_times
 
 
 class SeedNodes(NamedTuple):
@@ -36,7 +37,7 @@ class SeedNodes(NamedTuple):
     """The links in compacted IDs, which are positions in ``nodes``."""
     owners: Tensors | None = None
     """For each node, the number of its seed or link among all the batch's. Only with times or ``disjoint``."""
-    times: torch.Tensor | None = None
+    times: Times | None = None
     """The int64 time of each seed or link, indexed by ``owners``."""
 
 
@@ -105,14 +106,6 @@ def ignored_negatives(sample: Sample) -> str | None:
     return None
 
 
-def checked_times(name: str, value: Any) -> torch.Tensor:
-    """``value`` as a contiguous int64 vector."""
-    times = as_tensor(name, value)
-    if times.dtype != torch.int64 or times.ndim == 0 or times.numel() != len(times):
-        raise BadDtypeError(f"{name} must be an int64 vector, but is {describe(times)}. Convert with .long().")
-    return times.reshape(-1).contiguous()
-
-
 def _untyped_seeds(sample: Sample, csc: Csc, expanded: bool) -> SeedNodes | None:
     """`seed_nodes` for one tensor of nodes, or of links on the CPU, with as few calls as can be."""
     seeds = sample.seeds.ids.get(None)
@@ -172,19 +165,21 @@ def _owners(pieces: list[_Piece], rows: dict[TypeName, int]) -> list[torch.Tenso
     ]
 
 
-def _times(given: Tensors, rows: dict[TypeName, int]) -> torch.Tensor:
+def _times(given: Tensors, rows: dict[TypeName, int]) -> Times:
     """A time for every row. Rows past the given times are negatives, equally many for each positive."""
     parts = []
     for key, count in rows.items():
         if key not in given:
             raise BadValueError(f"timestamp must have the types of the seeds, {list(rows)}, but has {list(given)}.")
-        times = checked_times(f"timestamp{of_type(key)}", given[key])
+        times, unit = checked_times(f"timestamp{of_type(key)}", given[key])
         if count != len(times) and (count < len(times) or not len(times) or count % len(times)):
             raise BadValueError(
                 f"There are {count} seeds{of_type(key)} but {len(times)} timestamps. Give one for each."
             )
-        parts += [times, times.repeat_interleave(count // max(len(times), 1) - 1)] if count > len(times) else [times]
-    return torch.cat(parts) if parts else torch.empty(0, dtype=torch.int64)
+        if count > len(times):
+            times = torch.cat([times, times.repeat_interleave(count // len(times) - 1)])
+        parts.append(Times(times, unit))
+    return joined_times(parts)
 
 
 def _like(places: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

@@ -127,3 +127,17 @@ def test_sort_by_orders_each_type_by_its_own_times_or_its_sources(undirected, dt
 def test_what_cannot_be_sorted_by_is_refused(values, name, message):
     with pytest.raises((ValueError, TypeError), match=message):
         gb.from_edges(([0, 1], [1, 1]), edge_attributes={"t": values}, sort_by=name)
+
+
+@pytest.mark.parametrize("sort_by", [None, "t"])
+def test_edges_come_back_in_input_order(sort_by):
+    rng = np.random.default_rng(0)
+    edges, times = {name: rng.integers(6, size=(2, 40)) for name in ("a:r:b", "b:s:a")}, rng.integers(9, size=40)
+    graph = gb.from_edges(edges, undirected=True, edge_attributes={"t": {"a:r:b": times}}, sort_by=sort_by)
+    for name, ends in {**edges, ("b", "rev_r", "a"): edges["a:r:b"][::-1]}.items():
+        *found, attributes = graph.edges(name)
+        assert [ids.tolist() for ids in found] == ends.tolist()
+        wanted = {gb.ORIGINAL_EDGE_ID: list(range(40))} | ({} if name == "b:s:a" else {"t": times.tolist()})
+        assert {key: values.tolist() for key, values in attributes.items()} == wanted
+    with pytest.raises(ValueError, match="Name one"):
+        graph.edges()

@@ -234,14 +234,15 @@ def test_old_temporal_keywords(timed):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"seeds_timestamp": tensor([5], dtype=torch.int32)}, RuntimeError, "int64"),
+        ({"seeds_timestamp": tensor([5], dtype=torch.float16)}, RuntimeError, "float16"),
         ({"seeds_timestamp": tensor([5, 5])}, ValueError, "needs a time"),
         ({"seeds_timestamp": None}, TypeError, "needs seeds_timestamp"),
         ({"seeds_pre_time_window": tensor([-1])}, ValueError, "negative"),
-        ({"edge_timestamp_attr_name": "w"}, RuntimeError, "int64"),
+        ({"edge_timestamp_attr_name": "flag"}, RuntimeError, "int64"),
     ],
 )
 def test_bad_times(timed, options, error, message):
+    timed.add_edge_attribute("flag", timed.edge_attribute("when") > 0)
     good = {"seeds": tensor([0]), "seeds_timestamp": tensor([5]), "fanouts": -1, "edge_timestamp_attr_name": "when"}
     with pytest.raises(error, match=message):
         timed.temporal_sample_neighbors(**good | options)

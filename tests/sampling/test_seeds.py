@@ -143,8 +143,8 @@ def test_rows_inherit_their_seeds_time_and_are_never_merged(stage):
     assert batch.sampled_subgraphs[0].sampled_csc.indptr.tolist() == [0, 1, 2, 2, 3, 5]
     with pytest.raises(AssertionError, match="'timestamp'"):
         sample(graph, [-1], stage, None, options, seeds=tensor([0]))
-    with pytest.raises(RuntimeError, match="int64"):
-        sample(graph, [-1], stage, tensor([8.0]), options, seeds=tensor([0]))
+    with pytest.raises(RuntimeError, match="bool"):
+        sample(graph, [-1], stage, tensor([True]), options, seeds=tensor([0]))
 
 
 @pytest.mark.parametrize(

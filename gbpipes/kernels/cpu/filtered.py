@@ -15,13 +15,14 @@ from gbpipes.kernels.cpu.intrinsics import multiply_high, prefetch
 from gbpipes.kernels.cpu.jit import Array, helper, i64, kernel, u64
 from gbpipes.kernels.cpu.pairs import ANY_SOURCE, has_pair, pair_set
 from gbpipes.kernels.cpu.random import random_rank, random_word
+from gbpipes.kernels.cpu.ranges import to_positions
 from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, smallest_uniform, uniform_choice
 from gbpipes.kernels.cpu.weighted import drifting_rank, shared_draws, weighted_draws, weighted_subset
 from gbpipes.kernels.rules import COPY_SHIFT, DrawOptions, Filters, bad_source, bad_weight
 
 _CANDIDATES_AT_ONCE = 1 << 17  # so that the lists between the passes stay in the cache
 _TYPE_BITS = 20  # a banned edge's source and type share one int64
-_NONE = np.empty(0, np.int64)
+_NO_TYPES = np.empty(0, np.uint8)
 
 # Each pass below works on a run of columns, whose candidate edges are ``edges[ends[i]:ends[i + 1]]``.
 # A filter moves the eligible ones forward and rewrites ``ends``. Separate kernels keep compiling additive:
@@ -51,20 +52,30 @@ def _prefetch_column(values: Array, ends: Array, edges: Array, i: Any) -> None:
             prefetch(values, edges[u64(max(min(e, ends[i + 1] - 1), 0))])
 
 
+@helper
+def _is_untimed(edge: Any, types: Array, untimed: Array) -> Any:
+    return len(untimed) > 0 and untimed[min(u64(types[u64(edge)]), u64(len(untimed) - 1))]
+
+
 @kernel
-def _filter_times(ends: Array, edges: Array, times: Array, before: Array, after: Array) -> None:
+def _filter_times(
+    ends: Array, edges: Array, times: Array, before: Array, after: Array, types: Array, untimed: Array
+) -> None:
     kept = start = 0
     for i in range(len(ends) - 1):
         _prefetch_column(times, ends, edges, i + 2)
         windowed, lower = len(after) > 0, after[i] if len(after) else 0
         for e in range(start, ends[i + 1]):
             edge = edges[u64(kept)] = edges[u64(e)]
-            kept += (times[u64(edge)] < before[i]) & ((times[u64(edge)] > lower) | (not windowed))
+            in_time = (times[u64(edge)] < before[i]) & ((times[u64(edge)] > lower) | (not windowed))
+            kept += in_time | _is_untimed(edge, types, untimed)
         start, ends[i + 1] = ends[i + 1], kept
 
 
 @kernel
-def _filter_node_times(ends: Array, edges: Array, indices: Array, times: Array, before: Array, after: Array) -> int:
+def _filter_node_times(
+    ends: Array, edges: Array, indices: Array, times: Array, before: Array, after: Array, types: Array, untimed: Array
+) -> int:
     kept = start = 0
     last = ends[len(ends) - 1] - 1
     for i in range(len(ends) - 1):
@@ -76,7 +87,8 @@ def _filter_node_times(ends: Array, edges: Array, indices: Array, times: Array, 
             source = u64(indices[u64(edge)])
             if source >= u64(len(times)):
                 return edge
-            kept += (times[source] < before[i]) & ((times[source] > lower) | (not windowed))
+            in_time = (times[source] < before[i]) & ((times[source] > lower) | (not windowed))
+            kept += in_time | _is_untimed(edge, types, untimed)
         start, ends[i + 1] = ends[i + 1], kept
     return -1
 
@@ -289,7 +301,8 @@ class _Picker:
         if filters.banned is not None:
             types, sources, destinations = filters.banned.numpy().T
             self.banned = pair_set((sources << _TYPE_BITS) + types, destinations.copy())
-        self.types = np.empty(0, np.uint8) if filters.type_per_edge is None else filters.type_per_edge.numpy()
+        self.types = _NO_TYPES if filters.type_per_edge is None else filters.type_per_edge.numpy()
+        self.without_edge_times, self.without_node_times = filters.without_edge_times, filters.without_node_times
         self.room = max(longest, _CANDIDATES_AT_ONCE) + SLACK
         self.edges = empty_array(self.room, np.int64)
         self.table = np.zeros(
@@ -307,11 +320,12 @@ class _Picker:
     def filter(self, ends: Array, first: int) -> None:
         """Drop the candidates that are not eligible from the columns from ``first``."""
         if self.before is not None:
-            limits = self.before[first:], _NONE if self.after is None else self.after[first:]
+            limits = self.before[first:], self.before[:0] if self.after is None else self.after[first:]
             if self.edge_times is not None:
-                _filter_times(ends, self.edges, self.edge_times, *limits)
+                _filter_times(ends, self.edges, self.edge_times, *limits, *self._untimed(self.without_edge_times))
             if self.node_times is not None:
-                bad = _filter_node_times(ends, self.edges, self.indices, self.node_times, *limits)
+                untimed = self._untimed(self.without_node_times)
+                bad = _filter_node_times(ends, self.edges, self.indices, self.node_times, *limits, *untimed)
                 if bad >= 0:
                     raise bad_source(bad, int(self.indices[bad]), 0, len(self.node_times))
         if self.banned is not None and self.columns is not None:
@@ -321,6 +335,28 @@ class _Picker:
             if bad >= 0:
                 raise bad_weight(bad, float(self.decoded[self.stored[bad]] if len(self.decoded) else self.stored[bad]))
 
+    def _untimed(self, type_ids: tuple[int, ...]) -> tuple[Array, Array]:
+        """The edges' types, and by type whether it is one of these. The last entry stands for all higher types."""
+        flags = np.zeros(max(type_ids) + 2 if type_ids else 0, np.bool_)
+        flags[list(type_ids)] = True
+        return self.types if type_ids else _NO_TYPES, flags
+
+    def _recency(self, edges: Array) -> Array:
+        """Int64 numbers in the order of the edges' times: their own, or else their sources', or else the oldest."""
+        keys = np.broadcast_to(np.iinfo(np.int64).min, edges.shape)
+        if self.node_times is not None and (self.edge_times is None or self.without_edge_times):
+            keys = self._where_timed(self.node_times[self.indices[edges]], edges, self.without_node_times, keys)
+        if self.edge_times is not None:
+            keys = self._where_timed(self.edge_times[edges], edges, self.without_edge_times, keys)
+        return keys
+
+    def _where_timed(self, times: Array, edges: Array, untimed: tuple[int, ...], others: Array) -> Array:
+        if times.dtype.kind == "f":
+            bits = np.abs(times, dtype=np.float64).view(np.int64)
+            times = np.where(times < 0, -bits, bits)
+        keys = times.astype(np.int64, copy=False)
+        return np.where(np.isin(self.types[edges], untimed), others, keys) if untimed else keys
+
     def choose(self, ends: Array, offsets: Array, first: int) -> Array:
         """For each column that cannot take its whole list, the places of its choices in it."""
         draw, edges = self.draw, self.edges[: ends[-1]]
@@ -328,9 +364,7 @@ class _Picker:
         if draw.fanout <= 0:
             pass
         elif draw.latest:
-            times = self.edge_times if self.node_times is None or self.edge_times is not None else self.node_times
-            assert times is not None
-            _choose_latest(*lists, times[edges if times is self.edge_times else self.indices[edges]])
+            _choose_latest(*lists, self._recency(edges))
         elif draw.labor:
             nodes = take_rows(torch.from_numpy(self.indices), torch.from_numpy(edges)).numpy()
             if draw.split_parallel:
@@ -356,6 +390,7 @@ class _Picker:
 
 def pick_filtered(
     ranges: Array,
+    pieces: Array | None,
     indices: Array,
     draw: DrawOptions,
     filters: Filters,
@@ -363,13 +398,15 @@ def pick_filtered(
     indptr: Array,
     positions: Array,
 ) -> None:
-    """Fill outputs that have room for the case that every edge is eligible."""
+    """Fill outputs that have room for the case that every edge is eligible. `pick_edges` explains ``pieces``."""
     picker = _Picker(indices, draw, filters, longest)
     all_ends, all_offsets = np.empty((2, min(ranges.shape[1], 4096) + 1), np.int64)
     first = 0
     while first < ranges.shape[1]:
         count = _list_edges(ranges, first, all_ends, picker.edges)
         ends, offsets = all_ends[: count + 1], all_offsets[: count + 1]
+        if pieces is not None:
+            to_positions(ends, picker.edges, pieces, first)
         picker.filter(ends, first)
         _count_eligible(ends, draw.fanout, draw.replace, offsets)
         _emit(ends, picker.edges, offsets, picker.choose(ends, offsets, first), draw.replace, indptr[first:], positions)

@@ -12,6 +12,7 @@ from gbpipes.kernels.cpu.gather import read_sources
 from gbpipes.kernels.cpu.intrinsics import prefetch_once
 from gbpipes.kernels.cpu.jit import Array, kernel, u64
 from gbpipes.kernels.cpu.random import random_below_32, random_rank, random_word
+from gbpipes.kernels.cpu.ranges import to_positions
 from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, smallest_uniform, uniform_choice
 from gbpipes.kernels.rules import DrawOptions, Filters, bad_source
 
@@ -146,9 +147,13 @@ def pick_edges(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Sample each column. Returns offsets and edge positions, both of ``dtype``, and the edges' sources.
 
-    Sources must be among the ``count`` fused IDs from ``first``, and come back as graph IDs.
+    Sources must be among the ``count`` fused IDs from ``first``, and come back as graph IDs. With
+    (pieces, 2, columns) ``ranges``, a column's candidates are those of all its pieces, which ascend.
     """
-    spans, graph_sources = ranges.numpy(), indices.numpy()
+    spans, graph_sources, pieces = ranges.numpy(), indices.numpy(), None
+    if spans.ndim == 3:
+        pieces, spans = spans, np.zeros(spans.shape[1:], np.int64)
+        np.sum(pieces[:, 1] - pieces[:, 0], 0, out=spans[1])
     fanout = draw.fanout
     replace = draw.replace and fanout > 0
     if replace:
@@ -161,6 +166,7 @@ def pick_edges(
     most = fanout if replace else max(min(fanout, longest), 0)
 
     filtered = filters is not None or (draw.labor and (replace or draw.second_share or draw.split_parallel))
+    filtered = filtered or (draw.labor and pieces is not None)
     if draw.labor and fanout >= 0 and not filtered:
         scratch = empty_array(longest + SLACK, np.uint32), empty_array(longest, np.uint32)
         _pick_labor(spans, graph_sources, most, draw.key, draw.stream, *scratch, indptr, positions, sources)
@@ -169,7 +175,7 @@ def pick_edges(
 
     if filtered:
         draw = draw._replace(replace=replace)
-        pick_filtered(spans, graph_sources, draw, filters or Filters(), longest, indptr, positions)
+        pick_filtered(spans, pieces, graph_sources, draw, filters or Filters(), longest, indptr, positions)
         positions, sources = positions[: indptr[-1]], sources[: indptr[-1]]
     elif 0 < fanout <= FEW and fanout < longest < 2**31 and not replace:
         pick_few(spans, fanout, draw.key, draw.stream, np.empty(FEW_SCRATCH, np.int64), indptr, positions)
@@ -177,6 +183,8 @@ def pick_edges(
         _pick_many(
             spans, replace, draw.key, draw.stream, np.zeros(BITMAP_WORDS + 4 * most + 1, np.int64), indptr, positions
         )
+    if pieces is not None and not filtered:
+        to_positions(indptr, positions, pieces, 0)
     bad = read_sources(positions, graph_sources, first, count, sources)
     if bad >= 0:
         raise bad_source(int(positions[bad]), int(graph_sources[positions[bad]]), first, count)

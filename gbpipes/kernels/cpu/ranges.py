@@ -80,75 +80,13 @@ def type_ranges(ranges: torch.Tensor, type_per_edge: torch.Tensor, edge_types: S
     return [torch.from_numpy(bounds[t : t + 2]) for t in range(len(edge_types))]
 
 
-_GROUP = 32
-
-
 @kernel
-def _search_times(ranges: Array, times: Array, limits: Array, inclusive: bool, found: Array, lengths: Array) -> None:
-    """Binary searches in lockstep over groups of columns, so that their cache misses overlap."""
-    for group in range(0, ranges.shape[1], _GROUP):
-        size = min(_GROUP, ranges.shape[1] - group)
-        longest = 0
-        for j in range(size):
-            found[group + j], lengths[j] = ranges[0, group + j], ranges[1, group + j] - ranges[0, group + j]
-            longest = max(longest, lengths[j])
-            prefetch(times, found[group + j] + (lengths[j] >> 1))
-        while longest:
-            longest >>= 1
-            for j in range(size):
-                i, half = u64(group + j), lengths[j] >> 1
-                time = times[u64(min(found[i] + half, len(times) - 1))]
-                passed = (lengths[j] > 0) & ((time < limits[i]) | (inclusive & (time == limits[i])))
-                found[i] += choose(passed, half + 1, 0)
-                lengths[j] = choose(passed, lengths[j] - half - 1, half)
-                prefetch(times, found[i] + (lengths[j] >> 1))
-
-
-def time_ranges(
-    ranges: torch.Tensor, times: torch.Tensor, before: torch.Tensor, after: torch.Tensor | None, last: int
-) -> torch.Tensor:
-    """Narrow ranges that are sorted by time to the edges strictly between ``after`` and ``before``.
-
-    Unless ``last`` is -1, only that many of the latest remain.
-    """
-    given, lengths = ranges.numpy(), np.empty(_GROUP, np.int64)
-    narrowed = empty_array(given.size, np.int64).reshape(2, -1)
-    _search_times(given, times.numpy(), before.numpy(), False, narrowed[1], lengths)
-    narrowed[0] = given[0] if last < 0 else np.maximum(given[0], narrowed[1] - last)
-    if after is not None:
-        _search_times(narrowed.copy(), times.numpy(), after.numpy(), True, narrowed[0], lengths)
-    return torch.from_numpy(narrowed)
-
-
-@kernel
-def _is_sorted(indptr: Array, types: Array, times: Array) -> bool:
-    for column in range(len(indptr) - 1):
-        for i in range(max(indptr[column], 0) + 1, min(indptr[column + 1], len(times))):
-            if times[u64(i)] < times[u64(i - 1)] and (len(types) == 0 or types[u64(i)] == types[u64(i - 1)]):
-                return False
-    return True
-
-
-def is_sorted_by_time(indptr: torch.Tensor, type_per_edge: torch.Tensor | None, times: torch.Tensor) -> bool:
-    """Whether times never fall within a column, or within a column's edges of one type if types are given."""
-    types = np.empty(0, np.uint8) if type_per_edge is None else type_per_edge.numpy()
-    return _is_sorted(indptr.numpy(), types, times.numpy())
-
-
-@kernel
-def _all_in_time(indptr: Array, positions: Array, times: Array, before: Array, after: Array) -> bool:
-    last, good = len(positions) - 1, True
+def to_positions(indptr: Array, places: Array, pieces: Array, first: int) -> None:
+    """Turn places into edge positions, where column ``first + i`` is the ranges ``pieces[:, :, first + i]`` joined."""
     for i in range(len(indptr) - 1):
         for e in range(indptr[i], indptr[i + 1]):
-            prefetch(times, positions[u64(min(e + 64, last))])
-            time = times[u64(positions[u64(e)])]
-            good &= (time < before[i]) & (len(after) == 0 or time > after[i])
-    return good
-
-
-def all_in_time(
-    indptr: torch.Tensor, positions: torch.Tensor, times: torch.Tensor, before: torch.Tensor, after: torch.Tensor | None
-) -> bool:
-    """Whether every picked edge is strictly between its column's ``after`` and ``before``."""
-    lower = np.empty(0, np.int64) if after is None else after.numpy()
-    return _all_in_time(indptr.numpy(), positions.numpy(), times.numpy(), before.numpy(), lower)
+            place, piece = places[u64(e)], 0
+            while place >= pieces[piece, 1, first + i] - pieces[piece, 0, first + i]:
+                place -= pieces[piece, 1, first + i] - pieces[piece, 0, first + i]
+                piece += 1
+            places[u64(e)] = pieces[piece, 0, first + i] + place

@@ -57,12 +57,23 @@ def _filter(
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
     """Whether each edge is eligible, its time (the edge's own, or else its source's), and its weight."""
     eligible, times, weights = torch.ones_like(edges, dtype=torch.bool), None, None
-    for table, ids in ((filters.node_times, nodes), (filters.edge_times, edges)):
-        if table is not None and filters.before is not None:
-            times = take_rows(table, ids)
-            eligible &= times < filters.before[column]
-            if filters.after is not None:
-                eligible &= times > filters.after[column]
+    tables = (
+        (filters.node_times, nodes, filters.without_node_times),
+        (filters.edge_times, edges, filters.without_edge_times),
+    )
+    for table, ids, untimed_types in tables:
+        if table is None or filters.before is None:
+            continue
+        own = take_rows(table, ids).to(filters.before.dtype)
+        in_time = own < filters.before[column]
+        if filters.after is not None:
+            in_time &= own > filters.after[column]
+        if untimed_types and filters.type_per_edge is not None:
+            untimed = torch.isin(take_rows(filters.type_per_edge, edges).long(), edges.new_tensor(untimed_types))
+            oldest = -math.inf if own.is_floating_point() else -(2**63)
+            own = own.masked_fill(untimed, oldest) if times is None else times.where(untimed, own)
+            in_time |= untimed
+        eligible, times = eligible & in_time, own
     if filters.banned is not None and filters.columns is not None:
         types, sources, destinations = filters.banned.to(edges.device).T
         codes = nodes.long() << _TYPE_BITS
