@@ -220,6 +220,8 @@ def _by_node_type(x: Any, name: str | None) -> dict[str, torch.Tensor]:
     """One tensor for each node type, from a dict by type or by ``(type, name)``."""
     if not isinstance(x, Mapping):
         raise BadTypeError(f"x must be node_features or a dict by node type, but is {describe(x)}.")
+    if not isinstance(name, (str, type(None))):
+        raise BadTypeError(f"name must be the name of a feature, but is {describe(name)}.")
     features = {}
     for key, value in x.items():
         kind, own = key if isinstance(key, tuple) and len(key) == 2 else (key, name)

@@ -34,7 +34,8 @@ def run(script: str, arguments: list[str]) -> int:
     _set_path(os.path.dirname(os.path.realpath(path)))
     gbpipes.replace_graphbolt()
     # runpy would put the earlier __main__ back before the script's threads and exit handlers have run.
-    main = sys.modules["__main__"] = ModuleType("__main__")
+    # __mp_main__ is the script's name in spawned children, and so in the objects that they send back.
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     loader = SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins, __annotations__={})
     try:
