@@ -28,7 +28,6 @@ from gbpipes.core.types import (
     ends_of,
     etype_str_to_tuple,
     etype_tuple_to_str,
-    from_typed,
     to_typed,
 )
 from gbpipes.kernels import cpu
@@ -181,12 +180,8 @@ class SampledSubgraph(Record):
         if not isinstance(dtype, torch.dtype):
             raise BadTypeError(f"dtype must be a torch dtype, but is {describe(dtype)}.")
         rows, _ = node_counts(self)
-        return from_typed(
-            {
-                key and etype_str_to_tuple(key): _matrix(csc, rows[ends_of(key)[0]], dtype)
-                for key, csc in to_typed(self.sampled_csc).items()
-            }
-        )
+        matrices = {key: _matrix(csc, rows[ends_of(key)[0]], dtype) for key, csc in to_typed(self.sampled_csc).items()}
+        return matrices[None] if None in matrices else {etype_str_to_tuple(str(key)): m for key, m in matrices.items()}
 
 
 @dataclasses.dataclass(repr=False)
