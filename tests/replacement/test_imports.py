@@ -2,11 +2,11 @@ import importlib
 import os
 import sys
 
-import gbpipes.nn
 import pytest
 import torch
 
 import gbpipes
+import gbpipes.nn
 from gbpipes.replacement.paths import submodules
 
 SPELLINGS = """
