@@ -1,4 +1,4 @@
-"""Seeded splits into training, validation and test sets."""
+"""Splits into training, validation and test sets, at random or by time."""
 
 from __future__ import annotations
 
@@ -9,11 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gbpipes.core.errors import BadTypeError, BadValueError, check_fits_memory, check_flag, check_int, describe
+from gbpipes.core.errors import (
+    BadTypeError,
+    BadValueError,
+    check_fits_memory,
+    check_flag,
+    check_int,
+    describe,
+    gb_warning,
+)
 from gbpipes.core.keys import derive_key
-from gbpipes.core.schema import EdgeType
-from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName, as_id_vector, as_tensor, reverse_type, type_name
-from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
+from gbpipes.core.types import TypeName, as_id_vector, as_tensor, type_name
+from gbpipes.datasets.edge_splits import Links
+from gbpipes.datasets.time_splits import are_known, cut, node_times, parts_at
+from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph, csc_of
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.jit import Array
@@ -31,17 +40,45 @@ class Split(NamedTuple):
     test: Any
 
 
-class EdgeSplit(NamedTuple):
-    """What `split_edges` returns. The parts are (n, 2) tensors of sources and destinations, ready to be seeds."""
+class TimeSplit(Split):
+    """What `split_nodes` returns for a split by time. It unpacks into the three parts."""
 
+    times: Split
+    """The time of each node of each part."""
+    cutoffs: tuple[Any, Any]
+    """The times at which validation and test start."""
+
+
+class _EdgeSplit(NamedTuple):
     graph: FusedCSCSamplingGraph
-    """The graph without the validation and test pairs, in either direction."""
+    """The graph for training and validation: without the validation and test links, and their reverses."""
     train: torch.Tensor
     validation: torch.Tensor
     test: torch.Tensor
     edge_ids: Split
-    """The original ID of an edge of each pair, with which to look up its rating or label. If the graph has no
+    """The original ID of an edge of each link, with which to look up its rating or label. If the graph has no
     ``ORIGINAL_EDGE_ID``, it is the edge's position in the ``indices`` of the graph that was split."""
+
+
+class EdgeSplit(_EdgeSplit):
+    """What `split_edges` returns. The parts are (n, 2) tensors of sources and destinations, ready to be seeds.
+
+    It unpacks into ``graph, train, validation, test, edge_ids``.
+    """
+
+    test_graph: FusedCSCSamplingGraph
+    """The graph for testing: ``graph``, or with ``test_sees_validation`` one that has the validation links too."""
+    new_ends: Split
+    """For each part, an (n, 2) mask of the ends that have no link of this type in the graph for that part."""
+    times: Split | None = None
+    """In a split by time, the time of each link of each part."""
+    cutoffs: tuple[Any, Any] | None = None
+    """In a split by time, the times at which validation and test start."""
+
+    @property
+    def num_new(self) -> Split:
+        """For each part, the number of links with a new end, about which a model has seen no link."""
+        return Split(*(int(mask.any(1).sum()) for mask in self.new_ends))
 
 
 def split_nodes(
@@ -51,8 +88,14 @@ def split_nodes(
     labels: Any = None,
     stratify: bool = False,
     seed: int = 0,
+    time: Any = None,
+    at: Sequence[Any] | None = None,
+    graph: FusedCSCSamplingGraph | None = None,
 ) -> Split:
-    """Split nodes at random into sorted tensors of IDs. The same seed always gives the same split.
+    """Split nodes into sorted tensors of IDs, at random or by time. The same seed always gives the same split.
+
+    In a split by time, nodes with equal times stay together, and all types are cut at the same two times. The
+    result then also has each part's ``times``, and those two ``cutoffs``.
 
     Args:
         nodes: A count, distinct IDs, or a dict of either by type, which gives dicts.
@@ -60,20 +103,56 @@ def split_nodes(
         labels: The labels of all nodes, by ID. Nodes whose label is a negative class or NaN are left out.
         stratify: Split each class in these fractions. The seed decides which way a fraction of a node is rounded.
         seed: The random seed. No global generator is used.
+        time: Split by these times: numbers or dates for all nodes, by ID (a dict by type, if ``nodes`` is), or the
+            name of a node attribute of ``graph``.
+        at: In place of ``fractions``, the times at which validation and test start: numbers, dates or ISO 8601 text.
+        graph: The graph that has the attribute ``time``.
 
     >>> [len(part) for part in split_nodes(10, (0.6, 0.2, 0.2))]
     [6, 2, 2]
+    >>> split = split_nodes(4, time=[2003, 2001, 2002, 2001], at=(2002, 2003))
+    >>> split.train.tolist(), split.times.test.tolist()
+    ([1, 3], [2003])
     """
-    shares, seed, stratify = checked_fractions(fractions), check_int("seed", seed), check_flag("stratify", stratify)
-    if not isinstance(nodes, Mapping):
-        return _split_nodes(nodes, shares, labels, stratify, derive_key(seed, "nodes"))
-    if labels is not None and not (isinstance(labels, Mapping) and labels.keys() >= nodes.keys()):
+    shares, seed, stratify = _shares(fractions, time, at), check_int("seed", seed), check_flag("stratify", stratify)
+    typed = isinstance(nodes, Mapping)
+    if typed and labels is not None and not (isinstance(labels, Mapping) and labels.keys() >= nodes.keys()):
         raise BadValueError(f"labels must be a dict with the types {list(nodes)}, but is {describe(labels)}.")
-    splits = {
-        name: _split_nodes(ids, shares, labels and labels[name], stratify, derive_key(seed, "nodes", name))
-        for name, ids in nodes.items()
+    if graph is not None and not isinstance(time, str):
+        raise BadValueError(f"graph is for a time that names one of its node attributes, but time is {describe(time)}.")
+    if time is not None and stratify:
+        raise BadValueError("A split by time cannot be stratified. Leave out stratify, or time.")
+    if time is not None and seed:
+        gb_warning(f"seed is {seed}, but a split of nodes by time is the same for every seed.")
+    chosen: dict[Any, tuple[torch.Tensor, torch.Tensor | None]] = {
+        name: _labelled(ids, labels[name] if typed and labels is not None else labels)
+        for name, ids in (nodes if typed else {None: nodes}).items()
     }
-    return Split(*({name: split[i] for name, split in splits.items()} for i in range(3)))
+
+    def joined(parts: dict[TypeName, Sequence[Any]]) -> Sequence[Any]:
+        return [{name: own[i] for name, own in parts.items()} for i in range(3)] if typed else parts[None]
+
+    ids: dict[TypeName, Sequence[Any]] = {}
+    if time is None:
+        for name, (own, classes) in chosen.items():
+            key = derive_key(seed, "nodes", name) if typed else derive_key(seed, "nodes")
+            parts = _deal(_classes(classes) if stratify else np.zeros(len(own), np.int64), shares, key)
+            ids[name] = [own[torch.from_numpy(parts == part)] for part in range(3)]
+        buffers.release_idle()
+        return Split(*joined(ids))
+
+    given = node_times(time, graph, {name: own for name, (own, _) in chosen.items()})
+    every = np.concatenate([np.zeros(0, np.int64), *given.values.values()])
+    cutoffs = cut(every[are_known(every, "nodes")], shares, at, given.unit)
+    times: dict[TypeName, Sequence[Any]] = {}
+    for name, values in given.values.items():
+        parts = parts_at(values, cutoffs)
+        ids[name] = [chosen[name][0][torch.from_numpy(parts == part)] for part in range(3)]
+        times[name] = [given.as_given(values[parts == part]) for part in range(3)]
+    split = TimeSplit(*joined(ids))
+    split.times, split.cutoffs = Split(*joined(times)), given.cutoffs_as_given(cutoffs)
+    buffers.release_idle()
+    return split
 
 
 def has_label(labels: torch.Tensor) -> torch.Tensor:
@@ -93,7 +172,16 @@ def checked_fractions(fractions: Any) -> list[float]:
     return shares
 
 
-def _split_nodes(nodes: Any, shares: list[float], labels: Any, stratify: bool, key: int) -> Split:
+def _shares(fractions: Any, time: Any, at: Any) -> list[float]:
+    if at is not None and time is None:
+        raise BadValueError("at is for a split by time. Name the times with time=.")
+    if at is not None and fractions is not DEFAULT_FRACTIONS:
+        raise BadValueError(f"Got both the fractions {fractions} and the times at={at}. Leave out one.")
+    return checked_fractions(fractions)
+
+
+def _labelled(nodes: Any, labels: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The sorted IDs of those ``nodes`` that have a label, and their labels. Without labels, all of them."""
     if isinstance(nodes, (int, np.integer)):
         count = check_int("The number of nodes", nodes, 0)
         check_fits_memory(32 * count, f"Splitting {count:,} nodes", "Pass the IDs of the labelled nodes instead.")
@@ -105,21 +193,19 @@ def _split_nodes(nodes: Any, shares: list[float], labels: Any, stratify: bool, k
             raise BadValueError("nodes has an ID more than once, which could land in two parts. Pass nodes.unique().")
         if len(ids) and ids[0] < 0:
             raise BadValueError(f"nodes must be IDs from 0, but has {int(ids[0])}. Leave it out.")
-    classes = np.zeros(len(ids), np.int64)
-    if labels is not None:
-        table = as_tensor("labels", keep_mapped(labels)).cpu()
-        if table.ndim == 0:
-            raise BadValueError(f"labels must have a row for each node, but is {describe(labels)}.")
-        own = cpu.take_rows(table, ids, "Node")
-        ids, own = ids[has_label(own)], own[has_label(own)]
-        classes = classes[: len(ids)]
-    if stratify:
-        if labels is None or own.is_floating_point() or own.numel() != len(own):
-            raise BadValueError(f"stratify needs labels with one class for each node, but they are {describe(labels)}.")
-        classes = own.reshape(-1).numpy()
-    parts = _deal(classes, shares, key)
-    buffers.release_idle()
-    return Split(*(ids[torch.from_numpy(parts == part)] for part in range(3)))
+    if labels is None:
+        return ids, None
+    table = as_tensor("labels", keep_mapped(labels)).cpu()
+    if table.ndim == 0:
+        raise BadValueError(f"labels must have a row for each node, but is {describe(labels)}.")
+    own = cpu.take_rows(table, ids, "Node")
+    return ids[has_label(own)], own[has_label(own)]
+
+
+def _classes(labels: torch.Tensor | None) -> Array:
+    if labels is None or labels.is_floating_point() or labels.numel() != len(labels):
+        raise BadValueError(f"stratify needs labels with one class for each node, but they are {describe(labels)}.")
+    return labels.reshape(-1).numpy()
 
 
 def _deal(classes: Array, shares: list[float], key: int) -> Array:
@@ -160,98 +246,82 @@ def split_edges(
     edge_type: Any = None,
     reverse_types: Sequence[Any] | None = None,
     seed: int = 0,
+    time: str | None = None,
+    at: Sequence[Any] | None = None,
+    directed: bool = False,
+    test_sees_validation: bool = False,
 ) -> EdgeSplit:
-    """Hold out pairs of nodes for link prediction, and remove every edge that would give them away.
+    """Hold out links for link prediction, at random or by time, and remove every edge that would give them away.
 
-    What is split are distinct pairs: repeated edges, and an edge and its reverse, count once and stay together.
-    The new graph keeps its attributes and original edge IDs. It still has the training pairs, so use
-    ``exclude_seed_edges`` when training on them.
+    At random, what is split are distinct pairs: repeated edges, and an edge and its reverse, count once and stay
+    together. By time, each edge is a link, and those with equal times stay together. The parts are then in time
+    order, and the new graph has no edge of any type from the start of validation on.
+
+    The new graph keeps its nodes, attributes and original edge IDs. It still has the training links, so train on
+    them with ``exclude_seed_edges`` or a temporal sampler.
 
     Args:
         graph: A graph on the CPU, which is left as it is.
         fractions: The fractions for training, validation and testing, which add up to 1.
         edge_type: The type to split, in a graph with several.
         reverse_types: The types that hold its reverses. By default its ``rev_`` twin, or else every type that runs
-            the other way. Between nodes of one type, a type always holds its own reverses.
-        seed: The random seed. No global generator is used.
+            the other way. Between nodes of one type, a type holds its own reverses unless ``directed``.
+        seed: The random seed. No global generator is used. By time, it only decides which way round a link is given
+            that the graph holds both ways.
+        time: Split by this edge attribute or, for types that lack it, by this node attribute of an edge's later end.
+        at: In place of ``fractions``, the times at which validation and test start: numbers, dates or ISO 8601 text.
+        directed: Between nodes of one type, a → b and b → a are different links.
+        test_sees_validation: Give the result's ``test_graph`` the validation links too.
 
     >>> import gbpipes as gb
     >>> split = split_edges(gb.from_edges(([0, 1, 2, 3], [1, 2, 3, 0]), undirected=True), (0.5, 0.25, 0.25))
     >>> split.graph.num_edges, len(split.train), len(split.test)
     (4, 2, 1)
+    >>> graph = gb.from_edges(([0, 1, 2], [1, 0, 0]), edge_attributes={"year": [2001, 2002, 2003]})
+    >>> split = split_edges(graph, time="year", at=(2002, 2003))
+    >>> split.test.tolist(), split.times.test.tolist(), split.num_new.test
+    ([[2, 0]], [2003], 1)
     """
-    shares, schema = checked_fractions(fractions), csc_of(graph).schema
+    shares, csc = _shares(fractions, time, at), csc_of(check_graph(graph))
     if not graph.indices.is_cpu:
         raise BadValueError(
             f"split_edges needs a graph on the CPU, not on {graph.indices.device}. Use graph.to('cpu')."
         )
     if not isinstance(edge_type, str | tuple | None):
         raise BadTypeError(f"edge_type must be such as 'user:rates:item', but is {describe(edge_type)}.")
-    if edge_type is None and len(schema.edges) > 1:
-        raise BadValueError(f"The graph has the edge types {list(schema.edges)}. Choose one with edge_type=.")
-    relation = schema.edge_type(next(iter(schema.edges), None) if edge_type is None else type_name(edge_type))
-    count = graph.total_num_nodes
-    if count >= 2**32:
-        raise BadValueError(f"split_edges handles up to 2**32 nodes, but the graph has {count:,}.")
-    indptr = graph.csc_indptr.numpy()
-    sources, targets = graph.indices.numpy(), np.repeat(np.arange(count), np.diff(indptr))
-
-    def edges_of(kind: EdgeType) -> Array:
-        types = graph.type_per_edge
-        return np.arange(len(sources)) if types is None else np.flatnonzero(types.numpy() == kind.id)
-
-    def pairs_at(edges: Array) -> Array:
-        """One integer for each unordered pair of nodes, which are numbered over all types."""
-        ends = sources[edges].astype(np.uint64), targets[edges].astype(np.uint64)
-        return np.minimum(*ends) * np.uint64(count) + np.maximum(*ends)
-
+    if not isinstance(time, str | None):
+        raise BadTypeError(f"time must be the name of an edge or node attribute, but is {describe(time)}.")
+    if edge_type is None and len(csc.schema.edges) > 1:
+        raise BadValueError(f"The graph has the edge types {list(csc.schema.edges)}. Choose one with edge_type=.")
+    relation = csc.schema.edge_type(next(iter(csc.schema.edges), None) if edge_type is None else type_name(edge_type))
+    if graph.total_num_nodes >= 2**32:
+        raise BadValueError(f"split_edges handles up to 2**32 nodes, but the graph has {graph.total_num_nodes:,}.")
+    links = Links(csc, relation, reverse_types, check_flag("directed", directed))
     key = derive_key(check_int("seed", seed), "edges")
-    edges = edges_of(relation)
-    edges = edges[permutation(key, len(edges)).numpy()]  # so that a pair is as likely to be given in either direction
-    pairs, firsts = np.unique(pairs_at(edges), return_index=True)
-    parts = _deal(np.zeros(len(pairs), np.int8), shares, derive_key(key))
-    kept = np.ones(len(sources), bool)
-    for kind in {relation, *_reverses(relation, graph, reverse_types)}:
-        candidates = edges_of(kind)
-        kept[candidates[np.isin(pairs_at(candidates), pairs[parts > 0])]] = False
+    first_hidden = (1, 2) if check_flag("test_sees_validation", test_sees_validation) else (1,)  # part, in each graph
 
-    attributes = {
-        ORIGINAL_EDGE_ID: torch.arange(len(sources), dtype=graph.csc_indptr.dtype),
-        **(graph.edge_attributes or {}),
-    }
-    original_ids, rows = attributes[ORIGINAL_EDGE_ID], torch.from_numpy(np.flatnonzero(kept))
-    if csc_of(graph).ids_are_positions:
-        del attributes[ORIGINAL_EDGE_ID]  # positions, which would fetch the features of other edges
-    remaining = csc_of(graph).parts._replace(
-        csc_indptr=torch.from_numpy(np.concatenate([[0], np.cumsum(kept)])[indptr].astype(indptr.dtype)),
-        indices=cpu.take_rows(graph.indices, rows),
-        type_per_edge=None if graph.type_per_edge is None else cpu.take_rows(graph.type_per_edge, rows),
-        edge_attributes={name: cpu.take_rows(values, rows) for name, values in attributes.items()},
+    if time is None:
+        edges = links.shuffled(key)
+        pairs, firsts = np.unique(links.pairs_at(edges), return_index=True)
+        edges, parts = edges[firsts], _deal(np.zeros(len(pairs), np.int8), shares, derive_key(key))
+        graphs = [links.graph_with(links.others_than(pairs[parts >= part])) for part in first_hidden]
+    else:
+        times, timed, unit = links.times(time)
+        edges = links.events(times, key)
+        cutoffs = cut(times[edges][are_known(times[edges], "links")], shares, at, unit)
+        parts = parts_at(times[edges], cutoffs)
+        graphs = [links.graph_with(~timed | (times < cutoffs[part - 1])) for part in first_hidden]
+
+    chosen = [edges[parts == part] for part in range(3)]
+    edge_ids = Split(*(cpu.take_rows(links.ids, torch.from_numpy(own)) for own in chosen))
+    split = EdgeSplit(graphs[0], links.seeds(chosen[0]), links.seeds(chosen[1]), links.seeds(chosen[2]), edge_ids)
+    split.test_graph = graphs[-1]
+    split.new_ends = Split(
+        torch.zeros(split.train.shape, dtype=torch.bool, device="cpu"),
+        links.new_ends(chosen[1], chosen[:1]),
+        links.new_ends(chosen[2], chosen[: first_hidden[-1]]),
     )
-    chosen = [edges[firsts[parts == part]] for part in range(3)]
-    offsets = [schema.nodes[relation.source].first, schema.nodes[relation.destination].first]
-    seeds = [
-        torch.from_numpy((np.stack([sources[at], targets[at]], 1) - offsets).astype(sources.dtype)) for at in chosen
-    ]
-    edge_ids = Split(*(cpu.take_rows(original_ids, torch.from_numpy(at)) for at in chosen))
+    if time is not None:
+        split.times, split.cutoffs = Split(*(torch.from_numpy(times[own]) for own in chosen)), cutoffs
     buffers.release_idle()
-    return EdgeSplit(from_parts(remaining), seeds[0], seeds[1], seeds[2], edge_ids)
-
-
-def _reverses(relation: EdgeType, graph: FusedCSCSamplingGraph, stated: Any) -> list[EdgeType]:
-    schema = csc_of(graph).schema
-    opposite = [kind for kind in schema.edges_from[relation.destination] if kind.destination == relation.source]
-    if stated is not None:
-        one = isinstance(stated, str) or (isinstance(stated, tuple) and ":" not in str(stated[:1]))
-        if not one and not (isinstance(stated, (list, tuple)) and all(isinstance(s, (str, tuple)) for s in stated)):
-            raise BadTypeError(f"reverse_types must be a list of edge types, but is {describe(stated)}.")
-        kinds = [schema.edge_type(type_name(name)) for name in ([stated] if one else stated)]
-        for kind in kinds:
-            if kind not in opposite:
-                raise BadValueError(f"{kind.name!r} cannot hold reverses of {relation.name!r}: check its node types.")
-        return kinds
-    return [kind for kind in opposite if _are_twins(relation.name, kind.name)] or opposite
-
-
-def _are_twins(name: TypeName, other: TypeName) -> bool:
-    return name is not None and other is not None and (reverse_type(name) == other or reverse_type(other) == name)
+    return split
