@@ -44,6 +44,7 @@ from gbpipes.datasets.ondisk_schema import (
     OnDiskTVTSetData,
 )
 from gbpipes.datasets.splits import split_edges, split_nodes
+from gbpipes.datasets.tables import from_tables
 from gbpipes.datasets.tu import read_tu
 from gbpipes.features.base import Feature, FeatureKey, FeatureStore
 from gbpipes.features.cached import bytes_to_number_of_items, wrap_with_cached_feature
@@ -229,6 +230,7 @@ __all__ = [
     "from_ogb",
     "from_pyg",
     "from_scipy",
+    "from_tables",
     "functional_datapipe",
     "fused_csc_sampling_graph",
     "gb_warning",

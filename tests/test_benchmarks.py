@@ -18,6 +18,7 @@ COMMANDS = {
     "files.py": [],
     "packing.py": [],
     "scaling.py": [],
+    "tables.py": [],
 }
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from gbpipes.batch.itemset import HeteroItemSet, ItemSet, sets_by_type
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, describe
 from gbpipes.core.types import TypeName, from_typed, of_type, to_typed
 from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of
-from gbpipes.datasets.names import NodeNames, names_array
+from gbpipes.datasets.names import CategoryNames, NodeNames, names_array, parts_of, stored_names
 from gbpipes.features.base import Feature, FeatureStore
 from gbpipes.features.disk import DiskBasedFeature
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
@@ -30,6 +29,8 @@ SPLITS = ("train_set", "validation_set", "test_set")
 _ON_DISK_FROM = 1 << 28  # bytes; a feature this large is unlikely to be in the page cache
 _SPARSE_PARTS = ("indptr", "indices", "values")
 _BLOCK_ROWS = 1 << 14
+_LOOKUPS = {"categories": CategoryNames, "text": NodeNames}
+_TABLES_VERSION = 2  # of a folder with any of those, or with names of several columns
 
 
 class ArrayDataset(Dataset):
@@ -41,6 +42,8 @@ class ArrayDataset(Dataset):
         tasks: `Task` objects, whose item sets hold tensors.
         name: The ``dataset_name``.
         node_names: The `NodeNames` from `read_edges`, or a dict of them by node type.
+        categories: As `from_tables` gives them: by node type and feature, the name of each code.
+        text: As `from_tables` gives it: by node type and column, each node's text.
     """
 
     def __init__(
@@ -51,6 +54,8 @@ class ArrayDataset(Dataset):
         *,
         name: str | None = None,
         node_names: Any = None,
+        categories: Mapping[Any, Mapping[str, NodeNames]] | None = None,
+        text: Mapping[Any, Mapping[str, NodeNames]] | None = None,
     ) -> None:
         if not isinstance(tasks, (list, tuple)) or not all(hasattr(task, "train_set") for task in tasks):
             raise BadTypeError(f"tasks must be a list of Task objects, but is {describe(tasks)}.")
@@ -61,6 +66,13 @@ class ArrayDataset(Dataset):
         self.node_names = _checked_names(node_names, graph)
         self.notes: list[str] = []
         """What was guessed or left out when the dataset's files were read."""
+        self.categories = _checked_lookups("categories", categories, graph)
+        """``categories[node_type][feature][codes]`` gives names, and ``.ids(names)`` gives codes."""
+        self.text = _checked_lookups("text", text, graph)
+        """``text[node_type][column][ids]`` gives strings."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"categories": {}, "text": {}} | state)
 
     @property
     def graph(self) -> FusedCSCSamplingGraph:
@@ -94,6 +106,10 @@ class ArrayDataset(Dataset):
             parts = DatasetWriter(writer, self._name)
             for node_type, names in to_typed(_checked_names(self.node_names, self._graph)).items():
                 parts.add_names(node_type, names_array(names))
+            for group in _LOOKUPS:
+                for node_type, columns in _checked_lookups(group, getattr(self, group), self._graph).items():
+                    for column, names in columns.items():
+                        parts.add_lookup(group, node_type, column, names_array(names))
             for key in self._feature.keys():  # noqa: SIM118
                 parts.add_feature(key, self._feature[key])
             for task in self._tasks:
@@ -115,6 +131,21 @@ def _checked_names(node_names: Any, graph: FusedCSCSamplingGraph) -> Any:
         if len(names) != count:
             raise BadValueError(f"node_names has {len(names):,} names for the {count:,} nodes{of_type(node_type)}.")
     return node_names
+
+
+def _checked_lookups(group: str, given: Any, graph: FusedCSCSamplingGraph) -> dict[Any, dict[str, NodeNames]]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(
+        isinstance(columns, Mapping) and all(isinstance(names, NodeNames) for names in columns.values())
+        for columns in given.values()
+    ):
+        raise BadTypeError(f"{group} must be the {group} of a dataset from from_tables, but is {describe(given)}.")
+    for node_type, columns in given.items():
+        count = csc_of(graph).schema.node_range(node_type).size
+        for column, names in columns.items():
+            if group == "text" and len(names) != count:
+                raise BadValueError(f"text has {len(names):,} {column!r} for the {count:,} nodes{of_type(node_type)}.")
+    return {node_type: dict(columns) for node_type, columns in given.items()}
 
 
 def checked_name(name: Any) -> str | None:
@@ -150,20 +181,37 @@ class DatasetWriter:
         writer.meta.update(name=name, node_names=[], features=[], tasks=[], notes=[])
 
     def add_names(self, node_type: TypeName, names: Any) -> None:
-        """Store a type's node names: an Arrow array of int64 or large strings, indexed by node ID, or ``None``."""
+        """Store a type's node names: the Arrow array of a `NodeNames`, indexed by node ID, or ``None``."""
         if names is None:
             return
+        entries, parts = self._writer.meta["node_names"], parts_of(names)
+        prefix = f"node_names/{len(entries)}"
+        if len(parts) == 1:
+            entries.append({"type": node_type, "text": self._add_column(prefix, names)})
+        else:
+            self._writer.version = max(self._writer.version, _TABLES_VERSION)
+            are_text = [self._add_column(f"{prefix}/{i}", part) for i, part in enumerate(parts)]
+            entries.append({"type": node_type, "text": are_text})
+
+    def add_lookup(self, group: str, node_type: TypeName, column: str, names: Any) -> None:
+        """Store a column's ``"categories"`` or ``"text"``: an Arrow array of int64 or large strings."""
+        self._writer.version = max(self._writer.version, _TABLES_VERSION)
+        entries = self._writer.meta.setdefault(group, [])
+        entries.append({"type": node_type, "name": column, "text": self._add_column(f"{group}/{len(entries)}", names)})
+
+    def _add_column(self, prefix: str, names: Any) -> bool:
+        """Store int64 or large strings, and return whether they are strings."""
         from gbpipes.datasets.readers.cells import offsets_of
 
-        entries = self._writer.meta["node_names"]
-        prefix, is_text = f"node_names/{len(entries)}", str(names.type) != "int64"
-        entries.append({"type": node_type, "text": is_text})
+        is_text = str(names.type) != "int64"
         if is_text:
             offsets = offsets_of(names).astype(np.int64)
             self._writer.add(f"{prefix}/offsets", offsets - offsets[0])
-            self._writer.add(f"{prefix}/utf8", np.frombuffer(names.buffers()[2], np.uint8)[offsets[0] : offsets[-1]])
+            utf8 = np.frombuffer(names.buffers()[2] or b"", np.uint8)
+            self._writer.add(f"{prefix}/utf8", utf8[offsets[0] : offsets[-1]])
         else:
             self._writer.add(prefix, names.to_numpy())
+        return is_text
 
     def add_feature(self, key: Any, feature: Feature) -> None:
         """Store a feature, which must implement ``count()``. Dense rows are copied a block at a time."""
@@ -219,39 +267,29 @@ def load_dataset(folder: PathLike, *, mmap: bool = True, verify: bool = False) -
         return ArrayDataset(graph, name=as_path("The folder", folder).resolve().name, node_names=from_typed(names))
     try:
         for i, entry in enumerate(stored.meta["node_names"]):
-            names[entry["type"]] = _names(stored, f"node_names/{i}", entry["text"])
+            names[entry["type"]] = _names(NodeNames, stored, f"node_names/{i}", entry["text"])
+        lookups: dict[str, Any] = {group: {} for group in _LOOKUPS}
+        for group, kind in _LOOKUPS.items():
+            for i, entry in enumerate(stored.meta.get(group, ())):
+                columns = lookups[group].setdefault(entry["type"], {})
+                columns[entry["name"]] = _names(kind, stored, f"{group}/{i}", entry["text"])
         features = {
             tuple(e["key"]): _feature(stored, f"features/{i}", e, mmap) for i, e in enumerate(stored.meta["features"])
         }
         tasks = [_task(stored, f"tasks/{i}", entry) for i, entry in enumerate(stored.meta["tasks"])]
-        dataset = ArrayDataset(graph, features, tasks, name=stored.meta["name"], node_names=from_typed(names))
+        dataset = ArrayDataset(
+            graph, features, tasks, name=stored.meta["name"], node_names=from_typed(names), **lookups
+        )
         dataset.notes = stored.meta["notes"]
     except (KeyError, TypeError, ValueError) as error:
         raise BadFileError(f"The dataset in {folder} is damaged ({error!r}). Copy or convert it again.") from error
     return dataset
 
 
-def _names(stored: Stored, prefix: str, is_text: bool) -> NodeNames:
-    parts = [f"{prefix}/offsets", f"{prefix}/utf8"] if is_text else [prefix]
-    return _StoredNames([stored.arrays[part] for part in parts], stored.files[parts[0]])
-
-
-class _StoredNames(NodeNames):
-    """Node names loaded from a folder. They keep its tensors, so that a worker process maps the same files."""
-
-    def __init__(self, arrays: list[torch.Tensor], origin: PathLike) -> None:
-        from gbpipes.datasets.readers.cells import strings_of
-        from gbpipes.datasets.readers.tables import arrow_of
-
-        parts = [array.numpy() for array in arrays]
-        super().__init__(strings_of(*parts) if len(parts) == 2 else arrow_of(parts[0], origin))
-        self.arguments = arrays, origin
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return NodeNames, (self._names,)
-
-
-ForkingPickler.register(_StoredNames, lambda names: (_StoredNames, names.arguments))
+def _names(kind: type[NodeNames], stored: Stored, prefix: str, text: bool | list[bool]) -> NodeNames:
+    columns = {f"{prefix}/{i}": own for i, own in enumerate(text)} if isinstance(text, list) else {prefix: text}
+    arrays = [[f"{own}/offsets", f"{own}/utf8"] if is_text else [own] for own, is_text in columns.items()]
+    return stored_names(kind, [[stored.arrays[name] for name in names] for names in arrays])
 
 
 def _feature(stored: Stored, prefix: str, entry: dict[str, Any], mmap: bool) -> Feature:

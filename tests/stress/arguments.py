@@ -243,6 +243,7 @@ VALID_FOR = {
     "read_nodes": lambda: {"path": text_file("n.csv", "id,x\n0,0.5\n1,1.5\n"), "progress": False},
     "convert_files": lambda: {"edges": text_file("e.csv", "0,1\n1,2\n"), "progress": False},
     "read_tu": lambda: {"folder": tu_folder()},
+    "from_tables": lambda: {"tables": {"x": {"id": [0, 1], "at": [3, 4]}}},
     "from_edges": lambda: {"edges": ([0, 1], [1, 2])},
     "from_scipy": lambda: {"matrix": other_library("scipy.sparse", lambda sparse: sparse.eye(3))},
     "from_dglgraph": lambda: {"g": other_library("dgl", lambda dgl: dgl.graph(([0], [1])))},
