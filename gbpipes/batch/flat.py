@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from gbpipes.batch.minibatch import MiniBatch
+from gbpipes.batch.minibatch import MiniBatch, count_seeds
 from gbpipes.batch.union import Union, edges_of, union_of
 from gbpipes.core.axes import name_of
 from gbpipes.core.errors import BadValueError
+from gbpipes.core.lightning import visible_to_lightning
 from gbpipes.core.record import Record, unchecked
 from gbpipes.core.sample import LAYERS
 from gbpipes.core.types import (
@@ -26,6 +27,7 @@ from gbpipes.core.types import (
 from gbpipes.padding.rows import count_real, pad_value
 
 
+@visible_to_lightning
 class FlatBatch(Record):
     """The union of a batch's layers, from `MiniBatch.to_flat`. Its nodes are the batch's ``input_nodes``.
 
@@ -44,7 +46,7 @@ class FlatBatch(Record):
         node_features, edge_features: Keyed as in the batch.
         compacted_seeds: The rows of the seeds, int64: (N,) for nodes and (N, 2) for links. Masked seeds point at a
             padding row.
-        labels, seeds_mask: The batch's.
+        labels, seeds_mask, batch_size: The batch's.
         node_attributes, node_ages, edge_attributes, edge_ages: What the sampler was asked to read from the graph.
         nodes_mask, edges_mask: ``True`` where the entry is real, or ``None`` if the batch is not padded.
     """
@@ -63,6 +65,11 @@ class FlatBatch(Record):
     node_ages: Any = None
     edge_attributes: Any = None
     edge_ages: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "batch_size":
+            return count_seeds(self.seeds_mask, self.compacted_seeds, self.labels)
+        return object.__getattribute__(self, name)  # raises
 
     @property
     def x(self) -> Any:

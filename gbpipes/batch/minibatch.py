@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gbpipes.core.errors import BadIdError, BadTypeError, check_int
+from gbpipes.core.lightning import visible_to_lightning
 from gbpipes.core.links import Links, checked_links
 from gbpipes.core.record import Record, become, map_record, mover
 from gbpipes.core.types import TypeName, from_typed, to_typed
@@ -22,6 +23,7 @@ _MASKS = ("seeds_mask", "input_nodes_mask")
 FIELDS = frozenset(_SHARED + _FINAL + _OLD + _MASKS)
 
 
+@visible_to_lightning
 @dataclasses.dataclass(init=False, repr=False)
 class MiniBatch(Record):
     """A batch of seeds, and what the stages have added to it. Build it with keywords.
@@ -41,6 +43,7 @@ class MiniBatch(Record):
         edge_features: For each layer, tensors at its edges, keyed likewise.
         seeds_mask, input_nodes_mask: ``True`` where the entry is real, after padding. Negatives drawn after
             sampling set ``seeds_mask`` too.
+        batch_size: The number of real seeds, over all types.
         seed_nodes, node_pairs, negative_srcs, negative_dsts: The old dialect's seeds: (N,) nodes, or
             ``(sources, destinations)`` with (N, R) negatives. ``seeds``, ``indexes`` and ``compacted_seeds``
             are then derived from these and from their ``compacted_`` forms.
@@ -75,6 +78,8 @@ class MiniBatch(Record):
         self.__dict__.update({name: value for name, value in fields.items() if value is not None})
 
     def __getattr__(self, name: str) -> Any:
+        if name == "batch_size":
+            return count_seeds(self.seeds_mask, self.seeds, self.labels, *vars(self).values())
         if name not in _FINAL:
             raise AttributeError(f"This MiniBatch has no attribute {name!r}.")
         if name == "seeds" and self.node_pairs is None:
@@ -242,6 +247,16 @@ class MiniBatch(Record):
 
 
 del MiniBatch.seeds, MiniBatch.indexes, MiniBatch.compacted_seeds  # unset, they are derived by __getattr__
+
+
+def count_seeds(mask: Any, *columns: Any) -> int:
+    """The number of real entries in ``mask``, or without one the rows of the first column that holds tensors."""
+    if mask is not None:
+        return sum(int(part.sum()) for part in to_typed(mask).values())
+    for column in columns:
+        if parts := [part for part in to_typed(column).values() if isinstance(part, torch.Tensor) and part.ndim]:
+            return sum(part.shape[0] for part in parts)
+    return 1
 
 
 def movable_fields(batch: MiniBatch, extra: Iterable[str] = ()) -> list[str] | None:

@@ -20,6 +20,7 @@ from gbpipes.core.errors import (
     describe,
 )
 from gbpipes.core.finished import as_requested
+from gbpipes.core.lightning import visible_to_lightning
 from gbpipes.core.record import Record
 from gbpipes.core.types import (
     TypeName,
@@ -56,6 +57,7 @@ class PyGLayerData(NamedTuple):
     size: Any
 
 
+@visible_to_lightning
 class SampledSubgraph(Record):
     """The edges that one hop sampled, from its *rows* (sources) to its *columns* (the hop's seeds).
 
@@ -184,6 +186,7 @@ class SampledSubgraph(Record):
         return matrices[None] if None in matrices else {etype_str_to_tuple(str(key)): m for key, m in matrices.items()}
 
 
+@visible_to_lightning
 @dataclasses.dataclass(repr=False)
 class SampledSubgraphImpl(SampledSubgraph):
     """The `SampledSubgraph` that samplers make."""

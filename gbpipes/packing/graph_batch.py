@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import BadGraphError, BadTypeError, BadValueError, UnknownNameError, describe
+from gbpipes.core.lightning import visible_to_lightning
 from gbpipes.core.record import Record, map_record, replace
 from gbpipes.core.types import TypeName, as_ids, of_type, to_typed
 from gbpipes.kernels.cpu.collate import split_edges
@@ -31,6 +32,7 @@ from gbpipes.packing.graph_columns import (
 from gbpipes.packing.graph_levels import RESERVED_NAMES, check_levels, settle_level
 
 
+@visible_to_lightning
 class GraphBatch(Record):
     """The disjoint union of some graphs, laid out as in PyG, with each attribute of theirs under its name.
 
@@ -46,6 +48,7 @@ class GraphBatch(Record):
         ptr: (G + 1,) the first node of each graph, and N.
         graph_ids: (G,) each graph's index in its set, or -1 for padding.
         nodes_mask, edges_mask, graphs_mask: After padding, ``True`` where the entry is real.
+        batch_size: The number of real graphs.
     """
 
     __slots__ = ("_objects",)
@@ -69,6 +72,8 @@ class GraphBatch(Record):
         if name == "_objects":
             return {}
         found = {owner: column for (owner, key), column in self._objects.items() if key == name}
+        if not found and name == "batch_size":
+            return self.graph_ids.numel() if self.graphs_mask is None else int(self.graphs_mask.sum())
         if not found:
             raise AttributeError(f"This GraphBatch has no attribute {name!r}.")
         return spelled(found)

@@ -19,11 +19,13 @@ from gbpipes.pipes.chain import open_stream, sources_of, steps_of
 from gbpipes.pipes.forms.generic import GenericForms
 from gbpipes.pipes.forms.sampling import SamplingForms
 from gbpipes.pipes.forms.shapes import ShapeForms
-from gbpipes.pipes.progress import Progress, begin_pass, bookmark_of
+from gbpipes.pipes.lightning import Start, start_of_pass
+from gbpipes.pipes.progress import EpochSetter, Progress, begin_pass, bookmark_of, loaded_state, set_epoch
 from gbpipes.pipes.torch_loader import Epochs, datapipes_in, enter_worker
 from gbpipes.steps.base import Warnings
 
 _C = TypeVar("_C", bound=Callable[..., Any])
+_DEAL_OUT = "Use a DistributedItemSampler or a DistributedPackedSampler, built in train_dataloader()."
 
 
 @dataclasses.dataclass
@@ -84,12 +86,25 @@ def _unhook(cls: type) -> None:
         cls.__iter__ = getattr(hooked, "__wrapped__", hooked)  # type: ignore[attr-defined]
 
 
+class _Sampler:
+    """`Pipe.sampler`. Unlike a property, it lets a stage keep something of its own under that name."""
+
+    def __get__(self, pipe: Pipe | None, cls: type) -> Any:
+        return self if pipe is None else EpochSetter(pipe)
+
+
 class Pipe(SamplingForms, ShapeForms, GenericForms, IterDataPipe):
     """The base of every source and stage: an iterable of batches, in which each pass is a new epoch.
 
     Iterating a pipe runs it on the calling thread. `DataLoader` runs it on several, with the same results.
     To add a stage, subclass `MiniBatchTransformer`, or this class with an ``__iter__`` of your own.
+
+    Attributes:
+        sampler: Has ``set_epoch(epoch)``, which chooses the epoch of the next pass, as on torch's loaders.
     """
+
+    sampler: Any = _Sampler()
+    batch_sampler: Any = None  # Lightning reads it from whatever has a sampler
 
     _changes_batches = True
     """If not, a state can be loaded whether or not the pipeline has this stage."""
@@ -105,8 +120,12 @@ class Pipe(SamplingForms, ShapeForms, GenericForms, IterDataPipe):
         if foreign is not None:
             return foreign.open(self)
         shard = enter_worker(self)
+        start = start_of_pass(self, lambda: states.share_of(self), _DEAL_OUT, loaded_state(self))
+        if start is not None:
+            set_epoch(self, start.epoch, keep_place=start.trained != 0)
         progress = begin_pass(self)
-        batches = _deliver(open_stream(self, RunOptions(cursor=progress.cursor, shard=shard)), progress)
+        stream = open_stream(self, RunOptions(cursor=progress.cursor or None, shard=shard))
+        batches = _deliver(self, stream, progress, start)
         progress.skip_used_epochs(self)
         next(batches)  # so that it cleans up even if it is dropped unread
         return batches
@@ -251,11 +270,19 @@ def _checked_native(pipe: Pipe) -> Pipe:
     return pipe
 
 
-def _deliver(stream: BatchStream, progress: Progress) -> Iterator[Any]:
+def _deliver(pipe: Pipe, stream: BatchStream, progress: Progress, start: Start | None) -> Iterator[Any]:
     try:
-        progress.is_open = True
+        progress.is_open, progress.for_trainer = True, start is not None
         yield None
-        for context, batch in stream:
+        if progress.is_taken_back:
+            yield from pipe
+            return
+        pairs: Iterator[Any] = stream
+        if start is not None:
+            progress.reads_ahead, progress.cursor = start.reads_ahead(), progress.cursor or 0
+            if start.trained is None or not progress.cursor:
+                pairs = start.rest(stream, pipe)
+        for context, batch in pairs:
             progress.advance(context.cursor)
             yield batch
         progress.ended = True

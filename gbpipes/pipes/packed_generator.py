@@ -38,6 +38,7 @@ from gbpipes.packing.graph_set import (
     stored_positions,
 )
 from gbpipes.packing.options import FixedSizeOptions
+from gbpipes.pipes.lightning import start_of_pass
 from gbpipes.pipes.noise import corrupted, with_padding
 
 _FEATURES = {"node_feat": NODE, "edge_feat": EDGE}
@@ -152,7 +153,11 @@ class PackedBatchGenerator(IterableDataset[Batch]):
         return self.packs_per_epoch_with_padding // self.n_packs_per_batch
 
     def __iter__(self) -> Iterator[Batch]:
-        return iter(self.get_dataset(1))
+        start = start_of_pass(self, lambda: graph_sizes(self._graphs).sum(0), "Give each rank its own graphs.")
+        if start is None:
+            return iter(self.get_dataset(1))
+        self._next_epoch = start.epoch
+        return start.rest(iter(self.get_dataset(1)), self)
 
     def get_dataset(self, repeat_num: int | None = None) -> IterableDataset[Batch]:
         """A torch iterable over ``repeat_num`` epochs, or for ever. Each pass over it goes on to new epochs."""

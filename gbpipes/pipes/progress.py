@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from gbpipes.pipes.chain import all_pipes, epochs_of
+from gbpipes.core.errors import check_int
+from gbpipes.pipes.chain import all_pipes, epochs_of, sources_of
+from gbpipes.pipes.lightning import Saved, is_followed
 
 if TYPE_CHECKING:
     from gbpipes.pipes.base import Pipe
@@ -29,6 +31,23 @@ class Progress:
     bookmark: Bookmark | None = None
     interrupted: list[tuple[Bookmark, Progress]] = dataclasses.field(default_factory=list)
     """The passes over this pipe, or one before it, that were open when this one began."""
+    is_taken_back: bool = False
+    """Whether `set_epoch` came before the first batch, so that the iterator must begin anew."""
+    for_trainer: bool = False
+    """Whether Lightning's training loop reads this pass. It alone says when the next epoch begins."""
+    reads_ahead: bool = False
+    """Whether the consumer holds the last delivered batch back, which a state must then not count."""
+    cursor_before: Any = None
+
+    @property
+    def consumed(self) -> Any:
+        """The cursor after the last batch that the consumer has used."""
+        return self.cursor_before if self.reads_ahead and self.delivered and not self.ended else self.cursor
+
+    @property
+    def epoch(self) -> int | None:
+        """The epoch of the pipe's first source."""
+        return self.sources[max(self.sources)]["epoch"] if self.sources else None
 
     def skip_used_epochs(self, pipe: Pipe) -> None:
         """Once a loaded pass has taken its epoch, go past those that other passes took before the state was saved."""
@@ -38,7 +57,7 @@ class Progress:
 
     def advance(self, cursor: Any) -> None:
         """Count a delivered batch. The pass that delivered last is the one that a state describes."""
-        self.cursor, bookmark = cursor, self.bookmark
+        self.cursor_before, self.cursor, bookmark = self.cursor, cursor, self.bookmark
         self.delivered += 1
         if bookmark and bookmark.progress is not self and bookmark.progress is not None and bookmark.progress.begun:
             bookmark.progress = self
@@ -74,6 +93,42 @@ class Bookmark:
 def bookmark_of(pipe: Pipe) -> Bookmark:
     """The pipe's `Bookmark`. It is made on first use, since a subclass need not call ``__init__``."""
     return vars(pipe).setdefault("_bookmark", Bookmark())
+
+
+def loaded_state(pipe: Pipe) -> Saved | None:
+    """The state that was loaded into ``pipe``, if no pass has taken it up."""
+    progress = bookmark_of(pipe).progress
+    if progress is None or progress.begun or progress.epoch is None:
+        return None
+    return Saved(progress.epoch, progress.cursor is not None)
+
+
+def set_epoch(pipe: Pipe, epoch: int, keep_place: bool = True) -> None:
+    """`EpochSetter.set_epoch`. Without ``keep_place``, a loaded state's place is cleared in any epoch."""
+    bookmark = bookmark_of(pipe)
+    unread = bookmark.progress
+    if unread is not None and unread is not INSIDE and not (unread.delivered or unread.ended):
+        unread.is_taken_back, bookmark.progress = True, None
+        if keep_place and unread.epoch == epoch and unread.cursor is not None:
+            bookmark.progress = Progress(unread.sources, unread.cursor, begun=False)
+    for epochs in sources_of(pipe).values():
+        epochs.upcoming = epoch
+
+
+class EpochSetter:
+    """A pipe's ``sampler``, for training loops that call ``loader.sampler.set_epoch(epoch)``."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch, counted from 0. Later passes count on from it.
+
+        That includes the latest iterator, if no batch has been read from it. A loaded state keeps its place if it
+        was saved in this epoch, and otherwise only its seed and sizes.
+        """
+        if not is_followed(self._pipe):
+            set_epoch(self._pipe, check_int("epoch", epoch, 0))
 
 
 def begin_pass(pipe: Pipe) -> Progress:

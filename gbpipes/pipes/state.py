@@ -12,6 +12,7 @@ import dataclasses
 import enum
 import hashlib
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,9 @@ from gbpipes.core.errors import BadTypeError, BadValueError, describe, gb_warnin
 from gbpipes.pipes.chain import (
     all_pipes,
     epochs_of,
+    sources_of,
 )
+from gbpipes.pipes.lightning import is_lightning
 from gbpipes.pipes.progress import INSIDE, Progress, bookmark_of
 
 if TYPE_CHECKING:
@@ -43,7 +46,7 @@ def save(pipe: Pipe, stay_in_pass: bool = False) -> dict[str, Any]:
         raise RuntimeError(
             f"This {type(pipe).__name__} ran as part of a longer pipe. Call state_dict on the one that you iterate."
         )
-    if progress is None or (progress.ended and not stay_in_pass):
+    if progress is None or (progress.ended and not (stay_in_pass or progress.for_trainer)):
         progress = Progress({})
     if any(
         own is bookmark and other.is_open and other.delivered > progress.delivered
@@ -56,7 +59,7 @@ def save(pipe: Pipe, stay_in_pass: bool = False) -> dict[str, Any]:
     if progress.stages is None:
         progress.stages = _stages(parts)
     saved = [_saved(part, progress.sources.get(i)) for i, part in described(parts).items()]
-    state = {"stages": progress.stages, "saved": saved, "rank": _rank(parts), "cursor": progress.cursor}
+    state = {"stages": progress.stages, "saved": saved, "rank": _rank(parts), "cursor": progress.consumed}
     return {"format": FORMAT, "version": VERSION, **copy.deepcopy(state)}
 
 
@@ -74,6 +77,10 @@ def load(pipe: Pipe, state: Mapping[str, Any]) -> None:
     _check_format(state)
     _check_same(state["stages"], _stages(parts))
     cursor = state["cursor"]
+    is_dealt = any(source.world_size > 1 for source in sources_of(pipe))
+    if is_dealt and is_lightning() and not operator.length_hint(pipe):
+        # Lightning saves only rank 0's place. All ranks replay the trained steps, which may be collective calls.
+        cursor = 0
     if not isinstance(cursor, int | None) and state["rank"] != _rank(parts):
         raise BadValueError(
             f"The state is rank {state['rank']}'s, but this is rank {_rank(parts)}. A pipe that regroups its "
@@ -89,6 +96,12 @@ def load(pipe: Pipe, state: Mapping[str, Any]) -> None:
     for i in sorted(saved, key=sources.__contains__):  # sizes first, as they alone can still be refused
         parts[i]._restore(saved[i])
     bookmark_of(pipe).progress = Progress(sources, copy.deepcopy(cursor), begun=False)
+
+
+def share_of(pipe: Pipe) -> tuple[int, list[dict[str, Any]]]:
+    """What tells the items of ``pipe`` from those of another rank's."""
+    parts = all_pipes(pipe)
+    return _rank(parts), _stages([part for part in parts if epochs_of(part) is not None])
 
 
 def described(parts: list[Pipe]) -> dict[int, Pipe]:

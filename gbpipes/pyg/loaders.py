@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
 from gbpipes.core.errors import BadValueError, check_flag, check_int
 from gbpipes.kernels.cpu.jit import Array
@@ -31,6 +30,9 @@ from gbpipes.packing.sizing import worst_case_options
 from gbpipes.padding.stats import PaddingStats, add_counts
 from gbpipes.pyg.collaters import Chosen, Collater, FixedSizeCollater, combine
 from gbpipes.pyg.stream_packing import TypedStreamPackingSampler
+from gbpipes.pyg.torch_parts import SampledSteps, Step, Steps, init_as_copy, init_with_steps, open_pass
+
+_Steps = Steps  # the name in released pickles
 
 
 class _Graphs(torch.utils.data.Dataset[Any]):
@@ -69,8 +71,8 @@ class _Graphs(torch.utils.data.Dataset[Any]):
         return getattr(self._dataset, name)
 
     def __getitems__(self, indices: Any) -> Any:
-        if isinstance(indices, _Step):
-            return _Step(map(self.__getitems__, indices))
+        if isinstance(indices, Step):
+            return Step(map(self.__getitems__, indices))
         if self._set is None:
             return [self._dataset[index] for index in indices]
         return Chosen(select_graphs(self._set, checked_positions(np.asarray(indices), len(self._set))), self._model)
@@ -87,33 +89,12 @@ def _is_constant(dataset: Any) -> bool:
     return type(dataset) in (list, tuple)
 
 
-class _Step(list[Any]):
-    """The mini-batches of one step."""
-
-
-class _Steps:
-    """Groups a batch sampler's lists of indices."""
-
-    def __init__(self, batches: Iterable[Any], count: int, drop_last: bool) -> None:
-        self._batches, self._count, self._drop_last = batches, count, drop_last
-
-    def __iter__(self) -> Iterator[_Step]:
-        batches = iter(self._batches)
-        while step := _Step(itertools.islice(batches, self._count)):
-            if len(step) == self._count or not self._drop_last:
-                yield step
-
-    def __len__(self) -> int:
-        steps, rest = divmod(len(self._batches), self._count)  # type: ignore[arg-type]
-        return steps + bool(rest and not self._drop_last)
-
-
 class _StepCollater:
     def __init__(self, collater: Collater) -> None:
         self._collater = collater
 
     def __call__(self, step: Any) -> Any:
-        return combine([*map(self._collater, step if isinstance(step, _Step) else [step])])
+        return combine([*map(self._collater, step if isinstance(step, Step) else [step])])
 
 
 class DataLoader(torch.utils.data.DataLoader):
@@ -142,6 +123,8 @@ class DataLoader(torch.utils.data.DataLoader):
         device_iterations: int = 1,
         **kwargs: Any,
     ) -> None:
+        if init_as_copy(self, super().__init__, kwargs):
+            return
         _refuse_collate_fn(kwargs)
         self.device_iterations = check_int("device_iterations", device_iterations, 1)
         if batch_size is not None or self.device_iterations > 1:  # None is for a dataset that yields lists
@@ -151,24 +134,27 @@ class DataLoader(torch.utils.data.DataLoader):
             check_indexable("dataset", dataset)
         collater = Collater(follow_batch, exclude_keys)
         self.follow_batch, self.exclude_keys = collater.follow_batch, collater.exclude_keys
-        graphs = dataset if isinstance(dataset, IterableDataset) else _Graphs(dataset)
+        graphs = dataset if isinstance(dataset, (IterableDataset, _Graphs)) else _Graphs(dataset)
         if isinstance(graphs, _Graphs) and _is_constant(dataset) and len(graphs):
             with contextlib.suppress(UnbatchableError):  # the collater then leaves each batch to PyG
                 graphs._read(collater)
-        order = None
-        if self.device_iterations > 1:
-            drop_last = check_flag("drop_last", kwargs.pop("drop_last", True))
-            batches = kwargs.pop("batch_sampler", None)
-            if batches is None:
-                order = _order(check_indexable("dataset", dataset), shuffle, kwargs)
-                batches = BatchSampler(order, batch_size, drop_last)
-            elif shuffle or batch_size != 1:
-                raise BadValueError("A batch_sampler chooses the batches, so leave batch_size and shuffle out.")
-            kwargs["batch_sampler"] = _Steps(batches, self.device_iterations, drop_last)
+        if self.device_iterations == 1:
+            super().__init__(graphs, batch_size, shuffle, collate_fn=_StepCollater(collater), **kwargs)
+            return
+        drop_last = check_flag("drop_last", kwargs.pop("drop_last", True))
+        batches, order = kwargs.pop("batch_sampler", None), None
+        if batches is None:
+            order = _order(check_indexable("dataset", dataset), shuffle, kwargs)
+            steps: Steps = SampledSteps.of(order, batch_size, self.device_iterations, drop_last)
+        elif shuffle or batch_size != 1:
+            raise BadValueError("A batch_sampler chooses the batches, so leave batch_size and shuffle out.")
         else:
-            kwargs.update(batch_size=batch_size, shuffle=shuffle)
-        super().__init__(graphs, collate_fn=_StepCollater(collater), **kwargs)
-        _show_sampler(self, order)
+            steps = Steps(batches, self.device_iterations, drop_last)
+        collate = _StepCollater(collater)
+        init_with_steps(self, super().__init__, steps, order, dataset=graphs, collate_fn=collate, **kwargs)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return open_pass(self, super().__iter__)
 
 
 class _Counted:
@@ -242,6 +228,8 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
         levels: Mapping[Any, str] | None = None,
         **kwargs: Any,
     ) -> None:
+        if init_as_copy(self, super().__init__, kwargs):
+            return
         _refuse_collate_fn(kwargs)
         self.padded_batch_size = check_int("batch_size, which counts a padding graph,", batch_size, 2)
         self.device_iterations = check_int("device_iterations", device_iterations, 1)
@@ -280,32 +268,24 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
         if packs:
             batches = TypedStreamPackingSampler(sizes, padding.limits, order, skips, bool(policy.trims))
             batches.stats = self.stats
-        elif batches is None:
-            batches = BatchSampler(order, batch_size - 1, drop_last)
-        super().__init__(
-            graphs,
-            batch_sampler=_Steps(batches, self.device_iterations, drop_last),
-            collate_fn=_FixedStepCollater(collater, self.device_iterations, skips),
-            **kwargs,
-        )
-        _show_sampler(self, order)
+        if batches is None:
+            steps: Steps = SampledSteps.of(order, batch_size - 1, self.device_iterations, drop_last)
+        else:
+            steps = Steps(batches, self.device_iterations, drop_last)
+        collate = _FixedStepCollater(collater, self.device_iterations, skips)
+        init_with_steps(self, super().__init__, steps, order, dataset=graphs, collate_fn=collate, **kwargs)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return map(self._delivered, super().__iter__())
+        return map(self._delivered, open_pass(self, super().__iter__))
 
     def _delivered(self, counted: _Counted) -> Any:
         add_counts(self.stats, counted.delta)
         return counted.batch
 
 
-def _show_sampler(loader: torch.utils.data.DataLoader, order: Iterable[int] | None) -> None:
-    """Beside a batch sampler, torch's loader keeps an unused one, on which ``loader.sampler.set_epoch`` would fail."""
-    if order is not None:
-        vars(loader)["sampler"] = order
-
-
 def _refuse_collate_fn(kwargs: dict[str, Any]) -> None:
-    if kwargs.pop("collate_fn", None) is not None:
+    given = kwargs.pop("collate_fn", None)
+    if given is not None and not isinstance(given, _StepCollater):  # Lightning passes a loader's own to its copy
         raise BadValueError("This loader collates for itself, so it takes no collate_fn. Use torch's DataLoader.")
 
 
