@@ -16,7 +16,7 @@ import torch
 import gbpipes
 
 PROJECT = Path(__file__).resolve().parents[1]
-EXTRAS = "dgl|torch_geometric|torchdata|matplotlib|scipy"
+EXTRAS = "dgl|torch_geometric|torchdata|torchmetrics|matplotlib|scipy"
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 SOURCES = [path for path in sorted((PROJECT / "gbpipes").rglob("*.py")) if ">>>" in path.read_text(encoding="utf-8")]
 
