@@ -9,7 +9,15 @@ from typing import Any, ClassVar
 
 import torch
 
-from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, check_flag, check_int, describe
+from gbpipes.core.errors import (
+    BadTypeError,
+    BadValueError,
+    check_choice,
+    check_flag,
+    check_int,
+    check_probability,
+    describe,
+)
 from gbpipes.core.keys import fresh_key
 from gbpipes.core.links import Ends, pair_ends, typed_pairs
 from gbpipes.core.types import TypeName, as_tensor, from_typed, type_name
@@ -18,9 +26,12 @@ from gbpipes.graph.edges import from_edges
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph, csc_of
 from gbpipes.pipes.subgraph_sampler import call_with_accepted, overrides
 from gbpipes.pipes.transform import MiniBatchTransformer
+from gbpipes.sampling.hop import attribute_filters
 from gbpipes.sampling.negative_links import REPLACED_ENDS, NegativeDrawer, NegativeOptions, Negatives
 from gbpipes.sampling.negatives import labels_and_indexes, stack_negatives
+from gbpipes.sampling.past import TimeNames
 from gbpipes.sampling.pools import Pools
+from gbpipes.sampling.times import clock_of
 from gbpipes.steps.negatives import CallNegatives, DrawNegatives, MaskedCount
 
 
@@ -105,7 +116,7 @@ class UniformNegativeSampler(NegativeSampler):
     ``seeds`` become the N positives and then the R negatives of each, with ``labels`` and ``indexes`` to match.
     A batch with ``node_pairs`` gets (N, R) ``negative_dsts`` or ``negative_srcs`` instead.
 
-    Before the subgraph sampler, negatives come from all nodes, and a pair with no candidate is an error. After it
+    Before the subgraph sampler, negatives come from all nodes, and ``on_no_candidate`` applies. After it
     they are in-batch negatives, *borrowed* from the batch's seed nodes, which costs no more sampling. They are then
     never a loop or a positive of the batch, and ``seeds_mask`` is false for those of a pair with no candidate.
     Borrowed negatives lean to popular nodes, so evaluate with this stage first.
@@ -124,6 +135,17 @@ class UniformNegativeSampler(NegativeSampler):
             for each node, in a dict by node type if typed. Nodes of weight 0 are never drawn.
         power: Raise the weights to this, as in word2vec's 0.75.
         node_timestamp_attr_name: Draw only nodes whose time is strictly before the pair's ``timestamp``.
+        edge_timestamp_attr_name: The edges' times. Naming them implies ``past_only``.
+        past_only: Know only the past. ``strict`` then rules out only the positives up to the pair's ``timestamp``,
+            and ``"degree"`` counts only the edges before it. An edge is as late as its own time and its ends'.
+        inclusive: Nodes and degrees at the pair's own time count too.
+        historical: The share of each link's negatives, from 0 to 1, that are earlier partners of the end that
+            stays. They come first, are uniform over those partners, and are never a partner at the link's own time.
+            Without times, every edge of the graph is earlier. ``strict`` and ``weights`` apply to the rest.
+        fixed_seed: Draw a link's negatives from this number, its ends and its time alone. They are then the same in
+            every epoch, at every batch size and on every rank, and ignore the other positives of the batch.
+        on_no_candidate: For a negative that has none: ``"error"``; ``"mask"``, which repeats the positive and is
+            false in ``seeds_mask``; or for a historical one ``"random"``, which draws it like the rest.
         keep_labels: As for `NegativeSampler`.
     """
 
@@ -136,6 +158,12 @@ class UniformNegativeSampler(NegativeSampler):
         "weights",
         "power",
         "node_timestamp_attr_name",
+        "edge_timestamp_attr_name",
+        "past_only",
+        "inclusive",
+        "historical",
+        "fixed_seed",
+        "on_no_candidate",
     )
 
     def __init__(
@@ -151,6 +179,12 @@ class UniformNegativeSampler(NegativeSampler):
         weights: Any = None,
         power: float = 1.0,
         node_timestamp_attr_name: str | None = None,
+        edge_timestamp_attr_name: str | None = None,
+        past_only: bool = False,
+        inclusive: bool = False,
+        historical: float = 0.0,
+        fixed_seed: int | None = None,
+        on_no_candidate: str = "error",
         keep_labels: bool | None = None,
     ) -> None:
         super().__init__(datapipe, negative_ratio, keep_labels=keep_labels)
@@ -159,18 +193,54 @@ class UniformNegativeSampler(NegativeSampler):
         self.strict = check_flag("strict", strict)
         self.exclude_self_loops = check_flag("exclude_self_loops", exclude_self_loops)
         self.weights, self.power, self.node_timestamp_attr_name = weights, power, node_timestamp_attr_name
-        self._pools = Pools(csc_of(graph), weights, power, node_timestamp_attr_name)
+        self.edge_timestamp_attr_name, self.inclusive = edge_timestamp_attr_name, check_flag("inclusive", inclusive)
+        self.past_only = check_flag("past_only", past_only) or edge_timestamp_attr_name is not None
+        self.historical = check_probability(
+            "historical", float(historical) if isinstance(historical, bool) else historical
+        )
+        self.fixed_seed = None if fixed_seed is None else check_int("fixed_seed", fixed_seed)
+        self.on_no_candidate = check_choice("on_no_candidate", on_no_candidate, ("error", "mask", "random"))
+        times = TimeNames(node_timestamp_attr_name, edge_timestamp_attr_name)
+        attribute_filters(csc_of(graph), None, *times)  # these refuse bad attributes now
+        clock_of(csc_of(graph), *times)
+        self._pools = Pools(csc_of(graph), weights, power, times, self.past_only)
+        self._check_effects(times)
         self.known_positives = None if known_positives is None else _as_graph(known_positives, graph)
         self._masked = MaskedCount()
 
+    def _check_effects(self, times: TimeNames) -> None:
+        by_degree, only_historical = (
+            isinstance(self.weights, str),
+            self.historical == 1 and self.on_no_candidate != "random",
+        )
+        if (self.past_only or self.inclusive) and times == TimeNames():
+            raise BadValueError("past_only and inclusive need edge_timestamp_attr_name or node_timestamp_attr_name.")
+        if self.past_only and not (self.strict or by_degree or self.historical):
+            raise BadValueError(
+                "The edges' times and past_only have no effect without strict=True, weights='degree' or historical. "
+                "Pass one of those, or leave them out."
+            )
+        if self.historical and self.corrupt not in ("source", "destination"):
+            raise BadValueError(
+                f"historical keeps one end, so corrupt must be 'source' or 'destination', not {self.corrupt!r}."
+            )
+        if only_historical and (self.strict or self.weights is not None):
+            raise BadValueError(
+                "strict and weights do not apply to historical negatives, and all are. Lower historical."
+            )
+        if self.on_no_candidate == "random" and not self.historical:
+            raise BadValueError("on_no_candidate='random' is for historical negatives. Use 'mask' for the others.")
+        if self.on_no_candidate == "mask" and self._runs_user_code:
+            raise BadValueError("An override of _sample_with_etype returns no mask. Leave out on_no_candidate='mask'.")
+
     @property
     def num_masked(self) -> int:
-        """How many borrowed negatives were masked, for want of a candidate, in all batches delivered so far."""
+        """How many negatives were masked, for want of a candidate, in all batches delivered so far."""
         return self._masked.total
 
     def _sample_with_etype(self, node_pairs: Any, etype: str | None = None, use_seeds: bool = False) -> Any:
         ends = pair_ends("The pairs", node_pairs)
-        drawn = self._drawer().draw(type_name(etype), ends, fresh_key(), None)
+        drawn, _ = self._drawer().draw(type_name(etype), ends, fresh_key(), None)
         if isinstance(node_pairs, (tuple, list)):
             return tuple(None if ids is None else ids.flatten() for ids in drawn)
         stacked = self._stacked(drawn, torch.stack(ends, 1))
@@ -184,7 +254,9 @@ class UniformNegativeSampler(NegativeSampler):
     def _drawer(self) -> NegativeDrawer:
         known = None if self.known_positives is None else csc_of(self.known_positives)
         rules = self.corrupt, self.strict, self.exclude_self_loops, known, self.weights is not None
-        options = NegativeOptions(self.negative_ratio, *rules, self.node_timestamp_attr_name)
+        times = self.node_timestamp_attr_name, self.edge_timestamp_attr_name, self.past_only, self.inclusive
+        kinds = self.historical, self.fixed_seed, self.on_no_candidate
+        options = NegativeOptions(self.negative_ratio, *rules, *times, *kinds)
         return NegativeDrawer(csc_of(self.graph), options, self._pools)
 
 

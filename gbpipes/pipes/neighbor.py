@@ -57,6 +57,8 @@ class NeighborSampler(SubgraphSampler):
         induced: Keep the sampled nodes, and give the layers every eligible edge among them. Each layer then has
             all nodes as rows, and all but the last as columns too. A fanout of 0 adds a layer but no nodes.
         ignore_timestamp: Do not warn that the batch has a ``timestamp``, which only temporal samplers heed.
+        share_sources: In a disjoint or temporal batch, sample a link's source once for it and all its negatives, so
+            that they are scored against one neighbourhood. Likewise a destination that they have in common.
         node_attributes, edge_attributes: Names of the graph's attributes to read at ``input_nodes``, into
             ``batch.node_attributes[name]``, and at each layer's edges, into ``layer.edge_attributes[name]``. On a
             typed graph each is a dict over the types that have it.
@@ -74,6 +76,7 @@ class NeighborSampler(SubgraphSampler):
         "reverse_etypes_mapping",
         "induced",
         "direction",
+        "share_sources",
         "node_attributes",
         "edge_attributes",
     )
@@ -111,6 +114,7 @@ class NeighborSampler(SubgraphSampler):
         direction: str = "in",
         induced: bool = False,
         ignore_timestamp: bool = False,
+        share_sources: bool = False,
         node_attributes: Iterable[str] | None = None,
         edge_attributes: Iterable[str] | None = None,
     ) -> None:
@@ -124,6 +128,7 @@ class NeighborSampler(SubgraphSampler):
         self.prob_name = prob_name
         self.deduplicate = check_flag("deduplicate", deduplicate)
         self.disjoint = check_flag("disjoint", disjoint)
+        self.share_sources = check_flag("share_sources", share_sources)
         self.excludes_seed_edges = check_flag("exclude_seed_edges", exclude_seed_edges)
         self.include_reverse_edges = check_flag("include_reverse_edges", include_reverse_edges)
         self.reverse_etypes_mapping = reverse_etypes_mapping
@@ -205,6 +210,7 @@ class NeighborSampler(SubgraphSampler):
             carried=checked_carried(csc, self.node_attributes, self.edge_attributes, self.ages),
             deduplicate=self.deduplicate,
             disjoint=self.disjoint,
+            share_sources=self.share_sources,
             induced=self.induced,
             outward=outward,
             exclusion=exclusion,

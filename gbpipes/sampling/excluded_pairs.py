@@ -32,6 +32,16 @@ class ExcludedPairs(Protocol):
         """
 
 
+class LinkExclusion(Protocol):
+    """`ExcludedPairs` with a set for each of a batch's links. Anchors may repeat, and come in any order."""
+
+    def holds(self, sources: Array, destinations: Array, links: Array) -> Array:
+        """A bool for each of these pairs: whether it is in the set of its link."""
+
+    def partners(self, anchors: Array, end: int, links: Array) -> tuple[Array, Array]:
+        """The nodes that the set of each anchor's link forbids at ``end``."""
+
+
 class SelfLoops:
     """The pairs (v, v)."""
 

@@ -95,12 +95,15 @@ def _placed_on_edges(sample: Sample, removed: Mapping[str, Tensors]) -> dict[Pat
 
 
 def _row_owners(sample: Sample) -> Tensors:
-    """For each input node, the number of the link in whose subgraph it is, or -1 if it is cut off from all."""
+    """For each input node, the number of the link in whose subgraph it is, or -1 if it is cut off from all.
+
+    A row that a positive shares with its negatives is the positive's, which comes first.
+    """
     links = {key: sample.compacted.links(key).all_pairs() for key in sample.compacted.ids}
     owners = {key: torch.full_like(ids, -1, dtype=torch.int64) for key, ids in (sample.input_nodes or {}).items()}
     for key, numbers in link_numbers(links).items():
         for node_type, rows in zip(ends_of(key), links[key]):
-            owners[node_type].scatter_reduce_(0, rows.long(), numbers, "amax")
+            owners[node_type].scatter_reduce_(0, rows.long(), numbers, "amin", include_self=False)
     for layer in reversed(sample.layers or ()):
         for key, (indptr, indices) in layer.edges.items():
             source, destination = ends_of(key)

@@ -55,6 +55,9 @@ class SamplingOptions:
     carried: Carried = NOTHING_CARRIED
     deduplicate: bool = True
     disjoint: bool = False
+    share_sources: bool = False
+    one_time: bool = False
+    """All seeds have the same time, which is given once, and so they can share nodes."""
     induced: bool = False
     outward: bool = False
     """The graph is the reversed copy of the user's."""
@@ -71,7 +74,7 @@ class SamplingOptions:
     @functools.cached_property
     def per_seed(self) -> bool:
         """Whether each seed or link gets a subgraph of its own."""
-        return self.disjoint or self.node_times is not None or self.edge_times is not None
+        return self.disjoint or (not self.one_time and (self.node_times is not None or self.edge_times is not None))
 
     @functools.cached_property
     def fits_one_call(self) -> bool:
@@ -98,7 +101,7 @@ def sample_layers(sample: Sample, seeds: SeedNodes, csc: Csc, options: SamplingO
             ]
         hops.frontier, hops.owners = nodes, owners
     if any(options.carried):
-        carrier = Carrier(csc, options.carried, options.node_times, options.edge_times, hops.owners, hops.times)
+        carrier = Carrier(csc, options.carried, options.node_times, options.edge_times, hops.time_owners(), hops.times)
         hops.attributes |= carrier.attributes(hops.frontier, layers, positions)
     if options.seed_types_only:
         columns = {key: ids for key, ids in (layers[-1].columns or {}).items() if key is None or len(ids)}
@@ -200,7 +203,7 @@ class _HopLoop:
             clock.limits(times, options.window, options.inclusive),
             clock.numbers(times, options.inclusive),
         )
-        if times.unit is not None:
+        if times.unit is not None and TIMESTAMP in sample.attributes:
             given = sample.attributes[TIMESTAMP]
             dates = {key: checked_times("timestamp", own) for key, own in given.values.items()}
             numbers = {key: clock.numbers(own, options.inclusive).to(device) for key, own in dates.items()}
@@ -222,11 +225,17 @@ class _HopLoop:
         for name, values in picked.attributes.items():
             self.attributes[LAYERS, layer, name] = Attribute(values, f"edges:{layer}")
 
+    def time_owners(self) -> Tensors | None:
+        """For each node of the frontier, the row of ``times`` that it goes by."""
+        if not self.options.one_time:
+            return self.owners
+        return {name: torch.zeros_like(nodes, dtype=torch.int64) for name, nodes in self.frontier.items()}
+
     def _eligibility(self) -> Eligibility | None:
         """The conditions on the frontier's in-edges. In temporal sampling a node has the time of its seed."""
         if self.filters is None:
             return None
-        owners = self.owners or {}
+        owners = self.time_owners() or {}
         before, after = (
             None if limit is None else {name: backend(own).take_rows(limit, own) for name, own in owners.items()}
             for limit in self.limits or (None, None)

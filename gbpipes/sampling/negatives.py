@@ -21,7 +21,7 @@ from gbpipes.core.types import ID_DTYPES, TypeName, ends_of, of_type
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.negatives import choose_free, propose, stack_uniform
-from gbpipes.sampling.excluded_pairs import ExcludedPairs, find_sorted
+from gbpipes.sampling.excluded_pairs import ExcludedPairs, LinkExclusion, find_sorted
 from gbpipes.sampling.hop import node_ids
 
 SOURCE, DESTINATION = 0, 1
@@ -29,7 +29,8 @@ STREAMS_PER_TYPE = 1 << 12
 _TRIES = 24
 _CELLS_AT_ONCE = 1 << 21  # of the table that says which nodes are free for which anchor
 _MOST_AT_ONCE = 1 << 22  # rows, above which `with_uniform_negatives` leaves the work to functions that check memory
-_EQUAL = np.empty(0)
+EQUAL = np.empty(0)
+"""In place of weights, or of their running sums, if all are equal."""
 
 
 class Pool:
@@ -40,14 +41,20 @@ class Pool:
         nodes: Their int64 graph IDs, if those are not the places themselves.
         weights: By place, float64, if they are not all equal.
         times: By place, ascending. Without them, ``nodes`` ascend.
+        num_nodes: The number of nodes of the type, if a node can have several places or none.
     """
 
     def __init__(
-        self, size: int, nodes: Array | None = None, weights: Array | None = None, times: Array | None = None
+        self,
+        size: int,
+        nodes: Array | None = None,
+        weights: Array | None = None,
+        times: Array | None = None,
+        num_nodes: int | None = None,
     ) -> None:
-        self.size, self.nodes, self.times = size, nodes, times
-        self.weights = _EQUAL if weights is None else weights
-        self.totals = _EQUAL if weights is None else np.cumsum(weights)
+        self.size, self.nodes, self.times, self.num_nodes = size, nodes, times, num_nodes
+        self.weights = EQUAL if weights is None else weights
+        self.totals = EQUAL if weights is None else np.cumsum(weights)
 
     def limits(self, times: Array | None, count: int) -> Array:
         """For each of ``count`` negatives, how many places hold a node from before its time."""
@@ -58,6 +65,10 @@ class Pool:
     def nodes_at(self, places: Array) -> Array:
         """The IDs at ``places``."""
         return places if self.nodes is None else self.nodes[places]
+
+    def nodes_or_none(self, places: Array) -> Array:
+        """`nodes_at`, where -1 stays."""
+        return places if self.nodes is None or not self.size else np.where(places < 0, -1, self.nodes[places])
 
     def places_of(self, nodes: Array) -> tuple[Array, Array]:
         """The places of ``nodes``, and whether each has one."""
@@ -78,6 +89,21 @@ class Rules(NamedTuple):
     pools: dict[int, Pool]
     """The candidates for `SOURCE`, `DESTINATION` or both."""
     excluded: Sequence[ExcludedPairs]
+    by_link: Sequence[LinkExclusion] = ()
+    ratio: int = 1
+    """Negatives for each link. It is needed with ``by_link``."""
+    counters: Array | None = None
+    """By slot, the counter of its draws, if that is not the slot itself."""
+
+    def counters_of(self, slots: Array) -> Array:
+        """The counters of these slots' draws."""
+        return slots if self.counters is None else self.counters[slots]
+
+    def excludes(self, end: int, anchors: Array, nodes: Array, links: Array) -> Array:
+        """Whether each of ``nodes``, at ``end``, forms a pair with its anchor that its link must not get."""
+        ends = (anchors, nodes) if end == DESTINATION else (nodes, anchors)
+        held = [pairs.holds(*ends) for pairs in self.excluded] + [pairs.holds(*ends, links) for pairs in self.by_link]
+        return functools.reduce(np.logical_or, held) if held else np.zeros(len(nodes), np.bool_)
 
 
 def corrupt(rules: Rules, mode: str, pairs: Sequence[Array], ratio: int, times: Array | None) -> dict[int, Array]:
@@ -85,7 +111,7 @@ def corrupt(rules: Rules, mode: str, pairs: Sequence[Array], ratio: int, times: 
 
     A place of -1 keeps the positive's end. A negative that keeps both had no candidate.
     """
-    slots = np.arange(len(pairs[0]) * ratio)
+    slots, rules = np.arange(len(pairs[0]) * ratio), rules._replace(ratio=ratio)
     times = None if times is None else times.repeat(ratio)
     limits = {end: pool.limits(times, len(slots)) for end, pool in rules.pools.items()}
     if mode == "both":
@@ -94,7 +120,9 @@ def corrupt(rules: Rules, mode: str, pairs: Sequence[Array], ratio: int, times: 
         (end,) = rules.pools
         return {end: _replace(rules, end, pairs[1 - end].repeat(ratio), slots, limits[end])}
     places = {end: np.full(len(slots), -1) for end in rules.pools}
-    side = propose(rules.key, rules.stream + STREAMS_PER_TYPE - 1, slots, np.full(len(slots), 2), _EQUAL)
+    side = propose(
+        rules.key, rules.stream + STREAMS_PER_TYPE - 1, rules.counters_of(slots), np.full(len(slots), 2), EQUAL
+    )
     for _ in range(2):  # an end with no candidate leaves it to the other
         for end in rules.pools:
             mine = np.flatnonzero(side == end)
@@ -105,40 +133,51 @@ def corrupt(rules: Rules, mode: str, pairs: Sequence[Array], ratio: int, times: 
 
 def _replace(rules: Rules, end: int, anchors: Array, slots: Array, limits: Array) -> Array:
     """For each slot, a place below its limit whose node at ``end`` forms no excluded pair with its anchor, or -1."""
+    return _rejecting(rules, end, anchors, rules.counters_of(slots), slots // rules.ratio, limits)
+
+
+def _rejecting(rules: Rules, end: int, anchors: Array, counters: Array, links: Array, limits: Array) -> Array:
     pool, stream = rules.pools[end], rules.stream + (_TRIES + 1) * (end == SOURCE)
-    places = propose(rules.key, stream, slots, limits, pool.totals)
+    places = propose(rules.key, stream, counters, limits, pool.totals)
     pending = np.flatnonzero(places >= 0)
     for attempt in range(1, _TRIES + 1):
-        if not rules.excluded or not len(pending):
+        if not (rules.excluded or rules.by_link) or not len(pending):
             return places
-        ends = anchors[pending], pool.nodes_at(places[pending])
-        held = (pairs.holds(*(ends if end == DESTINATION else ends[::-1])) for pairs in rules.excluded)
-        pending = pending[functools.reduce(np.logical_or, held)]
+        pending = pending[rules.excludes(end, anchors[pending], pool.nodes_at(places[pending]), links[pending])]
         if len(pending) and attempt < _TRIES:
-            places[pending] = propose(rules.key, stream + attempt, slots[pending], limits[pending], pool.totals)
+            places[pending] = propose(rules.key, stream + attempt, counters[pending], limits[pending], pool.totals)
     if not len(pending):
         return places
 
-    pending = pending[np.argsort(anchors[pending], kind="stable")]
-    stuck, rows = np.unique(anchors[pending], return_inverse=True)
-    step = max(_CELLS_AT_ONCE // pool.size, 1)
-    for first in range(0, len(stuck), step):
-        span = slice(*np.searchsorted(rows, [first, first + step]))
-        free, mine = _free_places(rules, end, stuck[first : first + step]), pending[span]
+    groups = anchors * (links.max() + 1) + links if rules.by_link else anchors  # those in a group have the same choice
+    pending = pending[np.argsort(groups[pending], kind="stable")]
+    _, firsts, rows = np.unique(groups[pending], return_index=True, return_inverse=True)
+    step = max(_CELLS_AT_ONCE // max(pool.size, pool.num_nodes or 0), 1)
+    for first in range(0, len(firsts), step):
+        span, stuck = slice(*np.searchsorted(rows, [first, first + step])), pending[firsts[first : first + step]]
+        free, mine = _free_places(rules, end, anchors[stuck], links[stuck]), pending[span]
         places[mine] = choose_free(
-            rules.key, stream + _TRIES, free, rows[span] - first, slots[mine], limits[mine], pool.weights
+            rules.key, stream + _TRIES, free, rows[span] - first, counters[mine], limits[mine], pool.weights
         )
     return places
 
 
-def _free_places(rules: Rules, end: int, anchors: Array) -> Array:
-    pool = rules.pools[end]
-    free = np.ones((len(anchors), pool.size), np.bool_)
+def _free_places(rules: Rules, end: int, anchors: Array, links: Array) -> Array:
+    """By anchor and place, whether that node may be drawn."""
+    pool, (distinct, copies) = rules.pools[end], np.unique(anchors, return_inverse=True)
+    columns = pool if pool.num_nodes is None else Pool(pool.num_nodes)
+
+    def forbid(free: Array, rows: Array, nodes: Array) -> None:
+        places, present = columns.places_of(nodes)
+        free.reshape(-1)[(rows * columns.size + places)[present]] = False
+
+    free = np.ones((len(distinct), columns.size), np.bool_)
     for pairs in rules.excluded:
-        rows, nodes = pairs.partners(anchors, end)
-        places, present = pool.places_of(nodes)
-        free.reshape(-1)[(rows * pool.size + places)[present]] = False
-    return free
+        forbid(free, *pairs.partners(distinct, end))
+    free = free[copies]
+    for by_link in rules.by_link:
+        forbid(free, *by_link.partners(anchors, end, links))
+    return free if columns is pool else free.take(pool.nodes_at(np.arange(pool.size)), 1)
 
 
 def _replace_both(rules: Rules, slots: Array, limits: dict[int, Array]) -> dict[int, Array]:
@@ -154,17 +193,19 @@ def _replace_both(rules: Rules, slots: Array, limits: dict[int, Array]) -> dict[
     pending = np.flatnonzero(limits[DESTINATION])
     for _ in range(4):
         rules = rules._replace(stream=rules.stream + 2 * (_TRIES + 1))
-        sources = propose(rules.key, rules.stream - 1, pending, limits[SOURCE][pending], pool.totals)
+        sources = propose(rules.key, rules.stream - 1, rules.counters_of(pending), limits[SOURCE][pending], pool.totals)
         pending = complete(pending, sources, rules)
         if not len(pending):
             return places
 
     rules, everyone = rules._replace(stream=rules.stream + 2 * (_TRIES + 1)), np.arange(pool.size)
-    for limit in np.unique(limits[DESTINATION][pending]):
-        mine = pending[limits[DESTINATION][pending] == limit]
-        viable = _replace(rules, DESTINATION, pool.nodes_at(everyone), everyone, np.full(pool.size, limit)) >= 0
-        rows, source_limits = np.zeros_like(mine), limits[SOURCE][mine]
-        sources = choose_free(rules.key, rules.stream - 1, viable[None], rows, mine, source_limits, pool.weights)
+    groups = pending // rules.ratio if rules.by_link else limits[DESTINATION][pending]
+    for group in np.unique(groups):
+        mine = pending[groups == group]
+        link, limit = np.full(pool.size, mine[0] // rules.ratio), np.full(pool.size, limits[DESTINATION][mine[0]])
+        viable = _rejecting(rules, DESTINATION, pool.nodes_at(everyone), everyone, link, limit) >= 0
+        draws = np.zeros_like(mine), rules.counters_of(mine), limits[SOURCE][mine]
+        sources = choose_free(rules.key, rules.stream - 1, viable[None], *draws, pool.weights)
         complete(mine, sources, rules)
     return places
 

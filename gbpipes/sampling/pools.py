@@ -14,22 +14,25 @@ from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadTypeError, BadValueError, describe
 from gbpipes.core.types import TypeName, as_tensor, ends_of, of_type
 from gbpipes.kernels.cpu.jit import Array
-from gbpipes.sampling.hop import attribute_filters
 from gbpipes.sampling.negatives import SOURCE, Pool
+from gbpipes.sampling.past import TimedEdges, TimeNames, node_times
 from gbpipes.sampling.reverse import degrees, on_host
 
 
 class Pools:
     """The pools of one stage, each built when it is first needed. The arguments are `UniformNegativeSampler`'s."""
 
-    def __init__(self, csc: Csc, weights: Any, power: float, times: str | None) -> None:
+    def __init__(self, csc: Csc, weights: Any, power: float, times: TimeNames, past_only: bool) -> None:
         if isinstance(power, bool) or not isinstance(power, numbers.Real) or not math.isfinite(power):
             raise BadTypeError(f"power must be a finite number, but is {describe(power)}.")
         if weights is None and power != 1:
             raise BadValueError(f"power={power} has no effect without weights. Pass weights='degree' too.")
         if isinstance(weights, str) and weights != "degree":
             raise BadValueError(f"weights must be 'degree' or a weight for each node, but is {weights!r}.")
+        if past_only and isinstance(weights, str) and power < 0:
+            raise BadValueError(f"power must not be negative for degrees that grow over time, but is {power}.")
         self.csc: Csc = csc
+        self.times, self.past_only = times, past_only
         self.power: float = float(power)
         self.by_degree: bool = isinstance(weights, str)
         given = (
@@ -39,8 +42,6 @@ class Pools:
             name: self._scaled(self._checked(name, values)) for name, values in given.items()
         }
         self.weighted: bool = weights is not None
-        filters = attribute_filters(csc, None, times)
-        self.times: Any = None if filters is None or filters.node_times is None else filters.node_times.cpu().numpy()
         self._built: dict[Any, Any] = {}
 
     def whole(self, edge_type: TypeName, end: int) -> Pool:
@@ -48,14 +49,34 @@ class Pools:
         node_type = ends_of(edge_type)[end]
         key = "pool", (edge_type, end) if self.by_degree else node_type
         if key not in self._built:
-            (first, size), weights = self.csc.schema.nodes[node_type], self._weights(edge_type, end)
-            if self.times is None:
-                self._built[key] = Pool(size, None, weights)
-            else:
-                order = np.argsort(self.times[first : first + size], kind="stable")
-                weights = None if weights is None else weights[order]
-                self._built[key] = Pool(size, order, weights, self.times[first + order])
+            self._built[key] = self._past_edges(edge_type, end) or self._nodes(edge_type, end)
         return self._built[key]
+
+    def _nodes(self, edge_type: TypeName, end: int) -> Pool:
+        node_type = ends_of(edge_type)[end]
+        size, weights = self.csc.schema.nodes[node_type].size, self._weights(edge_type, end)
+        times = None if self.times.nodes is None else node_times(on_host(self.csc), self.times.nodes, node_type)
+        if times is None:
+            return Pool(size, None, weights)
+        order = np.argsort(times, kind="stable")
+        return Pool(size, order, None if weights is None else weights[order], _widened(times[order]))
+
+    def _past_edges(self, edge_type: TypeName, end: int) -> Pool | None:
+        """For degrees at a link's time: a place for each edge in time order, weighted by what it adds."""
+        if not (self.by_degree and self.past_only):
+            return None
+        edges = TimedEdges(on_host(self.csc), edge_type, self.times)
+        destinations, sources, times = edges.timed_partners(np.arange(edges.nodes[1].size), SOURCE)
+        if times is None:
+            return None
+        order = np.argsort(times, kind="stable")
+        nodes, weights = (sources if end == SOURCE else destinations)[order], None
+        if self.power != 1 and len(nodes):
+            by_node, counts = np.argsort(nodes, kind="stable"), np.bincount(nodes)
+            earlier = np.arange(len(nodes)) - np.repeat(np.cumsum(counts) - counts, counts)
+            weights = np.empty(len(nodes))
+            weights[by_node] = np.diff(self._scaled(np.arange(counts.max() + 1)))[earlier]
+        return Pool(len(nodes), nodes, weights, _widened(times[order]), edges.nodes[end].size)
 
     def among(self, edge_type: TypeName, end: int, nodes: Array) -> Pool:
         """`whole`, cut down to the ascending ``nodes``."""
@@ -94,6 +115,11 @@ class Pools:
             kept = weights[positive]
             scaled[positive] = (kept / (kept.max() if self.power >= 0 else kept.min())) ** self.power
         return scaled
+
+
+def _widened(times: Array) -> Array:
+    """In the dtype of limits, or every search would convert them."""
+    return times.astype(np.float64 if times.dtype.kind == "f" else np.int64, copy=False)
 
 
 def seed_rows(ids: list[Array], rows: list[Array]) -> tuple[Array, Array]:

@@ -107,7 +107,8 @@ def seed_edges(sample: Sample, options: ExclusionOptions, edge_types: Collection
     if sample.seeds is NO_SEEDS:
         raise BadValueError("Excluding seed edges needs links as seeds, but the batch has no seeds.")
     pairs = typed_pairs("seeds", sample.seeds.ids)
-    if SEEDS in sample.masks and INDEXES in sample.attributes:  # negatives that were drawn after sampling stay
+    borrowed = SEEDS in sample.masks and sample.layers is not None and not per_seed
+    if borrowed and INDEXES in sample.attributes:  # negatives that were drawn after sampling stay
         for key, rows in sample.attributes[INDEXES].values.items():
             positive = rows == torch.arange(len(rows), device=rows.device)
             pairs[key] = pairs[key][0].long().where(positive, -1), pairs[key][1]

@@ -9,11 +9,12 @@ import torch
 
 from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadValueError
-from gbpipes.core.sample import NO_SEEDS, TIMESTAMP, Sample, Seeds
+from gbpipes.core.sample import INDEXES, NO_SEEDS, TIMESTAMP, Sample, Seeds
 from gbpipes.core.types import (
     ID_DTYPES,
     Tensors,
     TypeName,
+    as_id_vector,
     as_ids,
     as_tensor,
     column_types,
@@ -38,7 +39,7 @@ class SeedNodes(NamedTuple):
     owners: Tensors | None = None
     """For each node, the number of its seed or link among all the batch's. Only with times or ``disjoint``."""
     times: Times | None = None
-    """The int64 time of each seed or link, indexed by ``owners``."""
+    """The time of each seed or link, indexed by ``owners``."""
 
 
 class _Piece(NamedTuple):
@@ -54,11 +55,14 @@ class _Piece(NamedTuple):
     per_row: int = 1
 
 
-def seed_nodes(sample: Sample, csc: Csc | None = None, disjoint: bool = False, expanded: bool = False) -> SeedNodes:
+def seed_nodes(
+    sample: Sample, csc: Csc | None = None, disjoint: bool = False, expanded: bool = False, shared: bool = False
+) -> SeedNodes:
     """The seed nodes, range-checked if there is a graph. With ``expanded``, the first hop may do that check.
 
     Node seeds are used as given. The ends of links are merged in order of first appearance: not at all if the
-    batch has a ``timestamp``, and only within a link if ``disjoint``.
+    batch has a ``timestamp``, and only within a link if ``disjoint``. If ``shared``, an end that a negative has in
+    common with its positive is the positive's node.
     """
     if sample.padding is not None:
         raise BadValueError("A padded batch cannot be sampled again. Put pad_to_fixed_size after the sampler.")
@@ -73,6 +77,8 @@ def seed_nodes(sample: Sample, csc: Csc | None = None, disjoint: bool = False, e
     if are_nodes:
         return SeedNodes(dict(zip(rows, ids)), NO_SEEDS, None if owners is None else dict(zip(rows, owners)), times)
 
+    if shared and owners is not None:
+        owners = _shared_owners(sample, pieces, owners, times)
     nodes, node_owners = {}, {}
     places: dict[int, torch.Tensor] = {}
     for node_type in dict.fromkeys(piece.node_type for piece in pieces):
@@ -85,7 +91,7 @@ def seed_nodes(sample: Sample, csc: Csc | None = None, disjoint: bool = False, e
         else:
             own = [owners[i] for i in members]
             nodes[node_type], node_owners[node_type], found = relabel_per_seed(
-                flat[0][:0], own[0][:0], flat, own, disjoint
+                flat[0][:0], own[0][:0], flat, own, disjoint or shared
             )
         places.update(zip(members, found))
     compacted = _assembled(pieces, [_like(places[i], piece.ids) for i, piece in enumerate(pieces)])
@@ -163,6 +169,39 @@ def _owners(pieces: list[_Piece], rows: dict[TypeName, int]) -> list[torch.Tenso
         + (firsts[piece.key] + piece.first_row)
         for piece in pieces
     ]
+
+
+def _shared_owners(
+    sample: Sample, pieces: list[_Piece], owners: list[torch.Tensor], times: Times | None
+) -> list[torch.Tensor]:
+    """``owners``, where an end that has its positive's ID and time has its positive's owner too."""
+    indexes, shared = sample.attributes[INDEXES].values if INDEXES in sample.attributes else {}, []
+    links = {
+        key: [(p.ids, own) for p, own in zip(pieces, owners) if (p.key, p.part) == (key, 0)] for key in sample.seeds.ids
+    }
+    for piece, flat in zip(pieces, owners):
+        ids, own = piece.ids, flat.view(piece.ids.shape)
+        if piece.part:
+            their_ids, theirs = (values[:, None] for values in links[piece.key][piece.part - 1])
+        elif piece.key in indexes:
+            firsts = _first_rows(as_id_vector("indexes", indexes[piece.key]), len(ids))
+            their_ids, theirs = ids[firsts], own[firsts]
+        else:
+            their_ids, theirs = ids, own
+        same = ids == their_ids
+        if times is not None:
+            by_owner = times.values.to(own.device)
+            same &= by_owner[own] == by_owner[theirs]
+        shared.append(theirs.where(same, own).reshape(-1))
+    return shared
+
+
+def _first_rows(indexes: torch.Tensor, count: int) -> torch.Tensor:
+    """For each link, the first row with its entry of ``indexes``. A dataset's own entries need not be rows."""
+    if len(indexes) != count:
+        raise BadValueError(f"There are {count} links but {len(indexes)} indexes. Give one for each.")
+    groups, rows = indexes.unique(return_inverse=True)[1], torch.arange(count, device=indexes.device)
+    return rows.scatter_reduce(0, groups, rows, "amin", include_self=False)[groups]
 
 
 def _times(given: Tensors, rows: dict[TypeName, int]) -> Times:

@@ -14,7 +14,7 @@ from gbpipes.core.keys import BatchContext
 from gbpipes.core.links import Ends, typed_pairs
 from gbpipes.core.sample import INDEXES, LABELS, NO_SEEDS, SEEDS, TIMESTAMP, Attribute, Fill, Sample, Seeds
 from gbpipes.core.types import Tensors, TypeName, as_tensor
-from gbpipes.sampling.negative_links import NegativeDrawer, Negatives
+from gbpipes.sampling.negative_links import NegativeDrawer, Negatives, seeds_mask
 from gbpipes.sampling.negatives import labels_and_indexes, stack_negatives
 from gbpipes.steps.base import SampleStep, Warnings
 
@@ -88,13 +88,25 @@ class DrawNegatives(AddNegatives):
         if not sample.dialect.negatives_beside and (stacked := self.drawer.stack_untyped(sample.seeds.ids, key)):
             return _with_stacked(sample, {None: StackedLinks(*stacked)})
         pairs, times = typed_pairs("seeds", sample.seeds.ids), sample.attributes.get(TIMESTAMP, Attribute({})).values
-        return _with_negatives(
-            sample, {name: self.drawer.draw(name, pairs[name], key, times.get(name)) for name in pairs}
-        )
+        drawn, masks = {}, {}
+        for name, ends in pairs.items():
+            drawn[name], found = self.drawer.draw(name, ends, key, times.get(name))
+            if found is not None:
+                masks[name] = seeds_mask(ends, found)
+                self._count(int((~found).sum()), context)
+        sample = _with_negatives(sample, drawn)
+        return sample._replace(masks={SEEDS: masks}) if masks else sample
+
+    def _count(self, masked: int, context: BatchContext) -> None:
+        if masked and not context.calibrating:
+            context.on_delivery.append(functools.partial(self.masked.add, masked))
 
     def _borrow(self, sample: Sample, key: int, context: BatchContext) -> Sample:
         remedy = "Put sample_uniform_negative before the subgraph sampler."
-        if TIMESTAMP in sample.attributes or self.drawer.options.node_times is not None:
+        options = self.drawer.options
+        if options.historical or options.fixed_seed is not None:
+            raise BadValueError(f"Fixed and historical negatives cannot be limited to the batch's nodes. {remedy}")
+        if TIMESTAMP in sample.attributes or options.node_times is not None or options.edge_times is not None:
             raise BadValueError(f"Temporal negatives cannot borrow rows, which could leak the future. {remedy}")
         if sample.per_seed:
             raise BadValueError(f"Negatives cannot borrow rows from the disjoint subgraphs of other links. {remedy}")
@@ -104,8 +116,7 @@ class DrawNegatives(AddNegatives):
         if pairs.keys() != rows.keys():
             raise BadValueError(f"Negatives cannot borrow rows in a batch whose seeds are not compacted. {remedy}")
         drawn, drawn_rows, masks, masked = self.drawer.borrow(pairs, rows, key)
-        if masked and not context.calibrating:
-            context.on_delivery.append(functools.partial(self.masked.add, masked))
+        self._count(masked, context)
         if sample.dialect.negatives_beside:  # a side that is never replaced is left out, as the samplers leave it
             sides = [side if any(ids is not None for ids in side.values()) else {} for side in _sides(drawn_rows)]
             compacted = Seeds(sample.compacted.ids, *sides)

@@ -39,7 +39,7 @@ class SampleLayers(SampleStep):
         elif self.needs_timestamp:
             raise BadValueError("Temporal sampling needs each seed's time. Add an ItemSet column named 'timestamp'.")
         csc, options = self.csc, self.options
-        seeds = seed_nodes(value, csc, options.disjoint, options.fits_one_call)
+        seeds = seed_nodes(value, csc, options.disjoint, options.fits_one_call, options.share_sources)
         if (value.seeds.negative_sources or value.seeds.negative_destinations) and (said := ignored_negatives(value)):
             self.warnings.once(context, said)
         for name in seeds.nodes if csc.schema.typed and options.fanouts else ():

@@ -12,30 +12,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes.batch.convert import to_subgraph
 from gbpipes.batch.subgraph import SampledSubgraph
 from gbpipes.core.errors import (
     BadTypeError,
     BadValueError,
     as_path,
+    check_choice,
     check_device,
     check_fits_memory,
     check_flag,
     check_int,
     describe,
 )
-from gbpipes.core.sample import NO_SEEDS, Dialect, Sample
 from gbpipes.core.types import Tensors, TypeName, from_typed, of_type, to_typed
 from gbpipes.features.base import Feature
 from gbpipes.features.memory import TorchBasedFeature
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph, csc_of
 from gbpipes.kernels.cpu import buffers
-from gbpipes.sampling.layers import SamplingOptions, sample_layers
-from gbpipes.sampling.methods import ALL_EDGES, InEdges
-from gbpipes.sampling.seeds import SeedNodes
+from gbpipes.sampling.carried import checked_carried
+from gbpipes.sampling.layers import SamplingOptions
+from gbpipes.sampling.methods import Uniform
+from gbpipes.training.inference_hop import InferenceHop
 
 Layer = Callable[[SampledSubgraph, Any], Any]
-_ALL_IN_EDGES = SamplingOptions(((-1,),), InEdges())
 
 
 @torch.no_grad()
@@ -49,6 +48,18 @@ def layerwise_inference(
     device: torch.device | str | None = None,
     spill_to: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    fanouts: Any = None,
+    timestamp: Any = None,
+    seed: int = 0,
+    node_timestamp_attr_name: str | None = None,
+    edge_timestamp_attr_name: str | None = None,
+    window: Any = None,
+    strategy: str = "uniform",
+    inclusive: bool = False,
+    ages: bool = False,
+    edge_attributes: Iterable[str] | None = None,
+    replace: bool = False,
+    prob_name: str | None = None,
 ) -> Any:
     """A model's output for every node, equal to that of a forward pass over the whole graph.
 
@@ -68,6 +79,13 @@ def layerwise_inference(
         device: Where the layers run. By default, where the graph is.
         spill_to: A folder. Each layer's rows then go to a mapped, nameless file in it, so they can exceed memory.
         progress: Show a bar for each layer that takes more than a moment.
+        fanouts: As for `NeighborSampler`: an entry for each layer, in their order. By default all edges are taken.
+        timestamp: The cut-off time, a number or a date. Every node is treated as a seed with this time.
+        seed: Fixes the draws, together with ``batch_size`` and ``max_edges``.
+        node_timestamp_attr_name, edge_timestamp_attr_name, window, strategy, inclusive: As for
+            `TemporalNeighborSampler`. They need ``timestamp``.
+        ages, edge_attributes: Set ``subgraph.edge_ages`` and ``subgraph.edge_attributes``, as the samplers do.
+        replace, prob_name: As for `NeighborSampler`.
 
     Returns:
         A CPU tensor with a row for each node, or a dict of them by type.
@@ -84,6 +102,19 @@ def layerwise_inference(
     listed = list(layers) if isinstance(layers, Iterable) else []
     if not listed or not all(map(callable, listed)):
         raise BadTypeError(f"layers must be a list of one or more callables, but is {describe(layers)}.")
+    csc = csc_of(graph)
+    options = SamplingOptions(
+        method=Uniform(
+            check_flag("replace", replace), check_choice("strategy", strategy, ("uniform", "last")) == "last"
+        ),
+        weights=prob_name,
+        node_times=node_timestamp_attr_name,
+        edge_times=edge_timestamp_attr_name,
+        window=window,
+        inclusive=check_flag("inclusive", inclusive),
+        carried=checked_carried(csc, None, edge_attributes, ages),
+    )
+    hop = InferenceHop(csc, options, len(listed), fanouts, timestamp, check_int("seed", seed))
     limits = check_int("batch_size", batch_size, 1), check_int("max_edges", max_edges, 1)
     progress = check_flag("progress", progress)
     if spill_to is not None and not isinstance(spill_to, (str, os.PathLike)):
@@ -97,7 +128,7 @@ def layerwise_inference(
         title = f"Layer {number + 1} of {len(listed)}"
         with Progress(title, graph.total_num_nodes, " nodes", progress) as bar, _evaluating(layer):
             for node_type, span in _spans(graph, *limits):
-                outputs.put(node_type, span, _apply(layer, graph, inputs, node_type, span, device))
+                outputs.put(node_type, span, _apply(layer, hop.subgraph(number, node_type, span), inputs, device))
                 bar.add(len(span))
         inputs = {name: TorchBasedFeature(table) for name, table in outputs.tables.items()}
     buffers.release_idle()
@@ -133,14 +164,10 @@ def _spans(graph: FusedCSCSamplingGraph, batch_size: int, max_edges: int) -> Ite
             yield name, range(0)
 
 
-def _apply(
-    layer: Layer, graph: Any, inputs: dict[TypeName, Feature], node_type: TypeName, span: range, device: Any
-) -> Any:
-    columns = torch.arange(span.start, span.stop, dtype=graph.indices.dtype, device=graph.indices.device)
-    seeds, sample = SeedNodes({node_type: columns}), Sample(NO_SEEDS, {}, Dialect())
-    (sampled,) = sample_layers(sample, seeds, csc_of(graph), _ALL_IN_EDGES, ALL_EDGES).layers or ()
-    x = {name: feature.read((sampled.rows or {})[name]).to(device) for name, feature in inputs.items()}
-    return layer(to_subgraph(sampled).to(device), from_typed(x))
+def _apply(layer: Layer, subgraph: SampledSubgraph, inputs: dict[TypeName, Feature], device: Any) -> Any:
+    rows = to_typed(subgraph.original_row_node_ids)
+    x = {name: feature.read(rows[name]).to(device) for name, feature in inputs.items()}
+    return layer(subgraph.to(device), from_typed(x))
 
 
 @contextlib.contextmanager

@@ -53,13 +53,17 @@ class World:
         self.links, self.times = choose([False, True]), rng.integers(-2, 10, 4)
         self.seeds = self.edges[LINKS][:, :4].T if self.links else rng.integers(7, size=4)
         self.exclusion = choose([None, "option", "stage"]) if self.links else None
+        self.options["share_sources"] = choose([False, True])
         self.dialect = choose(["seeds", "node_pairs" if self.links else "seed_nodes"])
+        names = {name: value for name, value in self.options.items() if name.endswith("attr_name")}
+        kind = choose([{"strict": True}, {"weights": "degree"}, {"historical": 0.5, "fixed_seed": 0}])
+        self.negatives = {"past_only": True, "on_no_candidate": "mask", **names, **kind}
 
     def pipe(self, fanout):
         key = LINKS if self.links else "a"
         pipe = source({key: self.seeds}, self.dialect, timestamp={key: self.times})
         if self.links:
-            pipe = pipe.sample_uniform_negative(self.graph, 2)
+            pipe = pipe.sample_uniform_negative(self.graph, 2, **self.negatives)
         form = pipe.temporal_sample_layer_neighbor if self.labor else pipe.temporal_sample_neighbor
         pipe = form(self.graph, [fanout] * 2, **self.options, exclude_seed_edges=self.exclusion == "option")
         return pipe.exclude_seed_edges() if self.exclusion == "stage" else pipe
@@ -113,6 +117,12 @@ def test_nothing_from_the_future_reaches_a_batch(seed):
                 assert world.allows(times, now[name[-1], column])
                 ages = layer.edge_ages.get(name)
                 assert ages[i] == now[name[-1], column] - times[0] if times else ages is None
+    if world.links and "b" in world.node_times:
+        drawn = batch.seeds_mask[LINKS] & (torch.arange(12) >= 4)
+        assert (
+            world.node_times["b"][batch.seeds[LINKS][drawn, 1].numpy()]
+            < world.times[batch.indexes[LINKS][drawn].numpy()]
+        ).all()
     assert getattr(batch, "node_ages", {}).keys() == world.node_times.keys()
     for (name, row), time in now.items():
         if name in world.node_times:

@@ -150,3 +150,67 @@ def test_bad_input(change, error, words):
     arguments = {"x": torch.ones(200), "layers": [own_rows], "batch_size": 64, **change}
     with pytest.raises(error, match=words):
         gb.layerwise_inference(World(typed=False).graph, **arguments)
+
+
+def add_aged_neighbours(subgraph, x):
+    out = {key: x[key][: len(ids)].clone() for key, ids in subgraph.original_column_node_ids.items()}
+    for key, csc in subgraph.sampled_csc.items():
+        ages = subgraph.edge_ages[key] + 1 if key in subgraph.edge_ages else 1
+        out[key[-1]].index_add_(0, gb.expand_indptr(csc.indptr).long(), x[key[0]][csc.indices] * ages)
+    return out
+
+
+def timed_graph():
+    generator = torch.Generator().manual_seed(0)
+    edges = {name: torch.randint(9, (2, 50), generator=generator) for name in ("a:r:b", "b:r:a", "a:r:a")}
+    of_edges, of_nodes = (torch.randint(10, (size,), generator=generator) for size in (50, 9))
+    attributes = {"node_attributes": {"t": {"b": of_nodes}}, "edge_attributes": {"t": {"a:r:b": of_edges}}}
+    return gb.from_edges(edges, {"a": 9, "b": 9}, sort_by="t", **attributes)
+
+
+TIMES = {"node_timestamp_attr_name": "t", "edge_timestamp_attr_name": "t", "ages": True}
+
+
+@pytest.mark.parametrize(
+    ("fanouts", "options"),
+    [(None, {}), (None, {"window": 3, "inclusive": True}), ([[-1, 1, 3], [-1, 2, 1]], {"strategy": "last"})],
+)
+def test_at_a_cut_off_it_equals_the_temporal_sampler(fanouts, options):
+    graph, x = timed_graph(), {"a": torch.arange(9), "b": torch.arange(9) * 7}
+    layers = [add_aged_neighbours] * 2
+    actual = gb.layerwise_inference(graph, x, layers, batch_size=4, fanouts=fanouts, timestamp=6, **TIMES, **options)
+    items = gb.ItemSet((torch.arange(9), torch.full((9,), 6)), ("seeds", "timestamp"))
+    pipe = gb.ItemSampler(gb.HeteroItemSet({"a": items, "b": items}), 18)
+    (batch,) = pipe.temporal_sample_neighbor(graph, fanouts or [-1, -1], **TIMES, **options)
+    rows = {key: x[key][ids] for key, ids in batch.input_nodes.items()}
+    for subgraph in batch.sampled_subgraphs:
+        rows = add_aged_neighbours(subgraph, rows)
+    assert all(torch.equal(actual[key], rows[key]) for key in "ab")
+
+
+def test_fanouts_draw_by_the_seed():
+    graph = gb.from_edges((torch.arange(600) % 20, torch.arange(600) // 20))
+
+    def neighbours(seed):
+        layers = [lambda subgraph, x: gb.dense_adjacency(subgraph) @ x]
+        return gb.layerwise_inference(graph, torch.eye(30), layers, batch_size=10, fanouts=[3], seed=seed)
+
+    drawn = neighbours(0)
+    assert drawn.sum(1).tolist() == [3] * 30 and not torch.equal(drawn[:10], drawn[10:20])
+    assert torch.equal(drawn, neighbours(0)) and not torch.equal(drawn, neighbours(1))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"timestamp": 5}, "needs both"),
+        (TIMES, "needs both"),
+        ({"window": 5}, "need a cut-off"),
+        ({"fanouts": [1, 1]}, "1 layers but 2 fanouts"),
+        ({"timestamp": 5, "strategy": "last", **TIMES}, "Pass fanouts"),
+        ({"timestamp": torch.arange(9), **TIMES}, "one time for all"),
+    ],
+)
+def test_sampling_options_that_cannot_be_heeded_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        gb.layerwise_inference(timed_graph(), {}, [add_aged_neighbours], **options)

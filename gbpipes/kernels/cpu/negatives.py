@@ -80,6 +80,21 @@ def propose(key: int, stream: int, slots: Array, limits: Array, totals: Array) -
 
 
 @kernel
+def _hash_links(sources: Array, destinations: Array, times: Array, counters: Array) -> None:
+    for i in range(len(sources)):
+        state = random_word(random_word(random_word(0, sources[i]), destinations[i]), times[i])
+        for j in range(counters.shape[1]):
+            counters[i, j] = random_word(state, j) >> u64(1)
+
+
+def link_counters(sources: Array, destinations: Array, times: Array, ratio: int) -> Array:
+    """Counters for the ``ratio`` draws of each link that depend only on its int64 ends and time."""
+    counters = np.empty((len(sources), ratio), np.int64)
+    _hash_links(sources, destinations, times, counters)
+    return counters.reshape(-1)
+
+
+@kernel
 def _choose_free(
     key: int,
     stream: int,
