@@ -13,7 +13,7 @@ from gbpipes.core.types import from_typed
 from gbpipes.datasets.names import NodeNames
 from gbpipes.datasets.notes import Notes
 from gbpipes.graph.edges import from_edges
-from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
 from gbpipes.kernels.cpu.jit import Array
 
 
@@ -111,6 +111,7 @@ def read_edges(
     graph = from_edges(
         from_typed(edges), from_typed(scan.counts), undirected=undirected, edge_attributes=values, sort_by=sort_by
     )
+    graph = from_parts(csc_of(graph).parts._replace(attribute_info=scan.attribute_info()))
     names = {name: None if arrow is None else NodeNames(arrow) for name, arrow in scan.names.items()}
     return EdgeList(graph, from_typed(names), notes.finish())
 

@@ -85,6 +85,7 @@ def write_graph(writer: FolderWriter, scan: Scan, show: bool) -> None:
         "node_attributes": [],
         "edge_attributes": [ORIGINAL_EDGE_ID, *scan.attribute_dtypes],
         "edge_order_lost": False,
+        "attribute_info": scan.attribute_info(),
     }
     describe_graph(writer, parts)
 

@@ -154,6 +154,10 @@ class Clock(NamedTuple):
         return self.unit
 
     def _check_scale(self, latest: float) -> None:
+        if 0 < latest < math.inf and any(
+            abs(power - round(power)) < 1e-9 for power in (math.log2(latest), math.log10(latest))
+        ):
+            return  # it stands for the end of time
         for unit, ticks in TICKS.items():
             if unit != self.unit and _RECENT[0] * ticks < latest < _RECENT[1] * ticks:
                 raise BadValueError(

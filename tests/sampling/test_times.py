@@ -105,6 +105,7 @@ def test_times_that_cannot_be_compared_are_refused(times, seeds, options, messag
 
 def test_numbers_are_in_the_graphs_unit():
     assert taken(DATES, np.array([DATES.astype(int)[1], 0, 2**63 - 1])) == [[0], [], [0, 1]]
+    assert taken(DATES, np.array([10**18])) == taken(DATES, np.array([2**40])) == [[0, 1]]
 
 
 def test_node_and_edge_times_must_count_alike():
@@ -150,3 +151,16 @@ def test_node_times_that_are_overwritten_unnoticed_do_not_leak(fanout):
     assert len(set(only(pipe).edge_ids(0)["a:r:c"].tolist())) == 8
     graph.node_attribute("t").numpy()[:2] = 99
     assert set(only(pipe).edge_ids(0)["a:r:c"].tolist()) == set(range(2, 8))
+
+
+@pytest.mark.filterwarnings("ignore::gbpipes.GBWarning")
+@pytest.mark.parametrize("converted", [False, True])
+def test_files_of_dates_beside_a_file_without_times(tmp_path, converted):
+    (tmp_path / "rates.csv").write_text("source,target,time\nann,up,2020-01-05\nbob,up,2020-01-01\n")
+    (tmp_path / "tags.csv").write_text("source,target\ncomedy,up\n")
+    files = {"user:rates:movie": tmp_path / "rates.csv", "genre:tags:movie": tmp_path / "tags.csv"}
+    read = gb.convert_files(files, tmp_path / "out") if converted else gb.read_edges(files, sort_by="timestamp")
+    items = gb.HeteroItemSet({"movie": gb.ItemSet(([0], [datetime.date(2020, 1, 6)]), ("seeds", "timestamp"))})
+    options = {"edge_timestamp_attr_name": "timestamp", "window": datetime.timedelta(2)}
+    ids = only(gb.ItemSampler(items, 1).temporal_sample_neighbor(read.graph, [-1], **options)).edge_ids(0)
+    assert {name: own.tolist() for name, own in ids.items()} == {"genre:tags:movie": [0], "user:rates:movie": [0]}

@@ -75,6 +75,7 @@ class EdgeFile:
                     f"both be the edge attribute {name!r}. Leave the second out of attributes, or pass {role}=False."
                 )
         self._time_unit = options.get("time_unit")
+        self.time_reader: Any = None
         self._ends = self._find_ends(found, {*found.values(), *others})
         self._refuse_brackets()
 
@@ -203,6 +204,7 @@ class EdgeFile:
             else _attribute_reader(table, name)
             for name in self._attributes
         }
+        self.time_reader = readers.get(TIMESTAMP)
 
         def prepare(cells: list[Cells]) -> tuple[tuple[End, End], list[Cells]]:
             return (End(cells[0], plain_integers(cells[0])), End(cells[1], plain_integers(cells[1]))), cells[2:]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gbpipes.core.csc import AttributeInfo
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_flag, check_int, describe
 from gbpipes.core.progress import Progress
 from gbpipes.core.types import TypeName, ends_of, of_type, type_name
@@ -20,6 +21,7 @@ from gbpipes.datasets.readers.node_files import node_keys
 from gbpipes.datasets.readers.numbering import FoundNames, Numbering
 from gbpipes.datasets.readers.options import as_list
 from gbpipes.datasets.spool import Spool
+from gbpipes.graph.edges import origins_of, sorted_by_name
 from gbpipes.kernels.cpu.jit import Array
 
 BIPARTITE_TYPE = "left:to:right"
@@ -173,6 +175,18 @@ class Scan:
             seen = [dtype for relation in self.relations.values() for dtype in relation.attributes[key].dtypes]
             dtypes[key] = np.dtype(np.float32) if key == WEIGHT else np.result_type(np.int64, *seen)
         return dtypes
+
+    def attribute_info(self) -> dict[str, dict[str, Any]] | None:
+        """The graph's `Parts.attribute_info`: the types whose files lack times or weights, and the unit of dates."""
+        origins, entries = sorted_by_name(origins_of(self.relations, self.undirected)).values(), {}
+        readers = [file.time_reader for files in self._files.values() for file in files if file.time_reader]
+        units = {reader.unit for reader in readers}
+        for key in (key for key in self._attribute_names if key in (WEIGHT, TIMESTAMP)):
+            lacking = [name for name, files in self._files.items() if all(key not in f.attribute_names for f in files)]
+            absent = [i for i, name in enumerate(origins) if name in lacking]
+            unit = next(iter(units)) if key == TIMESTAMP and len(units) == 1 else None
+            entries |= {f"edge/{key}": AttributeInfo(absent, unit)._asdict()} if absent or unit else {}
+        return entries or None
 
     def ends(self, name: TypeName) -> Iterator[tuple[Array, Array]]:
         """The source and target IDs of a type's edges, chunk by chunk. IDs count from 0 within each node type."""

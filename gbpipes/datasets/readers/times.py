@@ -33,6 +33,11 @@ class TimeReader:
         self._unit = None if unit is None else check_choice("time_unit", unit, ("s", "ms", "us"))
         self._dates: bool | None = None
 
+    @property
+    def unit(self) -> str | None:
+        """The unit of the times read so far, if it is known."""
+        return self._unit or ("s" if self._dates else None)
+
     def __call__(self, cells: Cells) -> Array:
         times = self._read(cells)
         if self._unit is None:
@@ -46,6 +51,7 @@ class TimeReader:
         if pa.types.is_date(values.type):
             values = values.cast(pa.timestamp("ms"))
         if pa.types.is_timestamp(values.type):
+            self._dates = True
             return _from_ticks(values)
         if self._dates is None and len(cells):
             self._dates = bool(matches(pc.utf8_lower(as_text(cells)[:1]), _DATE)[0])
