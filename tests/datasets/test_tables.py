@@ -255,7 +255,14 @@ def test_times_count_the_unit_since_1970(values, unit, expected):
     assert times_of(dataset, "t") == expected and dataset.graph.time_unit("node", "timestamp") == unit
 
 
+def test_one_column_is_no_table():
+    with pytest.raises(TypeError, match="must be a pandas, Polars or Arrow table"):
+        gb.from_tables({"t": pa.chunked_array([[1]])})
+
+
 def test_times_that_are_not_dates():
+    with pytest.raises(TypeError, match="times of day"):
+        one_column([datetime.time(1)], times={"t": "x"})
     years = one_column([2001, 1999], times={"t": "x"})
     assert times_of(years, "t") == [2001, 1999] and years.graph.time_unit("node", "timestamp") is None
     with pytest.warns(gb.GBWarning, match="rounded down"):

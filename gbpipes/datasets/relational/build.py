@@ -124,6 +124,8 @@ def _read(name: str, source: Source, roles: Roles, unit: str, missing_times: str
 
 
 def _read_times(column: Column, unit: str, missing_times: str, notes: Notes) -> Times:
+    if pa.types.is_time(column.type):
+        raise BadTypeError(f"The column {column.name!r} has times of day, without dates. Add the dates to it.")
     times = Times(column, unit)
     empty = times.values == NOT_A_TIME
     if empty.any():

@@ -38,6 +38,7 @@ def is_file(table: Any) -> bool:
 def open_table(name: str, table: Any, text_options: Mapping[str, Any], wanted: Collection[str], notes: Notes) -> Source:
     """Find a table's columns. The names in ``wanted`` help to find the header of a text file."""
     library = {kind.__module__.partition(".")[0] for kind in type(table).__mro__}
+    is_column = isinstance(table, pa.ChunkedArray) or hasattr(table, "dtype")
     if is_file(table):
         source = _file(name, table, text_options, wanted, notes)
     elif "pandas" in library and hasattr(table, "columns"):
@@ -47,7 +48,7 @@ def open_table(name: str, table: Any, text_options: Mapping[str, Any], wanted: C
         source = _in_memory(name, len(frame), frame.columns, lambda column: frame[column].to_arrow())
     elif isinstance(table, Mapping):
         source = _arrays(name, table)
-    elif hasattr(table, "__arrow_c_stream__") or isinstance(table, pa.RecordBatch):
+    elif isinstance(table, pa.RecordBatch) or (hasattr(table, "__arrow_c_stream__") and not is_column):
         arrow = table if isinstance(table, (pa.Table, pa.RecordBatch)) else pa.table(table)
         source = _arrow(name, arrow.num_rows, arrow.schema, arrow.column)
     else:
