@@ -143,7 +143,7 @@ def auroc(ids, times):
 model = Model()
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 batches = loader(split.train, split.times.train, shuffle=True)
-for epoch in range(4):
+for epoch in range(3):
     for batch in batches:
         optimizer.zero_grad()
         F.binary_cross_entropy_with_logits(model(batch), batch.labels["order"].float()).backward()
