@@ -324,6 +324,8 @@ def test_a_column_keeps_its_values(values, expected):
         ([str(2**62 + 1), "-3"], torch.tensor([2**62 + 1, -3])),
         (["TRUE", "", "false"], torch.tensor([1, np.nan, 0])),
         (["1970-01-02", "NULL"], torch.tensor([DAY, -(2**63)])),
+        (["13/01/1970 00:01", "2 Jan 1970"], torch.tensor([12 * DAY + 60, DAY])),
+        (["10.2.1000.1", "10.2.1000.1"], torch.tensor([0, 0])),
         (["0123", "4567", "0123"], torch.tensor([0, 1, 0])),
         (["NA", "EU", "NA"], torch.tensor([1, 0, 1])),
     ],

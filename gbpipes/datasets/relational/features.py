@@ -11,7 +11,7 @@ import torch
 
 from gbpipes.core.errors import BadTypeError
 from gbpipes.datasets.notes import Notes, counted
-from gbpipes.datasets.readers.cells import Cells, NumberReader, are_numbers, looks_like_value, matches
+from gbpipes.datasets.readers.cells import Cells, NumberReader, are_numbers, matches
 from gbpipes.datasets.relational.column import Column, as_strings, is_missing, read_filled, select
 from gbpipes.datasets.relational.keys import NotIntegers, whole_numbers
 from gbpipes.datasets.relational.times import NOT_A_TIME, Times
@@ -22,6 +22,7 @@ from gbpipes.kernels.cpu.jit import Array
 from gbpipes.storage.folder import BadFileError
 
 _MOSTLY = 0.8  # with this share of numbers or dates, other text is more likely a fault than a category
+_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?([-/.]\d\d?[-/.]|[- ][A-Za-z]{3,9}[- ])\d{4})($|[ T,])"
 _FEW_CATEGORIES, _LONGEST_CATEGORY = 100, 64
 _SAMPLE_RUNS, _RUN_ROWS, _PARSED_ROWS = 100, 1000, 2000
 
@@ -128,8 +129,7 @@ def _kind_of_values(sample: Cells) -> str | None:
     numbers = are_numbers(sample) | matches(sample.values, r"(?i)^[-+]?inf(inity)?$")
     if numbers.mean() >= _MOSTLY:
         return "number"
-    dates = np.array([looks_like_value(text) for text in sample.values.to_pylist()]) & ~numbers
-    return "date" if (dates & matches(sample.values, r"\d{4}")).mean() >= _MOSTLY else None
+    return "date" if matches(sample.values, _DATE).mean() >= _MOSTLY else None
 
 
 def _kind_of_words(sample: Cells) -> str:
