@@ -8,20 +8,24 @@ import torch
 from torch.nn import functional
 
 from gbpipes.core.types import is_compiling
-from gbpipes.kernels.cpu import buffers
+from gbpipes.kernels.cpu import heap, matmul
 from gbpipes.training.adjacency import Adjacency
 
-_RECYCLED_FROM = 1 << 18  # entries of the result
+_MANY_ROWS = 1024
 _EDGE_COST = 10  # how many multiplications of a matrix product take as long as one along an edge
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """``functional.linear``. A large result on the CPU gets recycled memory, since fresh pages are slow to fill."""
-    large = not is_compiling() and x.is_cpu and x.ndim == 2 and x.shape[0] * weight.shape[0] >= _RECYCLED_FROM
-    if large and functional.linear(x[:0], weight, bias).dtype == x.dtype == weight.dtype:  # or autocast is on
-        result: torch.Tensor = _Linear.apply(x, weight, bias)
-        return result
-    return functional.linear(x, weight, bias)
+    """``functional.linear``, by the faster of torch's matrix product and ours."""
+    if is_compiling() or not x.is_cpu or x.ndim != 2 or x.shape[0] < _MANY_ROWS:
+        return functional.linear(x, weight, bias)
+    probe = functional.linear(x[:0], weight, bias)  # checks the shapes, and has autocast's dtype
+    heap.reuse_blocks_of(x.shape[0] * weight.shape[0] * probe.element_size())
+    plain = type(probe) is torch.Tensor and probe.dtype == x.dtype == torch.float32
+    if not (plain and matmul.faster_than_torch() and _fits(weight.T)):
+        return functional.linear(x, weight, bias)
+    result: torch.Tensor = _Linear.apply(x, weight, bias)
+    return result
 
 
 def cheaper_to_project_first(edges: Adjacency, num_rows: int, width: int, projected: int) -> bool:
@@ -30,22 +34,23 @@ def cheaper_to_project_first(edges: Adjacency, num_rows: int, width: int, projec
     return saved > (num_rows - edges.num_columns) * width * projected
 
 
+def _fits(right: torch.Tensor) -> bool:
+    """Whether our product takes this factor. It is meant for one that stays in a core's cache."""
+    return right.shape[1] % matmul.TILE_WIDTH == 0 and 0 < right.numel() <= 1 << 18
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(x, weight)
-        return _product(x, weight.T, bias)
+        return matmul.product(x, weight.T, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            _product(grad, weight, None) if wanted[0] else None,
-            grad.T @ x if wanted[1] else None,
-            grad.sum(0) if wanted[2] else None,
-        )
-
-
-def _product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    out = None if torch.is_grad_enabled() else buffers.empty((left.shape[0], right.shape[1]), left.dtype)
-    return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
+        ours, for_x, for_weight, for_bias = not torch.is_grad_enabled(), None, None, None  # unless create_graph=True
+        if wanted[0]:
+            for_x = matmul.product(grad, weight, None) if ours and _fits(weight) else grad @ weight
+        if wanted[1] or wanted[2]:
+            for_weight, for_bias = matmul.transposed_product(x, grad) if ours else (grad.T @ x, grad.sum(0))
+        return for_x, for_weight, for_bias if wanted[2] else None

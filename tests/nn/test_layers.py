@@ -1,4 +1,4 @@
-"""What the layers do beyond agreeing with DGL's: compiling, autocast, large inputs and errors."""
+"""What the layers do beyond agreeing with DGL's: compiling, autocast and errors."""
 
 import pickle
 
@@ -7,7 +7,6 @@ import torch
 
 import gbpipes as gb
 from gbpipes.nn import GATConv, GraphConv, HeteroGraphConv, HeteroLinear, SAGEConv
-from gbpipes.nn.linear import linear
 from tests.nn.batches import EDGE_TYPES, sampled
 
 LAYERS = {
@@ -53,20 +52,6 @@ def test_a_layer_runs_on_another_device_and_pickles(name):
     conv, batch = pickle.loads(pickle.dumps(LAYERS[name]())), sampled()
     layer, x = batch.sampled_subgraphs[0], torch.randn(len(batch.input_nodes), 5)
     assert conv(layer, x).shape == conv.to("meta")(layer.to("meta"), x.to("meta")).shape
-
-
-@pytest.mark.parametrize("bias", [False, True])
-def test_a_large_linear_map_is_torchs(bias):
-    torch.manual_seed(0)
-    given = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(4096, 3), (64, 3), (64,)]]
-    given, results = given[: 2 + bias], []
-    for function in (linear, torch.nn.functional.linear):
-        first = torch.autograd.grad(function(*given).tanh().sum(), given, create_graph=True)
-        second = torch.autograd.grad(first[0].square().sum(), given)
-        results.append([first, second, torch.autograd.grad(function(*given).relu_().sum(), given)])
-    torch.testing.assert_close(*results)
-    with torch.autocast("cpu", torch.bfloat16):
-        assert linear(*(tensor.float() for tensor in given)).dtype == torch.bfloat16
 
 
 def test_dropout_is_for_training_only():

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import check_fits_memory
+from gbpipes.kernels.cpu.heap import release_free_blocks
 from gbpipes.kernels.cpu.jit import Array
 
 _T = TypeVar("_T")
@@ -83,6 +84,7 @@ def release_idle() -> None:
     _wanted.clear()
     _idle.clear()
     idle_tables.clear()
+    release_free_blocks()
 
 
 def release_with(user: object) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from gbpipes.core.errors import BadIdError, BadValueError
-from gbpipes.kernels.cpu import buffers
+from gbpipes.kernels.cpu import buffers, heap
 from gbpipes.kernels.cpu.intrinsics import prefetch_address
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
 from gbpipes.kernels.cpu.parallel import claim, run_in_parallel
@@ -21,6 +21,7 @@ from gbpipes.kernels.cpu.rows import add_row, dot_rows, keep_larger, set_row
 
 Tensor = torch.Tensor
 
+_CHUNK = 128  # rows that a thread takes at a time
 _AHEAD = 12  # edges between asking for a row and reading it
 
 
@@ -47,7 +48,7 @@ def _sum(cursor: Array, indptr: Array, indices: Array, x: Array, weights: Any, m
     width = x.shape[2]
     own = out.shape[2] - width
     while cursor[0] < len(out):
-        for c in claim(cursor, len(out)):
+        for c in claim(cursor, len(out), _CHUNK):
             first, last = indptr[c], indptr[c + 1]
             for head in range(out.shape[1]):
                 set_row(out, _start(out, c, head), x, _start(x, c, head), own, 1)
@@ -69,7 +70,7 @@ def _largest(
 ) -> None:
     width = x.shape[2]
     while cursor[0] < len(out):
-        for c in claim(cursor, len(out)):
+        for c in claim(cursor, len(out), _CHUNK):
             first, last = indptr[c], indptr[c + 1]
             for head in range(out.shape[1]):
                 at = _start(out, c, head)
@@ -107,7 +108,7 @@ def _sum_into_rows(
     width = out.shape[2]
     own = grad.shape[2] - width
     while cursor[0] < len(out):
-        for row in claim(cursor, len(out)):
+        for row in claim(cursor, len(out), _CHUNK):
             out[row] = 0
             for head in range(grad.shape[1] if own and row < len(grad) else 0):
                 add_row(out, _start(out, row, head), grad, _start(grad, row, head), width, 1)
@@ -133,7 +134,7 @@ def _dot_along_edges(
     width = x.shape[2]
     own = grad.shape[2] - width
     while cursor[0] < len(grad):
-        for c in claim(cursor, len(grad)):
+        for c in claim(cursor, len(grad), _CHUNK):
             first, last = indptr[c], indptr[c + 1]
             if winners is None:
                 count = out.dtype.type(last - first if mean else 1)
@@ -154,7 +155,7 @@ def _dot_along_edges(
 @kernel
 def _softmax(cursor: Array, indptr: Array, scores: Array, out: Array) -> None:
     while cursor[0] < len(indptr) - 1:
-        for c in claim(cursor, len(indptr) - 1):
+        for c in claim(cursor, len(indptr) - 1, _CHUNK):
             for head in range(scores.shape[1]):
                 most, total = out.dtype.type(-np.inf), 0.0
                 for e in range(indptr[c], indptr[c + 1]):
@@ -169,7 +170,7 @@ def _softmax(cursor: Array, indptr: Array, scores: Array, out: Array) -> None:
 @kernel
 def _softmax_gradient(cursor: Array, indptr: Array, shares: Array, grad: Array, out: Array) -> None:
     while cursor[0] < len(indptr) - 1:
-        for c in claim(cursor, len(indptr) - 1):
+        for c in claim(cursor, len(indptr) - 1, _CHUNK):
             for head in range(shares.shape[1]):
                 total = 0.0
                 for e in range(indptr[c], indptr[c + 1]):
@@ -192,6 +193,7 @@ def sum_rows(indptr: Tensor, indices: Tensor, x: Tensor, weights: Tensor | None,
     """Each column's sum or mean of its edges' weighted rows. ``with_own`` puts the column's own row before it."""
     csc = _checked(indptr, indices, x.shape[0])
     out = buffers.empty(result_shape(indptr, x, weights, with_own), sum_dtype(x))
+    heap.reuse_blocks_of(2 * out.nbytes)  # the model's next tensors have as many rows
     run_in_parallel(_sum, _work(indices, out), *csc, _array(x), _array(weights), mean, out.numpy())
     return out
 

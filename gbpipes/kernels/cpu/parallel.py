@@ -5,6 +5,7 @@ Between operations torch's threads spin for some milliseconds, so a second pool 
 
 from __future__ import annotations
 
+import contextvars
 import ctypes
 import functools
 import os
@@ -18,14 +19,16 @@ from gbpipes.kernels.cpu.jit import Array, helper
 
 _Callback = ctypes.CFUNCTYPE(None)  # torch passes it a range, which kernels that `claim` their rows do not need
 _LEAST_WORK = 1 << 16  # elements, below which waking a thread costs more than it saves
-_CHUNK = 128  # rows
+
+may_borrow_threads = contextvars.ContextVar("borrow", default=False)
+"""Whether the loader's kernels may use `run_in_parallel`: only on a thread whose torch operations use those threads."""
 
 
 @helper
-def claim(cursor: Array, count: int) -> range:
-    """The next rows of ``range(count)`` that no thread has taken, if any. ``cursor[0]`` moves past them."""
-    first = add_atomically(cursor, _CHUNK)
-    return range(first, min(first + _CHUNK, count))
+def claim(cursor: Array, count: int, size: int) -> range:
+    """The next ``size`` rows of ``range(count)`` that no thread has taken, if any. ``cursor[0]`` moves past them."""
+    first = add_atomically(cursor, size)
+    return range(first, min(first + size, count))
 
 
 def run_in_parallel(kernel: Any, work: int, *arguments: Any) -> None:

@@ -17,7 +17,7 @@ _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _LANES = (16, 4, 1)
 
 
-class _Row:
+class Row:
     """The code that reads and writes a contiguous array from its flat index ``start`` on."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, array: Any, start: Any) -> None:
@@ -62,7 +62,8 @@ def _along(builder: Any, width: Any, step: Callable[[Any, int], None]) -> None:
         start = stop
 
 
-def _repeated(builder: Any, value: Any, lanes: int) -> Any:
+def repeated(builder: Any, value: Any, lanes: int) -> Any:
+    """A vector with ``value`` in every lane."""
     one = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
     return builder.shuffle_vector(one, one, ir.VectorType(_I32, lanes)(None))
 
@@ -71,10 +72,10 @@ def _scaled_row(adds: bool) -> Any:
     @intrinsic
     def operation(_: Any, target: Any, at: Any, source: Any, start: Any, width: Any, factor: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            written, read = _Row(context, builder, target, *args[:2]), _Row(context, builder, source, *args[2:4])
+            written, read = Row(context, builder, target, *args[:2]), Row(context, builder, source, *args[2:4])
 
             def step(offset: Any, lanes: int) -> None:
-                values = builder.fmul(read.load(offset, lanes), _repeated(builder, args[5], lanes))
+                values = builder.fmul(read.load(offset, lanes), repeated(builder, args[5], lanes))
                 written.store(offset, builder.fadd(written.load(offset, lanes), values) if adds else values)
 
             _along(builder, args[4], step)
@@ -95,7 +96,7 @@ def dot_rows(_: Any, left: Any, at: Any, right: Any, start: Any, width: Any) -> 
     """``left[at:][:width] @ right[start:][:width]``, in the dtype of ``left``."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rows = _Row(context, builder, left, *args[:2]), _Row(context, builder, right, *args[2:4])
+        rows = Row(context, builder, left, *args[:2]), Row(context, builder, right, *args[2:4])
         number = context.get_data_type(left.dtype)
         sums = {lanes: cgutils.alloca_once_value(builder, ir.VectorType(number, lanes)(None)) for lanes in _LANES}
 
@@ -123,15 +124,15 @@ def keep_larger(
     """As `set_row`, only where the new value is larger or the first NaN. There ``winners`` gets ``edge``."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kept, edges = _Row(context, builder, best, args[0], args[2]), _Row(context, builder, winners, *args[1:3])
-        read = _Row(context, builder, source, *args[3:5])
+        kept, edges = Row(context, builder, best, args[0], args[2]), Row(context, builder, winners, *args[1:3])
+        read = Row(context, builder, source, *args[3:5])
 
         def step(offset: Any, lanes: int) -> None:
             old = kept.load(offset, lanes)
-            new = builder.fmul(read.load(offset, lanes), _repeated(builder, args[6], lanes))
+            new = builder.fmul(read.load(offset, lanes), repeated(builder, args[6], lanes))
             wins = builder.and_(builder.fcmp_unordered(">", new, old), builder.fcmp_ordered("==", old, old))
             kept.store(offset, builder.select(wins, new, old))
-            edges.store(offset, builder.select(wins, _repeated(builder, args[7], lanes), edges.load(offset, lanes)))
+            edges.store(offset, builder.select(wins, repeated(builder, args[7], lanes), edges.load(offset, lanes)))
 
         _along(builder, args[5], step)
 
