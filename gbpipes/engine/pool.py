@@ -9,7 +9,6 @@ import functools
 import itertools
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,15 +16,16 @@ import torch
 
 from gbpipes.core.keys import BatchContext, current_context
 from gbpipes.core.record import tensors_in
-from gbpipes.engine.step import DROP, BatchStream, BatchTimes, Placement, RunOptions, Step
+from gbpipes.engine.pace import Pace, process_times, thread_times
+from gbpipes.engine.step import DROP, BatchStream, Placement, RunOptions, Step
 from gbpipes.engine.threads import Job, Threads
+from gbpipes.kernels.cpu.parallel import may_borrow_threads
 
 Call = Callable[[Any, BatchContext], Any]
 _Gates = dict[int, threading.Event]
 
 _BYTES_IN_FLIGHT = 1 << 30
-_CHEAP_SECONDS = 0.001  # below this, handing a batch to a thread and sharing the GIL cost more than they save
-_REVIEW_EVERY = 8  # batches
+_REVIEW_EVERY = 8  # batches, and half as many at first
 
 
 def calls_of(steps: Sequence[Step]) -> list[Call]:
@@ -68,7 +68,7 @@ class Pool:
         self._one_at_a_time = threading.Lock()
         self._failed = [math.inf]  # no step starts on a batch after the first of these
         self._window = min(options.workers, 2) + 1  # until a batch's size is known
-        self._times = options.times or BatchTimes()
+        self._pace = Pace(options.workers, options.times)
         self._modes = torch_modes()
 
     def map(self, stream: BatchStream) -> BatchStream:
@@ -77,9 +77,11 @@ class Pool:
             try:
                 counts = itertools.count()  # enumerate would hold on to the last result
                 for result in self._results(stream, threads):
-                    if next(counts) % _REVIEW_EVERY == 0:
+                    if (count := next(counts)) % _REVIEW_EVERY == 0 or count == _REVIEW_EVERY // 2:
                         self._review(result[1])
+                    start = process_times()
                     yield result
+                    self._pace.looped(process_times(start))
                     del result  # or its memory could not serve the next batch
                     threads.check_process()
             finally:
@@ -87,7 +89,7 @@ class Pool:
 
     def _results(self, stream: BatchStream, threads: Threads) -> BatchStream:
         for number in itertools.count():
-            while self._pending and (self._times.cheap or len(self._pending) >= self._window):
+            while self._pending and (self._pace.on_caller or len(self._pending) >= self._window):
                 yield self._collect()
             try:
                 context, batch = next(stream)
@@ -97,11 +99,8 @@ class Pool:
                 while self._pending:
                     yield self._collect()
                 raise
-            if self._times.cheap and not self._pending:
-                start = time.perf_counter()
-                batch = apply_all(self._calls, batch, context)
-                self._times.seconds.append(time.perf_counter() - start)
-                yield context, batch
+            if self._pace.on_caller and not self._pending:
+                yield context, self._work_here(batch, context)
             else:
                 earlier, self._last_gates = self._last_gates, {i: threading.Event() for i in self._ordered}
                 work = functools.partial(self._work, number, batch, context, earlier, self._last_gates)
@@ -113,9 +112,18 @@ class Pool:
         context, job = self._pending.popleft()
         return context, job.result()
 
+    def _work_here(self, batch: Any, context: BatchContext) -> Any:
+        """Run the steps on the consumer's thread. If the loop trains on torch's threads, kernels may use them too."""
+        start, token = thread_times(), may_borrow_threads.set(self._pace.shares_cores)
+        try:
+            return apply_all(self._calls, batch, context)
+        finally:
+            may_borrow_threads.reset(token)
+            self._pace.loaded(thread_times(start))
+
     def _work(self, number: int, batch: Any, context: BatchContext, earlier: _Gates, gates: _Gates) -> Any:
         """Run the steps. An ordered step waits for the batch before to open its gate, and then opens its own."""
-        start = time.perf_counter()
+        start = thread_times()
         try:
             with self._modes():
                 for i, call in enumerate(self._calls):
@@ -132,20 +140,16 @@ class Pool:
         finally:
             for gate in gates.values():
                 gate.set()
-        self._times.seconds.append(time.perf_counter() - start)
+        self._pace.loaded(thread_times(start))
         return batch
 
     def _review(self, batch: Any) -> None:
         """Choose from recent batches how many to have in flight, and whether to use threads. No result changes."""
-        times = self._times
-        if len(times.seconds) >= _REVIEW_EVERY // 2:
-            seconds, times.seconds = sorted(times.seconds), []
-            # Threads that contend for the GIL inflate each other's times, so go by a fast one of theirs.
-            typical = sum(seconds) / len(seconds) if times.cheap else seconds[1]
-            times.cheap = times is self._options.times and typical < _CHEAP_SECONDS
-        if batch is not DROP and not times.cheap:
+        self._pace.review()
+        if batch is not DROP and not self._pace.on_caller:
             size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
-            self._window = max(2, min(self._options.workers + 2, _BYTES_IN_FLIGHT // (size + 1)))
+            most = 2 if self._pace.shares_cores else self._options.workers + 2
+            self._window = max(2, min(most, _BYTES_IN_FLIGHT // (size + 1)))
 
 
 def torch_modes() -> Callable[[], contextlib.AbstractContextManager[Any]]:

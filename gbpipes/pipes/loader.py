@@ -31,8 +31,8 @@ class DataLoader(Pipe):
     Args:
         datapipe: The pipe, which is left as it is.
         num_workers: The number of threads. ``None`` uses the cores that the process may use, divided among
-            the ranks on this host, unless batches are so cheap that the calling thread is faster alone.
-            0 uses no thread.
+            the ranks on this host, unless batches are so cheap that the calling thread is faster alone, or the loop
+            trains on those cores and fewer threads keep up with it. 0 uses no thread.
         persistent_workers, max_uva_threads, overlap_feature_fetch, overlap_graph_fetch, num_gpu_cached_edges,
             gpu_cache_threshold: These tuned GraphBolt's internals, and have no effect.
     """

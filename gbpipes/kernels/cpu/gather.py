@@ -10,9 +10,11 @@ from gbpipes.core.types import unwrapped
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.intrinsics import copy_bytes, fence, prefetch_address, prefetch_once, stream_16_bytes
 from gbpipes.kernels.cpu.jit import Array, kernel, u64
+from gbpipes.kernels.cpu.parallel import claim, may_borrow_threads, run_in_parallel
 from gbpipes.kernels.rules import bad_id
 
 _AHEAD = 128  # edges between asking for a source and reading it
+_SHARED_FROM = 1 << 20  # bytes of output
 _STREAM_FROM = 16 << 20  # bytes of output that would not stay in the cache anyway
 
 
@@ -43,6 +45,15 @@ def _take(table: int, count: int, stride: int, width: int, ids: Array, out: int,
     return -1
 
 
+@kernel
+def _take_shared(
+    cursor: Array, table: int, count: int, stride: int, width: int, ids: Array, out: int, stream: bool
+) -> None:
+    while cursor[0] < len(ids):
+        rows = claim(cursor, len(ids), 2048)
+        _take(table, count, stride, width, ids[rows.start : rows.stop], out + rows.start * width, stream)
+
+
 def take_rows(table: torch.Tensor, ids: torch.Tensor, what: str = "Row") -> torch.Tensor:
     """``table[ids]`` for contiguous int32 or int64 ``ids``, each of which must be in ``range(len(table))``."""
     table = table if type(table) is torch.Tensor else unwrapped("A table", table)
@@ -54,8 +65,11 @@ def take_rows(table: torch.Tensor, ids: torch.Tensor, what: str = "Row") -> torc
     size = table.element_size()
     width = math.prod(row_shape) * size
     stream = width % 16 == 0 and ids.shape[0] * width >= _STREAM_FROM
-    bad = _take(table.data_ptr(), count, table.stride(0) * size, width, ids.numpy(), out.data_ptr(), stream)
-    if bad >= 0:
+    arguments = table.data_ptr(), count, table.stride(0) * size, width, ids.numpy(), out.data_ptr(), stream
+    if may_borrow_threads.get() and ids.shape[0] * width >= _SHARED_FROM:
+        check_ids(ids, count, what)
+        run_in_parallel(_take_shared, out.numel(), *arguments)
+    elif (bad := _take(*arguments)) >= 0:
         raise bad_id(what, int(ids[bad]), count)
     return out
 
