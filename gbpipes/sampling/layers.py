@@ -70,6 +70,8 @@ class SamplingOptions:
     """The edge IDs of the reversed graph are positions in the user's."""
     seed_types_only: bool = False
     """Leave the node types that have no seed out of the last layer's columns."""
+    new_nodes_only: bool = False
+    """Expand each node once, as PyG does: a layer's columns are only the rows that the layer after it added."""
 
     @functools.cached_property
     def per_seed(self) -> bool:
@@ -79,7 +81,7 @@ class SamplingOptions:
     @functools.cached_property
     def fits_one_call(self) -> bool:
         """Whether `sample_hops`, which runs all hops in one kernel, gives these layers."""
-        return bool(self.fanouts) and only(self, "fanouts", "keep_edge_ids")
+        return bool(self.fanouts) and only(self, "fanouts", "keep_edge_ids", "new_nodes_only")
 
 
 def sample_layers(sample: Sample, seeds: SeedNodes, csc: Csc, options: SamplingOptions, draw: DrawOptions) -> Sample:
@@ -153,12 +155,15 @@ def _in_one_call(sample: Sample, columns: Tensors, csc: Csc, options: SamplingOp
     has_ids = table is not None or dialect.positions_as_ids or options.keep_edge_ids
     are_positions = has_ids and table is None and csc.parts.edge_order_lost
     layers: tuple[Layer, ...] = ()
+    new_only, known = options.new_nodes_only, seeds.shape[0]
     for indptr, positions, nodes, indices in (
-        sample_hops(csc.indptr, csc.indices, seeds, options.fanouts, key, dialect.last_copy) or ()
+        sample_hops(csc.indptr, csc.indices, seeds, options.fanouts, key, dialect.last_copy, new_only) or ()
     ):
         rows: Tensors = {None: nodes}
         ids: Tensors | None = {None: positions if table is None else take_rows(table, positions)} if has_ids else None
         layers, columns = (Layer({None: Edges(indptr, indices)}, ids, rows, columns, are_positions), *layers), rows
+        if new_only:
+            columns, known = {None: nodes[known:]}, nodes.shape[0]
     return layers
 
 
@@ -166,7 +171,7 @@ class _HopLoop:
     """The state between the hops of one batch.
 
     Attributes:
-        frontier: The nodes that the next hop expands, as graph IDs for every node type.
+        frontier: The nodes so far, as graph IDs for every node type. The next hop expands all, or the new ones.
         owners: For each of those, the number of the seed or link in whose subgraph it is, if each has its own.
         layers: Innermost first.
         positions: For each of those layers, where its edges are in the graph, if attributes are carried.
@@ -177,6 +182,7 @@ class _HopLoop:
         self.csc, self.options, self.last_copy = csc, options, sample.dialect.last_copy
         self.frontier = seeds.nodes if None in seeds.nodes else with_every_type(csc, seeds.nodes, csc.indices.dtype)
         self.owners = with_every_type(csc, seeds.owners or {}, torch.int64) if options.per_seed else None
+        self.expanded: dict[TypeName, int] = {}  # how many of the frontier's nodes the next hop passes over
         self.layers: list[Layer] = []
         self.attributes: dict[Path, Attribute] = {}
         self.has_ids = sample.dialect.positions_as_ids or options.keep_edge_ids or csc.has_edge_ids
@@ -211,9 +217,11 @@ class _HopLoop:
 
     def expand(self, method: Method, fanouts: Fanouts, draw: DrawOptions, hop: int) -> None:
         """Add a layer whose columns are the frontier, and make its rows the next frontier."""
-        columns = self.frontier
-        picked = method.pick(self.csc, columns, fanouts, draw, hop, self._eligibility())
-        edges = self._relabel(picked)
+        columns, owners = self._unexpanded(self.frontier), self.owners and self._unexpanded(self.owners)
+        picked = method.pick(self.csc, columns, fanouts, draw, hop, self._eligibility(method, owners))
+        if self.options.new_nodes_only:
+            self.expanded = {name: nodes.shape[0] for name, nodes in self.frontier.items()}
+        edges = self._relabel(picked, owners or {})
         ids = None
         if self.has_ids and not method.by_walks:
             ids = edge_ids_at(self.csc, {name: own.positions for name, own in picked.edges.items()})
@@ -231,18 +239,21 @@ class _HopLoop:
             return self.owners
         return {name: torch.zeros_like(nodes, dtype=torch.int64) for name, nodes in self.frontier.items()}
 
-    def _eligibility(self) -> Eligibility | None:
+    def _unexpanded(self, values: Tensors) -> Tensors:
+        return {name: values[name][first:] for name, first in self.expanded.items()} if self.expanded else values
+
+    def _eligibility(self, method: Method, owners: Tensors | None) -> Eligibility | None:
         """The conditions on the frontier's in-edges. In temporal sampling a node has the time of its seed."""
         if self.filters is None:
-            return None
-        owners = self.time_owners() or {}
+            return Eligibility(Filters(), owners=owners) if method.reads_owners else None
+        by_type = self._unexpanded(self.time_owners() or {}) if self.limits else {}
         before, after = (
-            None if limit is None else {name: backend(own).take_rows(limit, own) for name, own in owners.items()}
+            None if limit is None else {name: backend(own).take_rows(limit, own) for name, own in by_type.items()}
             for limit in self.limits or (None, None)
         )
-        return Eligibility(self.filters, before, after, self.owners)
+        return Eligibility(self.filters, before, after, owners)
 
-    def _relabel(self, picked: Hop) -> dict[TypeName, Edges]:
+    def _relabel(self, picked: Hop, column_owners: Tensors) -> dict[TypeName, Edges]:
         """Add the picked sources to the frontier, and return the edges with their sources as positions in it."""
         by_source: dict[TypeName, list[tuple[TypeName, TypeName]]] = {name: [] for name in self.frontier}
         for name in picked.edges:
@@ -256,7 +267,7 @@ class _HopLoop:
                 rows[node_type], places = relabel(nodes, sources, deduplicate, bound, self.last_copy)
             else:
                 inherited = [
-                    backend(ids).repeat_by_column(picked.edges[name].indptr, self.owners[destination], ids.shape[0])
+                    backend(ids).repeat_by_column(picked.edges[name].indptr, column_owners[destination], ids.shape[0])
                     for (name, destination), ids in zip(by_source[node_type], sources)
                 ]
                 rows[node_type], row_owners[node_type], places = relabel_per_seed(

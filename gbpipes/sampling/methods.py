@@ -36,6 +36,8 @@ class Method:
     """The string that is hashed into its random keys, with the batch's position. ``None`` if it draws nothing."""
     by_walks: ClassVar[bool] = False
     """Whether its edges stand for paths through the graph, and are not the graph's own."""
+    reads_owners: ClassVar[bool] = False
+    """Whether `pick` needs an `Eligibility`, for its owners, even where the options set no condition."""
 
     def draw(self, context: BatchContext) -> DrawOptions:
         """The random keys for one batch."""

@@ -40,6 +40,7 @@ def _sample_hops(
     hops: Array,
     key: int,
     last_copy: bool,
+    new_only: bool,
     table: Array,
     base: int,
     work: Array,
@@ -49,14 +50,14 @@ def _sample_hops(
     node_memory: Array,
 ) -> bool:
     """Each row of ``hops`` brings a fanout, and receives the hop's numbers of edges and rows. False on bad data."""
-    nodes, columns, edge_at, node_at = len(indptr) - 1, seeds, 0, 0
+    nodes, columns, edge_at, node_at, expanded = len(indptr) - 1, seeds, 0, 0, 0
     widest = max(len(seeds), 1)
     for hop in range(len(hops)):
         widest *= 1 + hops[hop, 0]
     for hop in range(len(hops)):
-        fanout, count = hops[hop, 0], len(columns)
+        fanout, count = hops[hop, 0], len(columns) - expanded
         ranges = scratch[FEW_SCRATCH:][: 2 * count].reshape(2, count)
-        if read_offsets(indptr, columns, 0, nodes, len(indices), ranges) >= 0:
+        if read_offsets(indptr, columns[expanded:], 0, nodes, len(indices), ranges) >= 0:
             return False
         offsets = edge_memory[edge_at : edge_at + count + 1]
         edges, longest = count_picks(ranges, fanout, False, offsets)
@@ -68,7 +69,7 @@ def _sample_hops(
         if read_sources(positions, indices, 0, nodes, places) >= 0:
             return False
         if len(hashed):
-            size = len(hashed) * (count + edges) // widest + 1  # as full as it would be at the worst
+            size = len(hashed) * (len(columns) + edges) // widest + 1  # as full as it would be at the worst
             found = compact_hashed(columns, places, last_copy, hashed[:size], rows, places)
         elif len(work) and hop == len(hops) - 1:
             found = compact_marked(columns, places, nodes, last_copy, table, base, work, rows, places)
@@ -77,6 +78,7 @@ def _sample_hops(
         if found < 0:
             return False
         hops[hop, 0], hops[hop, 1] = edges, found
+        expanded = len(columns) * new_only
         columns, base = rows[:found], base + found
         edge_at, node_at = edge_at + count + 1 + edges, node_at + edges + found
     return True
@@ -99,8 +101,11 @@ def sample_hops(
     fanouts: Sequence[tuple[int, ...]],
     key: int,
     last_copy: bool,
+    new_only: bool,
 ) -> list[Hop] | None:
     """Uniform sampling without replacement and `compact`, from the last of ``fanouts`` outward, with one type.
+
+    With ``new_only``, a hop's columns are only the rows that the hop before added.
 
     Returns ``None`` if the batch is too large for this, or the data is bad: the separate kernels then do the same
     work, or say what is wrong.
@@ -116,18 +121,20 @@ def sample_hops(
     table, base = direct_table(nodes, total) if direct else (NO_TABLE, 0)
     work, hashed = (marking_work(nodes, rows), _NO_HASH_TABLE) if direct else (NO_TABLE, hash_table(rows))
     memory = table, base, work, hashed, scratch, edge_memory, node_memory
-    sound = _sample_hops(offsets, indices.numpy(), columns, hops, key, last_copy, *memory)
+    sound = _sample_hops(offsets, indices.numpy(), columns, hops, key, last_copy, new_only, *memory)
     if direct:
         idle_tables.append((table, base + total))
     if not sound:
         return None
     results, wrap = [], torch.from_numpy
     edge_at = node_at = 0
+    known = count
     for edges, found in hops.tolist():
         edge_cut, node_cut = edge_at + count + 1, node_at + edges
         edge_parts = wrap(edge_memory[edge_at:edge_cut]), wrap(edge_memory[edge_cut : edge_cut + edges])
         results.append(
             (*edge_parts, wrap(node_memory[node_cut : node_cut + found]), wrap(node_memory[node_at:node_cut]))
         )
-        count, edge_at, node_at = found, edge_cut + edges, node_cut + found
+        count, known = found - known * new_only, found
+        edge_at, node_at = edge_cut + edges, node_cut + found
     return results
