@@ -1,0 +1,84 @@
+"""Converting between CSC and a list of edges (COO) that is sorted by destination."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from gbpipes.kernels.cpu.buffers import empty_array
+from gbpipes.kernels.cpu.intrinsics import prefetch_once
+from gbpipes.kernels.cpu.jit import Array, kernel, u64
+
+_BLOCK = 2048  # edges that are read twice while they are in the first cache
+_AHEAD = 96
+_NO_IDS = np.empty(0, np.int32)
+
+
+@kernel
+def _mark_ends(destinations: Array, ends: Array) -> bool:
+    """Set ``ends[v]`` to the position after the last edge into ``v``. False if the order or a node is wrong."""
+    count = len(destinations)
+    if count and not (destinations[0] >= 0 and destinations[count - 1] < len(ends)):
+        return False
+    for first in range(0, count, _BLOCK):
+        block, falls = destinations[first : first + _BLOCK + 1], False
+        for i in range(1, len(block)):
+            falls |= block[u64(i)] < block[u64(i - 1)]
+        if falls or block[len(block) - 1] >= len(ends):
+            return False
+        for i in range(len(block)):
+            ends[u64(block[i])] = first + i + 1
+    return True
+
+
+def offsets_if_sorted(destinations: torch.Tensor, num_columns: int) -> torch.Tensor | None:
+    """The CSC offsets of edges whose contiguous ``destinations`` ascend within ``range(num_columns)``, or ``None``."""
+    indptr = np.zeros(num_columns + 1, np.int32 if len(destinations) < 2**31 else np.int64)
+    if not _mark_ends(destinations.numpy(), indptr[1:]):
+        return None
+    return torch.from_numpy(np.maximum.accumulate(indptr, out=indptr))
+
+
+@kernel
+def _list_edges(
+    indptr: Array, indices: Array, positions: Array, ids: Array, first: int, at: int, ends: Array, edge_ids: Array
+) -> None:
+    count = len(indices)
+    sources, destinations, out = ends[0][at : at + count], ends[1][at : at + count], edge_ids[at : at + count]
+    for e in range(count):
+        sources[e] = indices[e]
+    for i in range(len(indptr) - 1):
+        start, end = indptr[i], indptr[i + 1]
+        if end - start <= 16 <= count - start:  # a fixed length needs no branch, and the next columns overwrite
+            for j in range(16):
+                destinations[u64(start + j)] = first + i
+        else:
+            for e in range(start, end):
+                destinations[u64(e)] = first + i
+    if len(ids):
+        for e in range(count):
+            prefetch_once(ids, positions[u64(min(e + _AHEAD, count - 1))])
+            out[e] = ids[u64(positions[e])]
+    else:
+        for e in range(count):
+            out[e] = positions[e]
+
+
+def list_edges(
+    hops: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor]], ids: torch.Tensor | None
+) -> tuple[Array, Array]:
+    """The (2, E) ends and the (E,) IDs, all int64, of the edges of hops whose columns follow each other.
+
+    A hop is its offsets, its sources, and its edges' positions in the graph, as kernels made them. An edge's ID is the
+    entry of ``ids`` at its position, or without ``ids`` the position.
+    """
+    total, table = sum(indices.shape[0] for _, indices, _ in hops), _NO_IDS if ids is None else ids.numpy()
+    ends, edge_ids = empty_array(2 * total, np.int64).reshape(2, total), empty_array(total, np.int64)
+    first = at = 0
+    for indptr, indices, positions in hops:
+        if count := indices.shape[0]:
+            _list_edges(indptr.numpy(), indices.numpy(), positions.numpy(), table, first, at, ends, edge_ids)
+        first, at = first + indptr.shape[0] - 1, at + count
+    return ends, edge_ids

@@ -1,0 +1,223 @@
+"""The pipe inside a PyG neighbour loader: a source of indices, and a stage that turns them into batches."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from gbpipes.batch.convert import sample_of_columns
+from gbpipes.core.errors import BadValueError, check_choice
+from gbpipes.core.keys import BatchContext
+from gbpipes.core.sample import Sample
+from gbpipes.core.types import as_id_vector
+from gbpipes.engine.step import BatchStream, Placement, Read, RunOptions, Step
+from gbpipes.kernels import cpu
+from gbpipes.padding.sizes import FixedSizes
+from gbpipes.padding.stats import PaddingStats, ShapeCounter, add_counts
+from gbpipes.pipes.base import Pipe, Stage
+from gbpipes.pipes.chain import open_stream, steps_of
+from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, check_replayed
+from gbpipes.pyg.data_output import DataOutput, Fields
+from gbpipes.pyg.graph_input import BadArgumentError, Key
+from gbpipes.pyg.hop_padding import Segments, fitted, likely_sizes, pad, segments_of, slots_of
+from gbpipes.pyg.neighbor_sampler import Subgraph
+from gbpipes.steps.base import SampleStep
+
+
+def checked_index(index: Any, count: int) -> torch.Tensor:
+    """Indices of a loader's ``count`` inputs, as a new int64 vector. Negative ones count from the end."""
+    index = as_id_vector("A batch's indices", list(index) if isinstance(index, range) else index).cpu().long()
+    index = index.where((index >= 0) | (index < -count), index + count)
+    cpu.check_ids(index, count, "Input")
+    return index
+
+
+class BatchSamplerSource(Source):
+    """Reads batches of indices from a torch batch sampler, which a resumed pass runs again from its start."""
+
+    def __init__(self, batch_sampler: Any, count: int, seed: int) -> None:
+        super().__init__(seed)
+        self._batches, self._count = batch_sampler, count
+        self.index_sampler: Any = getattr(batch_sampler, "sampler", None)
+        self.rank = getattr(self.index_sampler, "rank", 0)
+        self.world_size = getattr(self.index_sampler, "num_replicas", 1)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def _steps(self, options: RunOptions) -> list[Step]:
+        return [Read(type(self).__name__, self._emit, Sample)]
+
+    def _emit(self, options: RunOptions) -> BatchStream:
+        return self._read(-1 if options.calibrating else self._take_epoch(), options.cursor or 0, options.calibrating)
+
+    def _read(self, epoch: int, start: int, calibrating: bool) -> BatchStream:
+        found = 0
+        for found, index in enumerate(itertools.islice(self._batches, CALIBRATION_BATCHES if calibrating else None), 1):
+            if found > start:
+                place = self.seed, epoch, found - 1, None, self.rank, self.world_size
+                sample = sample_of_columns({"seeds": {None: checked_index(index, self._count)}})
+                yield BatchContext(*place, cursor=found, calibrating=calibrating), sample
+        check_replayed(found, start)
+
+    def _describe(self) -> dict[str, Any]:
+        size = getattr(self._batches, "batch_size", None)
+        return {"stage": type(self).__name__, "batch_size": size, "world_size": self.world_size}
+
+    def _save(self) -> dict[str, Any]:
+        epoch = getattr(self.index_sampler, "epoch", None)
+        return super()._save() | ({"sampler_epoch": epoch} if type(epoch) is int else {})
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        super()._restore(saved)
+        if "sampler_epoch" in saved and hasattr(self.index_sampler, "set_epoch"):
+            self.index_sampler.set_epoch(saved["sampler_epoch"])
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleSubgraph(SampleStep):
+    """From a `Sample` whose seeds are indices of the loader's inputs to a `Subgraph`."""
+
+    sample: Callable[[torch.Tensor, BatchContext], Subgraph]
+    runs_user_code: bool = False
+    gives = Subgraph
+
+    def __call__(self, value: Sample, context: BatchContext) -> Subgraph:
+        return self.sample(value.seeds.ids[None], context)
+
+    @property
+    def placement(self) -> Placement:
+        return Placement.ON_CALLER if self.runs_user_code else Placement.ANYWHERE
+
+
+@dataclasses.dataclass(frozen=True)
+class OnCaller(Step):
+    """Applies a function on the consumer's thread, where PyG runs a user's transforms."""
+
+    function: Callable[[Any], Any]
+    runs_user_code = True
+    placement = Placement.ON_CALLER
+
+    def __call__(self, value: Any, context: BatchContext) -> Any:
+        return self.function(value)
+
+
+@dataclasses.dataclass
+class HopPadding:
+    """A loader's fixed sizes, and what it counts of them."""
+
+    sizes: FixedSizes | None
+    """``None`` until they are calibrated."""
+    may_grow: bool
+    seed_type: Key
+    links: bool
+    amount: float
+    """The number of negatives for each link."""
+    stats: PaddingStats = dataclasses.field(default_factory=PaddingStats)
+    shapes: ShapeCounter = dataclasses.field(default_factory=lambda: ShapeCounter("Pass larger sizes."))
+
+    @classmethod
+    def checked(cls, sizes: Any, on_overflow: Any, *layout: Any) -> HopPadding | None:
+        """The padding for a loader's arguments, if they ask for any."""
+        may_grow = check_choice("on_overflow", on_overflow, ("grow", "error")) == "grow"
+        if sizes is None and not may_grow:
+            raise BadValueError("on_overflow has no effect without fixed sizes. Pass sizes='auto' too.")
+        if sizes is None or isinstance(sizes, FixedSizes):
+            return sizes and cls(sizes, may_grow, *layout)
+        if not (isinstance(sizes, str) and sizes == "auto"):
+            raise BadArgumentError(f"sizes must be None, 'auto' or another loader's sizes, but is {sizes!r}.")
+        return cls(None, may_grow, *layout)
+
+    def __call__(self, subgraph: Subgraph, context: BatchContext | None) -> Any:
+        """The padded subgraph and its masks. It is counted once ``context`` says that it was delivered."""
+        if self.sizes is None:
+            raise BadValueError("The loader has no batch from which to choose fixed sizes. Pass a FixedSizes.")
+        real = segments_of(subgraph, self.seed_type)
+        usual = slots_of(self.sizes, real, self.seed_type, self.links)
+        slots = fitted(usual, real, self.seed_type, self.links, self.may_grow)
+        if context is not None:
+            totals = [sum(map(sum, lengths.values())) for lengths in (*real[:2], *slots[:2])]
+            counts = dict(zip(("real_nodes", "real_edges", "node_slots", "edge_slots"), totals))
+            counts |= {"batches": 1, "overflows": int(slots is not usual)}
+            context.on_delivery.append(functools.partial(add_counts, self.stats, counts))
+            if slots is not usual:
+                context.on_delivery.append(functools.partial(self.shapes.add_grown, repr(slots)))
+        return pad(subgraph, real, slots, self.seed_type, self.amount)
+
+
+@dataclasses.dataclass(frozen=True)
+class GatherFields(Step):
+    """From a `Subgraph` to the `Fields` of its batch, padded if there are fixed sizes."""
+
+    output: DataOutput
+    padding: HopPadding | None
+    pin_memory: bool
+
+    def __call__(self, value: Subgraph, context: Any) -> Fields:
+        fields = self.output.fields(*(self.padding(value, context) if self.padding else (value,)))
+        for own in fields.values() if self.pin_memory else ():
+            for name, rows in own.items():
+                if isinstance(rows, torch.Tensor) and rows.is_cpu and rows.layout == torch.strided:
+                    own[name] = rows.pin_memory()
+        return fields
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.output.feature_store is not None
+
+
+class SubgraphStage(Stage):
+    """Runs the steps that a loader asks for, and keeps its fixed sizes.
+
+    Args:
+        datapipe: Yields indices of the loader's inputs as seeds.
+        sampling, finishing: Give the steps, for one pass, up to a `Subgraph` and from there on.
+        description: Gives what a state must agree with.
+    """
+
+    def __init__(
+        self,
+        datapipe: Pipe,
+        sampling: Callable[[], Sequence[Step]],
+        finishing: Callable[[], Sequence[Step]],
+        description: Callable[[], dict[str, Any]],
+        padding: HopPadding | None,
+        batch_size: int | None,
+    ) -> None:
+        super().__init__(datapipe)
+        self._sampling, self._finishing, self._description = sampling, finishing, description
+        self._padding, self._batch_size = padding, batch_size
+
+    def sizes(self, options: RunOptions | None = None) -> FixedSizes | None:
+        """The fixed sizes, if there are any, calibrated now if need be."""
+        padding = self._padding
+        if padding is not None and padding.sizes is None:
+            stream = open_stream(self, RunOptions(options.workers if options else 0, calibrating=True))
+            seen: list[Segments] = [segments_of(subgraph, padding.seed_type) for _, subgraph in stream]
+            if seen:
+                most = max(self._batch_size or 1, *(batch.inputs for batch in seen))
+                padding.sizes = likely_sizes(seen, most, padding.seed_type, padding.links)
+        return padding and padding.sizes
+
+    def _steps(self, options: RunOptions) -> list[Step]:
+        steps = [*steps_of(self.datapipe, options), *self._sampling()]
+        if options.calibrating:
+            return steps
+        self.sizes(options)
+        return [*steps, *self._finishing()]
+
+    def _describe(self) -> dict[str, Any]:
+        return {**self._description(), "padded": self._padding is not None}
+
+    def _save(self) -> dict[str, Any]:
+        sizes = self.sizes()
+        return {"sizes": sizes and sizes.to_dict()}
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        if self._padding is not None and saved.get("sizes") is not None:
+            self._padding.sizes = FixedSizes.from_dict(saved["sizes"])
