@@ -17,6 +17,7 @@ COMMANDS = {
     "features.py": [],
     "files.py": [],
     "packing.py": [],
+    "pyg_loaders.py": ["--cache", "inputs", "--case", "relational"],
     "scaling.py": [],
     "tables.py": [],
 }
@@ -26,7 +27,7 @@ COMMANDS = {
 @pytest.mark.parametrize("script", COMMANDS)
 def test_a_benchmark_runs_on_a_tiny_input(script, tmp_path, monkeypatch, request):
     arguments = COMMANDS[script]
-    if script == "packing.py":
+    if script in ("packing.py", "pyg_loaders.py"):
         pytest.importorskip("torch_geometric")
     if script == "accuracy.py":
         arguments = ["--data", request.getfixturevalue("data_dir")]

@@ -3,7 +3,7 @@
 They are here, and not at the top level, because ``gbpipes.DataLoader`` is GraphBolt's.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from gbpipes.core.errors import import_extra
@@ -34,10 +34,14 @@ __all__ = [
     "make_exclude_keys",
 ]
 
+_NEED_PYG = "LinkNeighborLoader", "NeighborLoader", "NeighborSampler"
+if importlib.util.find_spec("torch_geometric") is None:  # so that a star import still works
+    __all__ = [name for name in __all__ if name not in _NEED_PYG]
+
 
 def __getattr__(name: str) -> Any:
     """The classes that derive from PyG's, which is imported when one of them is first used."""
-    if name not in ("LinkNeighborLoader", "NeighborLoader", "NeighborSampler"):
+    if name not in _NEED_PYG:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import_extra("torch_geometric", "pyg")
     return getattr(importlib.import_module("gbpipes.pyg.neighbor_loaders"), name)

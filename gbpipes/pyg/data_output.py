@@ -69,6 +69,7 @@ class DataOutput:
         self._forms: dict[Key, dict[str, Any]] = {}
         self._values: dict[Key, _Table] = {}
         self._counted: set[Key] = set()
+        self._held: dict[Key, set[str]] = {}
         self.feature_store = data[0] if is_store_pair(data) else None
         if self.feature_store is not None:
             self._attrs = self.feature_store.get_all_tensor_attrs()
@@ -76,6 +77,8 @@ class DataOutput:
             return
         self._template = data = copy.copy(data)
         typed = isinstance(data, HeteroData)
+        stores = [*data.node_items(), *data.edge_items()] if typed else [(None, data.stores[0])]
+        self._held = {key: set(store.keys()) for key, store in stores}
         for key, store in data.node_items() if typed else [(None, data.stores[0])]:
             self._node_tables[key] = self._tables(key, store, True)
             self._counted |= {key} if "num_nodes" in store else set()
@@ -114,7 +117,7 @@ class DataOutput:
             for name, value in own.items():
                 if value is not None:
                     store[name] = value
-                elif name in store:
+                elif name in self._held.get(key, ()):
                     del store[name]
         return batch
 

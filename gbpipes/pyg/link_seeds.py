@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch_geometric.sampler import NegativeSampling
 
 from gbpipes.core.csc import version_of
 from gbpipes.core.errors import BadValueError, check_fits_memory, describe
@@ -41,6 +43,18 @@ class LinkSeeds(NamedTuple):
     """The same for each of ``nodes``, one type after the other, if they are disjoint."""
     pairs: tuple[Array, Array, Array]
     """All links, the negatives too: sources and destinations in graph IDs, and their positive links."""
+
+
+def checked_negatives(given: Any, ratio: Any = None) -> Any:
+    """The ``NegativeSampling`` for the arguments ``neg_sampling`` and ``neg_sampling_ratio``, or ``None``."""
+    if ratio is not None and not (isinstance(ratio, numbers.Real) and 0 <= float(ratio) < math.inf):
+        raise BadArgumentError(f"neg_sampling_ratio must be a number that is not negative, but is {describe(ratio)}.")
+    try:
+        return NegativeSampling("binary", ratio) if ratio else NegativeSampling.cast(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BadArgumentError(
+            f"neg_sampling must be a NegativeSampling, 'binary', 'triplet' or a dict of its arguments: {error}"
+        ) from None
 
 
 class Negatives:

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 import torch_geometric.loader as pyg
-from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling, NodeSamplerInput
+from torch_geometric.sampler import BaseSampler, EdgeSamplerInput, NodeSamplerInput
 
 from gbpipes.core.errors import BadValueError, check_flag, describe, gb_warning
-from gbpipes.core.types import as_tensor, of_type
+from gbpipes.core.types import as_id_vector, as_tensor, of_type
 from gbpipes.kernels.vectors import converted
 from gbpipes.pipes.state import as_json
 from gbpipes.pyg.base_loader import Sample, SubgraphLoader
 from gbpipes.pyg.graph_input import BadArgumentError, Key, Topology, checked_ends, node_types_of
-from gbpipes.pyg.link_seeds import LinkRules
+from gbpipes.pyg.link_seeds import LinkRules, checked_negatives
 from gbpipes.pyg.neighbor_sampler import BadTypeNameError, NeighborSampler
 from gbpipes.sampling.excluded_pairs import ExcludedPairs, PairList, SelfLoops
 
@@ -92,6 +92,7 @@ class NeighborLoader(SubgraphLoader, pyg.NeighborLoader):
                 "is not set. Name the attribute that holds the graph's times."
             )
         self.input_data = _node_inputs(Topology(data), input_nodes, input_time, input_id)
+        _check_sampler(neighbor_sampler)
         options = subgraph_type, replace, disjoint, temporal_strategy, time_attr, weight_attr, is_sorted
         self.neighbor_sampler = neighbor_sampler or NeighborSampler(data, num_neighbors, *options, directed=directed)
         self.data, self.num_neighbors, self.filter_per_worker = data, num_neighbors, filter_per_worker
@@ -182,15 +183,15 @@ class LinkNeighborLoader(SubgraphLoader, pyg.LinkNeighborLoader):
                 f"Received conflicting 'edge_label_time' and 'time_attr' arguments: 'edge_label_time' is {states[0]} "
                 f"while 'time_attr' is {states[1]}. Both arguments must be provided for temporal sampling."
             )
-        if neg_sampling_ratio is not None and neg_sampling_ratio != 0:
-            neg_sampling = NegativeSampling("binary", neg_sampling_ratio)
-        self.neg_sampling = negatives = NegativeSampling.cast(neg_sampling)
+        self.neg_sampling = negatives = checked_negatives(neg_sampling, neg_sampling_ratio)
+        _check_sampler(neighbor_sampler)
         topology = Topology(data)
         edge_type, links = _link_inputs(topology, edge_label_index)
         rows, columns = topology.ends(edge_type) if links is None else checked_ends("edge_label_index", links)
         label = None if edge_label is None else as_tensor("edge_label", edge_label)
         if label is not None and negatives is not None and negatives.is_binary() and label.numel() and label.min() == 0:
             label = label + 1
+        input_id = _checked_input_id(input_id, len(rows))
         self.input_data = _with_time(EdgeSamplerInput(input_id, rows, columns, label, None, edge_type), edge_label_time)
         options = subgraph_type, replace, disjoint, temporal_strategy, time_attr, weight_attr, is_sorted
         self.neighbor_sampler = neighbor_sampler or NeighborSampler(data, num_neighbors, *options, directed=directed)
@@ -257,6 +258,17 @@ class LinkNeighborLoader(SubgraphLoader, pyg.LinkNeighborLoader):
         return {**super()._description(), **rules, "neg_sampling": as_json(negatives)}
 
 
+def _check_sampler(sampler: Any) -> None:
+    if sampler is not None and not isinstance(sampler, BaseSampler):
+        raise BadArgumentError(f"neighbor_sampler must be one of PyG's BaseSamplers, but is {describe(sampler)}.")
+
+
+def _checked_input_id(given: Any, count: int) -> torch.Tensor | None:
+    if given is not None and as_id_vector("input_id", given).shape != (count,):
+        raise BadArgumentError(f"input_id needs an entry for each of the {count} inputs, but is {describe(given)}.")
+    return None if given is None else as_id_vector("input_id", given)
+
+
 def _with_time(inputs: Any, time: Any) -> Any:
     """PyG's record of inputs, with times that may be a list or dates, which its constructor refuses."""
     inputs.time = time.cpu() if isinstance(time, torch.Tensor) else time
@@ -289,7 +301,7 @@ def _node_inputs(topology: Topology, given: Any, time: Any, input_id: torch.Tens
         input_id = nodes if input_id is None else input_id
     if nodes.ndim != 1:
         raise BadArgumentError(f"input_nodes must be a vector of IDs or a mask, but is {describe(nodes)}.")
-    return _with_time(NodeSamplerInput(input_id, nodes, None, node_type), time)
+    return _with_time(NodeSamplerInput(_checked_input_id(input_id, len(nodes)), nodes, None, node_type), time)
 
 
 def _link_inputs(topology: Topology, given: Any) -> tuple[Key, Any]:

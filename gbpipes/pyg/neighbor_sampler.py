@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NegativeSampling, NumNeighbors, SamplerOutput
+from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, NumNeighbors, SamplerOutput
 from torch_geometric.sampler.base import SubgraphType
 
 from gbpipes.core.errors import UnknownNameError, check_choice, check_flag, check_int, describe
@@ -22,7 +22,7 @@ from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.rules import DrawOptions
 from gbpipes.kernels.vectors import converted
 from gbpipes.pyg.graph_input import BadArgumentError, Key, SamplingGraph, Topology, cpu_times, node_types_of, read_graph
-from gbpipes.pyg.link_seeds import LinkRules, Negatives, banned_links, link_seeds
+from gbpipes.pyg.link_seeds import LinkRules, Negatives, banned_links, checked_negatives, link_seeds
 from gbpipes.sampling.layers import SamplingOptions, sample_layers
 from gbpipes.sampling.relations import ByRelation
 from gbpipes.sampling.seeds import SeedNodes
@@ -31,6 +31,7 @@ from gbpipes.sampling.times import Times
 _NO_ITEMS = Sample(NO_SEEDS, {}, Dialect())
 _OWNERS = ("owners",)
 _NO_RULES = LinkRules()
+_SUBGRAPH_TYPES = "directional", "bidirectional", "induced"
 
 
 class NeighborSampler(BaseSampler):
@@ -61,7 +62,8 @@ class NeighborSampler(BaseSampler):
         directed: bool = True,
         sample_direction: str = "forward",
     ) -> None:
-        self.subgraph_type = SubgraphType(subgraph_type if check_flag("directed", directed) else "induced")
+        kind = check_choice("subgraph_type", getattr(subgraph_type, "value", subgraph_type), _SUBGRAPH_TYPES)
+        self.subgraph_type = SubgraphType(kind if check_flag("directed", directed) else "induced")
         self.replace, self.disjoint = check_flag("replace", replace), disjoint
         self.temporal_strategy, self.time_attr, self.weight_attr = temporal_strategy, time_attr, weight_attr
         self.sample_direction = check_choice("sample_direction", sample_direction, ("forward", "backward"))
@@ -89,6 +91,8 @@ class NeighborSampler(BaseSampler):
                 f"num_neighbors must be a list with a number for each hop, or a dict of such lists by edge type, but "
                 f"is {describe(values)}."
             )
+        if isinstance(values, Mapping) and not all(isinstance(own, (list, tuple)) for own in values.values()):
+            raise BadArgumentError(f"num_neighbors needs a list for each edge type, but is {dict(values)}.")
         if not isinstance(values, NumNeighbors):
             values = NumNeighbors(dict(values) if isinstance(values, Mapping) else list(values))
         self._num_neighbors = values
@@ -114,7 +118,7 @@ class NeighborSampler(BaseSampler):
 
     def sample_from_edges(self, inputs: Any, neg_sampling: Any = None) -> Any:
         """The ``SamplerOutput`` or ``HeteroSamplerOutput`` for an ``EdgeSamplerInput``."""
-        sampling, options = self.plan(), NegativeSampling.cast(neg_sampling)
+        sampling, options = self.plan(), checked_negatives(neg_sampling)
         return sampling.from_links(sampling.checked_links(inputs, options), options, _NO_RULES, fresh_key()).output()
 
     def plan(self) -> Sampling:
@@ -128,7 +132,7 @@ class NeighborSampler(BaseSampler):
 
     def _fanouts(self) -> tuple[tuple[int, ...], ...]:
         """For each hop from the seeds outward, the fanout of each edge type."""
-        if self.temporal_strategy not in ("uniform", "last"):
+        if not isinstance(self.temporal_strategy, str) or self.temporal_strategy not in ("uniform", "last"):
             raise BadArgumentError(
                 f"temporal_strategy must be 'uniform' or 'last', but is {describe(self.temporal_strategy)}."
             )
@@ -142,7 +146,7 @@ class NeighborSampler(BaseSampler):
             rows = [values[key] for key in self.edge_types]
         else:
             return ((),) * wanted.num_hops
-        return tuple(tuple(max(check_int("num_neighbors", fanout), -1) for fanout in hop) for hop in zip(*rows))
+        return tuple(tuple(check_int("num_neighbors", fanout, -1) for fanout in hop) for hop in zip(*rows))
 
 
 class Inputs(NamedTuple):

@@ -262,7 +262,10 @@ class _HopLoop:
         rows, row_owners, indices, deduplicate = {}, {}, {}, self.options.deduplicate
         for node_type, nodes in self.frontier.items():
             sources = [picked.edges[name].sources for name, _ in by_source[node_type]]
-            if self.owners is None:
+            if self.options.new_nodes_only and not any(ids.shape[0] for ids in sources):
+                rows[node_type], places = nodes, sources
+                row_owners[node_type] = (self.owners or self.frontier)[node_type]
+            elif self.owners is None:
                 bound = self.csc.schema.nodes[node_type].size
                 rows[node_type], places = relabel(nodes, sources, deduplicate, bound, self.last_copy)
             else:

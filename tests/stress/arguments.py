@@ -262,6 +262,8 @@ VALID_FOR = {
     "typed_layer.to_pyg_hetero": lambda: {"x": {"u": torch.zeros(2, 2), "i": torch.zeros(3, 2)}},
     "batch.set_node_features": lambda: {"node_features": {}},
     "pyg.DataLoader pyg.FixedSizeDataLoader": lambda: {"dataset": VALID["graphs"]()},
+    "pyg.NeighborLoader pyg.NeighborSampler": lambda: {"num_neighbors": [2]},
+    "pyg.LinkNeighborLoader": lambda: {"num_neighbors": [2], "neg_sampling": "binary"},
     "testing.set_aggregation_dim_size": lambda: {
         "model": other_library("torch_geometric.nn", lambda nn: nn.SimpleConv())
     },
