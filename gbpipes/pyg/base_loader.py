@@ -124,7 +124,7 @@ class SubgraphLoader(TorchLoader[Any]):
                 source = ItemSampler(ItemSet(count, "seeds"), size, **order)
                 options["sampler"] = _Shuffled(items) if shuffle and count else _InOrder(items)
             self._init_torch(items, threads, options)
-        elif dealt:
+        elif dealt and not isinstance(getattr(options.get("batch_sampler"), "sampler", None), _DealtOut):
             raise BadValueError(
                 "A sampler or batch_sampler decides each rank's items, so leave out distributed and rank."
             )

@@ -9,8 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from gbpipes.batch.convert import sample_of_columns
+from gbpipes.batch.itemset import ItemSet
 from gbpipes.core.errors import BadValueError, check_choice
 from gbpipes.core.keys import BatchContext
 from gbpipes.core.sample import Sample
@@ -21,6 +23,7 @@ from gbpipes.padding.sizes import FixedSizes
 from gbpipes.padding.stats import PaddingStats, ShapeCounter, add_counts
 from gbpipes.pipes.base import Pipe, Stage
 from gbpipes.pipes.chain import open_stream, steps_of
+from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, check_replayed
 from gbpipes.pyg.data_output import DataOutput, Fields
 from gbpipes.pyg.graph_input import BadArgumentError, Key
@@ -51,6 +54,10 @@ class BatchSamplerSource(Source):
         return len(self._batches)
 
     def _steps(self, options: RunOptions) -> list[Step]:
+        order, size = self.index_sampler, getattr(self._batches, "batch_size", None)
+        if options.calibrating and isinstance(order, DistributedSampler) and size:  # the same for all ranks and epochs
+            items = ItemSampler(ItemSet(self._count, "seeds"), size, shuffle=order.shuffle, seed=self.seed)
+            return steps_of(items, options)
         return [Read(type(self).__name__, self._emit, Sample)]
 
     def _emit(self, options: RunOptions) -> BatchStream:

@@ -1,11 +1,30 @@
 """Loaders whose batches are not random, for gbpipes and for PyG on pyg-lib. As a script, it saves PyG's batches."""
 
+import copy
 import json
 import sys
 
+import numpy as np
 import torch
 
-from tests.pyg.graphs import FOLLOWS, RATES, plain, random_graph, random_typed_graph
+from tests.pyg.graphs import FOLLOWS, RATES, plain, random_graph, random_typed_graph, stores_of
+
+
+def in_order(data, time_attr):
+    """A copy with edges sorted by destination and time, since PyG's own sort leaves the order of ties open."""
+    data = copy.copy(data)
+    nodes, edges = stores_of(data)
+    for key, store in edges.items():
+        keys, source = [store.edge_index[1]], nodes[key and key[0]]
+        if time_attr == "time" and time_attr in source:
+            keys.insert(0, source.time[store.edge_index[0]])
+        elif time_attr == "edge_time" and time_attr in store:
+            keys.insert(0, store.edge_time)
+        order = torch.from_numpy(np.lexsort([values.numpy() for values in keys]))
+        for name in {"edge_attr", "edge_time"} & set(store.keys()):
+            store[name] = store[name][order]
+        store.edge_index = store.edge_index[:, order]
+    return data
 
 
 def scenarios(loaders, seed):
@@ -44,7 +63,11 @@ def scenarios(loaders, seed):
                 options = {"neg_sampling": {"mode": mode, "amount": amount, **weights}, "disjoint": disjoint}
                 link_cases[f"{mode} {amount} {disjoint} {sizes}"] = graph, [-1], {"edge_label_index": index, **options}
     return {
-        name: [plain(batch) for batch in kind(graph, fanouts, batch_size=5, **options)]
+        name: [
+            *map(
+                plain, kind(in_order(graph, options.get("time_attr")), fanouts, is_sorted=True, batch_size=5, **options)
+            )
+        ]
         for kind, cases in ((loaders.NeighborLoader, node_cases), (loaders.LinkNeighborLoader, link_cases))
         for name, (graph, fanouts, options) in cases.items()
     }

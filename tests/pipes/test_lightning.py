@@ -44,6 +44,17 @@ def pyg_loader(name, batch_size, **options):
     return getattr(pyg, name)(pyg_graphs(), batch_size=batch_size, shuffle="sampler" not in options, **options)
 
 
+def neighbor_loader(name="NeighborLoader", **options):
+    data = pytest.importorskip("torch_geometric.data")
+    from gbpipes import pyg
+
+    edge_index = torch.randint(8, (2, 60), generator=torch.Generator().manual_seed(0))
+    inputs = torch.arange(8) if name == "NeighborLoader" else edge_index[:, :5]
+    options = {"num_neighbors": [2], "batch_size": 3, "shuffle": True, "seed": 0, **options}
+    graph = data.Data(torch.ones(8, 1), edge_index, y=torch.arange(1, 9))
+    return getattr(pyg, name)(graph, options.pop("num_neighbors"), inputs, **options)
+
+
 def stream_packs():
     strategy = gb.FixedSizeStrategy.StreamPack
     options = gb.FixedSizeOptions(14, 12, 4)
@@ -65,6 +76,8 @@ LOADERS = {
     "two loaders": lambda: [items(6), items(4)],
     "pyg": lambda: pyg_loader("DataLoader", 3),
     "pyg without length": stream_packs,
+    "pyg neighbours": lambda: neighbor_loader(sizes="auto"),
+    "pyg links": lambda: neighbor_loader("LinkNeighborLoader", neg_sampling="binary"),
 }
 
 
@@ -135,7 +148,7 @@ def check_resumes(folder, run, edit=None):
         assert run(resume=path) == whole[count:], path.name
 
 
-@pytest.mark.parametrize("name", ["padded", "planned packs", "no length"])
+@pytest.mark.parametrize("name", ["padded", "planned packs", "no length", "pyg links"])
 def test_epochs_are_those_of_a_plain_loop(name):
     plain = LOADERS[name]()
     assert fit(LOADERS[name]()) == [contents(batch) for _ in range(3) for batch in plain]
@@ -153,7 +166,7 @@ def test_every_checkpoint_resumes_exactly(tmp_path, name):
     check_resumes(tmp_path, lambda **options: fit(LOADERS[name](), **options))
 
 
-@pytest.mark.parametrize("name", ["padded", "no length"])
+@pytest.mark.parametrize("name", ["padded", "no length", "pyg neighbours"])
 def test_a_checkpoint_without_loader_state_resumes_exactly(tmp_path, name):
     def without_state(checkpoint):
         del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
@@ -244,10 +257,21 @@ def test_predict_rebuilds_the_pyg_loaders_with_all_their_options(in_hook):
     for build in (
         lambda: pyg_loader("DataLoader", 3, exclude_keys=["x"], sampler=range(9)),
         lambda: pyg_loader("FixedSizeDataLoader", 3, add_pad_masks=False, device_iterations=2, sampler=range(9)),
+        lambda: neighbor_loader(shuffle=False, disjoint=True, sizes="auto"),
+        lambda: neighbor_loader("LinkNeighborLoader", shuffle=False, neg_sampling="triplet", exclude_seed_edges=True),
     ):
         module = Module(look)
         module.predict_dataloader = build
         assert trainer_of().predict(module, None if in_hook else build()) == [*map(look, build())]
+
+
+def test_pygs_data_module_takes_our_sampler():
+    loader = neighbor_loader(num_neighbors=[-1], shuffle=False)
+    from torch_geometric.data.lightning import LightningNodeData
+
+    inputs = {"input_train_nodes": torch.arange(8), "input_pred_nodes": torch.arange(8)}
+    module = LightningNodeData(loader.data, **inputs, node_sampler=loader.node_sampler, batch_size=3)
+    assert trainer_of().predict(Module(), datamodule=module) == [*map(contents, loader)]
 
 
 def train_as_rank(rank, folder):
@@ -277,11 +301,15 @@ def train_as_rank(rank, folder):
         "pyg": run(pyg_loader("DataLoader", 3, sampler=range(8))),
         "fixed": run(pyg_loader("FixedSizeDataLoader", 3, sampler=range(8))),
         "own sampler": run(pyg_loader("FixedSizeDataLoader", 3, sampler=DistributedSampler(range(8)))),
+        "neighbours": run(neighbor_loader(num_neighbors=[0])),
+        "neighbours, dealt": run(neighbor_loader(num_neighbors=[0], batch_size=2, distributed=True)),
+        "neighbours, whole": run(neighbor_loader(), use_distributed_sampler=False),
     }
-    saver = SaveEverywhere(folder)
-    whole = run(packs(), max_epochs=2, callbacks=[saver])[0]
-    for path, count in saver.saved.items():
-        assert run(packs(), max_epochs=2, resume=path)[0] == whole[count:]
+    for build in (packs, neighbor_loader):
+        saver = SaveEverywhere(folder / build.__name__)
+        whole = run(build(), max_epochs=2, callbacks=[saver])[0]
+        for path, count in saver.saved.items():
+            assert run(build(), max_epochs=2, resume=path)[0] == whole[count:]
     (folder / f"{rank}.json").write_text(json.dumps(results))
 
 
@@ -290,7 +318,7 @@ def test_two_ranks_share_no_item_without_a_warning(tmp_path):
     torch.multiprocessing.start_processes(train_as_rank, (tmp_path,), 2, start_method="fork")
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     for name, (seen, warned) in first.items():
-        assert warned == (name in ("whole", "not dealt by Lightning")), name
+        assert warned == (name in ("whole", "not dealt by Lightning", "neighbours, whole")), name
         if not warned:
             both = torch.cat([torch.tensor(batch) for batch in seen + second[name][0]]).tolist()
             assert len(set(both) - {0}) == len([item for item in both if item]) >= 7, name

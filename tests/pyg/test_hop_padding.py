@@ -16,10 +16,18 @@ CASES = {
     "nodes": (NeighborLoader, False, {}),
     "no hops": (NeighborLoader, False, {"num_neighbors": []}),
     "induced": (NeighborLoader, False, {"subgraph_type": "induced"}),
-    "typed, timed": (NeighborLoader, True, {"input_nodes": "user", "time_attr": "time", "input_time": torch.arange(14)}),
+    "typed, timed": (
+        NeighborLoader,
+        True,
+        {"input_nodes": "user", "time_attr": "time", "input_time": torch.arange(14)},
+    ),
     "binary": (LinkNeighborLoader, False, {"neg_sampling_ratio": 0.5}),
     "typed binary": (LinkNeighborLoader, True, {"edge_label_index": RATES, "neg_sampling": "binary", **TIMED}),
-    "triplet": (LinkNeighborLoader, True, {"edge_label_index": RATES, "neg_sampling": {"mode": "triplet", "amount": 2}}),
+    "triplet": (
+        LinkNeighborLoader,
+        True,
+        {"edge_label_index": RATES, "neg_sampling": {"mode": "triplet", "amount": 2}},
+    ),
 }
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-geometric = pytest.importorskip("torch_geometric")
+pytest.importorskip("torch_geometric")
 
+import torch_geometric as geometric
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NodeSamplerInput
 from torch_geometric.testing import MyFeatureStore, MyGraphStore
@@ -103,7 +104,7 @@ def test_one_call_for_all_hops_changes_no_bit(monkeypatch):
     assert run() == fast
 
 
-@pytest.mark.parametrize(("replace", "weighted"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("replace", "weighted"), [*itertools.product([False, True], repeat=2)])
 def test_the_distribution_of_picks(replace, weighted):
     weights = torch.tensor([1.0, 2, 0, 5]) if weighted else torch.ones(4)
     data = Data(edge_index=torch.tensor([[1, 2, 3, 3], [0] * 4]), num_nodes=4, edge_weight=weights)
@@ -139,7 +140,9 @@ def test_induced_and_bidirectional_subgraphs(typed):
         inside = torch.isin(store.edge_index[0], ends[0]) & torch.isin(store.edge_index[1], ends[1])
         assert sorted(own.e_id.tolist()) == inside.nonzero()[:, 0].tolist() and "num_sampled_edges" not in own
         assert all(torch.equal(ends[i][own.edge_index[i]], store.edge_index[i, own.e_id]) for i in (0, 1))
-        forward, backward = (stores_of(sampled)[1][k].edge_index for k in (key, {RATES: RATED, RATED: RATES}.get(key, key)))
+        forward, backward = (
+            stores_of(sampled)[1][k].edge_index for k in (key, {RATES: RATED, RATED: RATES}.get(key, key))
+        )
         expected = {*map(tuple, torch.cat([forward, backward.flip(0)], 1).T.tolist())}
         assert sorted(map(tuple, stores_of(both)[1][key].edge_index.T.tolist())) == sorted(expected)
 
@@ -230,7 +233,9 @@ def links_of(batch, key):
 
 
 @pytest.mark.parametrize("key", [None, RATES, FOLLOWS], ids=str)
-@pytest.mark.parametrize(("mode", "amount"), [(None, 0), ("binary", 0.5), ("binary", 2), ("triplet", 1), ("triplet", 3)])
+@pytest.mark.parametrize(
+    ("mode", "amount"), [(None, 0), ("binary", 0.5), ("binary", 2), ("triplet", 1), ("triplet", 3)]
+)
 @pytest.mark.parametrize("timed", [False, True])
 def test_links_and_negatives(key, mode, amount, timed):
     data = random_typed_graph() if key else random_graph()
@@ -321,7 +326,7 @@ def test_a_reverse_type_of_another_name():
     with pytest.warns(gb.GBWarning, match="rev_edge_types"):
         LinkNeighborLoader(data, [-1], RATES, exclude_seed_edges=True)
     loader = LinkNeighborLoader(data, [-1], RATES, exclude_seed_edges=True, rev_edge_types=("item", "rated_by", "user"))
-    assert loader(range(30))["rated_by"].num_edges == 0
+    assert loader(range(30))["rated_by"].e_id.tolist() == []
 
 
 def shuffled(kind=NeighborLoader, **options):
@@ -417,6 +422,8 @@ def test_the_sampler_in_pygs_own_loaders(typed):
         def sample_from_nodes(self, index):
             return sampler.sample_from_nodes(index)
 
+        sample_from_edges = None
+
     assert epoch(NeighborLoader(data, None, nodes, batch_size=4, neighbor_sampler=Foreign())) == expected
 
 
@@ -424,7 +431,9 @@ def test_sampling_backward():
     data, inputs = random_graph(), NodeSamplerInput(None, torch.tensor([3, 4]))
     out = NeighborSampler(data, [-1, -1], sample_direction="backward").sample_from_nodes(inputs)
     data.edge_index = data.edge_index.flip(0)
-    assert list(zip(out.col.tolist(), out.row.tolist(), out.edge.tolist())) == reference(data, {None: [3, 4]}, 2)[1][None]
+    assert (
+        list(zip(out.col.tolist(), out.row.tolist(), out.edge.tolist())) == reference(data, {None: [3, 4]}, 2)[1][None]
+    )
 
 
 @pytest.mark.parametrize(
