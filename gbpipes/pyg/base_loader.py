@@ -43,7 +43,7 @@ _SAMPLER_OPTIONS = "replace", "subgraph_type", "disjoint", "temporal_strategy", 
 
 
 class _SetsEpoch:
-    """Makes one of torch's samplers stand for the loader's own order. Trainers tell by its class how items are dealt."""
+    """Lets a torch sampler stand for the loader's own order. Trainers tell by its class how items are dealt."""
 
     pipe: DataLoader
 
@@ -133,7 +133,9 @@ class SubgraphLoader(TorchLoader[Any]):
             source = BatchSamplerSource(self.batch_sampler, count, seed_or_fresh(seed))
             _warn_of_repeats(source.index_sampler)
         size = getattr(self.batch_sampler, "batch_size", None)
-        self._stage = SubgraphStage(source, self._sampling, self._finishing, self._description, self._padding, size)
+        self._stage = SubgraphStage(
+            source, self._sampling, self._finishing, self._description, self._padding, count, size
+        )
         self._source, self._pipe = source, DataLoader(self._stage, threads)
         self._threads, self._sampler_epoch = self.num_workers, self._epoch_of_sampler()
         self.seed = source.seed
@@ -281,6 +283,6 @@ def _warn_of_repeats(sampler: Any) -> None:
     repeats = sampler.total_size - len(sampler.dataset) if isinstance(sampler, DistributedSampler) else 0  # type: ignore[arg-type]
     if repeats > 0:
         gb_warning(
-            f"A DistributedSampler makes the ranks' shares equal by repeating {repeats} of the inputs in each epoch, so "
+            f"A DistributedSampler makes the ranks' shares equal by repeating {repeats} of the inputs an epoch, so "
             "two ranks get the same one. Pass distributed=True instead of a sampler, which repeats none."
         )

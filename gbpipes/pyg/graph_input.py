@@ -253,7 +253,7 @@ def cpu_times(name: str, value: Any) -> Times:
 
 
 def _weights(name: str, value: Any) -> torch.Tensor:
-    """Weights for the kernels. As in PyG, an edge of weight 0 is taken if the others are too few, so it gets a trace."""
+    """Weights for the kernels. PyG takes an edge of weight 0 if the others are too few, so 0 becomes tiny."""
     weights = as_tensor(name, value).detach().cpu()
     if weights.ndim == 0 or weights.numel() != len(weights) or weights.is_complex():
         raise BadArgumentError(f"The weights {name} must be one real number an edge, but are {describe(weights)}.")

@@ -56,15 +56,14 @@ def segments_of(subgraph: Subgraph, seed_type: Key) -> Segments:
 
 
 def likely_sizes(batches: Sequence[Segments], batch_size: int, seed_type: Key, links: bool) -> FixedSizes:
-    """Sizes that a batch of ``batch_size`` inputs overflows very rarely, judging by the fullest of ``batches``."""
-    most = max(batch.inputs for batch in batches)
-    full = [batch for batch in batches if batch.inputs == most]
+    """Sizes that a batch overflows very rarely, if it has as many inputs as some of ``batches``."""
+    groups = [[batch for batch in batches if batch.inputs == count] for count in {batch.inputs for batch in batches}]
 
-    def slots(counts: Sequence[Sequence[int]]) -> list[int]:
-        return [-(-safe_size(seen) // 8) * 8 for seen in zip(*counts)]
+    def slots(axis: int, key: Key) -> list[int]:
+        sizes = [[*map(safe_size, zip(*(batch[axis][key] for batch in group)))] for group in groups]  # type: ignore[index]
+        return [-(-max(own) // 8) * 8 for own in zip(*sizes)]
 
-    nodes = {key: slots([batch.nodes[key] for batch in full]) for key in full[0].nodes}
-    edges = {key: slots([batch.edges[key] for batch in full]) for key in full[0].edges}
+    nodes, edges = {key: slots(0, key) for key in batches[0].nodes}, {key: slots(1, key) for key in batches[0].edges}
     for key, own in nodes.items():
         own[0] = batch_size if key == seed_type and not links else max(own[0], 1)
         own[1] += 8 + min(sum(own) // 256 * 8, 56)  # several padding nodes keep the padding edges off one hot row

@@ -21,13 +21,13 @@ from gbpipes.engine.step import BatchStream, Placement, Read, RunOptions, Step
 from gbpipes.kernels import cpu
 from gbpipes.padding.sizes import FixedSizes
 from gbpipes.padding.stats import PaddingStats, ShapeCounter, add_counts
-from gbpipes.pipes.base import Pipe, Stage
+from gbpipes.pipes.base import Stage
 from gbpipes.pipes.chain import open_stream, steps_of
 from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, check_replayed
 from gbpipes.pyg.data_output import DataOutput, Fields
 from gbpipes.pyg.graph_input import BadArgumentError, Key
-from gbpipes.pyg.hop_padding import Segments, fitted, likely_sizes, pad, segments_of, slots_of
+from gbpipes.pyg.hop_padding import fitted, likely_sizes, pad, segments_of, slots_of
 from gbpipes.pyg.neighbor_sampler import Subgraph
 from gbpipes.steps.base import SampleStep
 
@@ -185,27 +185,34 @@ class SubgraphStage(Stage):
         datapipe: Yields indices of the loader's inputs as seeds.
         sampling, finishing: Give the steps, for one pass, up to a `Subgraph` and from there on.
         description: Gives what a state must agree with.
+        count, batch_size: The number of inputs, and of those in a full batch if that is known.
     """
 
     def __init__(
         self,
-        datapipe: Pipe,
+        datapipe: Source,
         sampling: Callable[[], Sequence[Step]],
         finishing: Callable[[], Sequence[Step]],
         description: Callable[[], dict[str, Any]],
         padding: HopPadding | None,
+        count: int,
         batch_size: int | None,
     ) -> None:
         super().__init__(datapipe)
         self._sampling, self._finishing, self._description = sampling, finishing, description
-        self._padding, self._batch_size = padding, batch_size
+        self._source, self._padding, self._count, self._batch_size = datapipe, padding, count, batch_size
 
     def sizes(self, options: RunOptions | None = None) -> FixedSizes | None:
         """The fixed sizes, if there are any, calibrated now if need be."""
         padding = self._padding
         if padding is not None and padding.sizes is None:
-            stream = open_stream(self, RunOptions(options.workers if options else 0, calibrating=True))
-            seen: list[Segments] = [segments_of(subgraph, padding.seed_type) for _, subgraph in stream]
+            # In a small graph, a short last batch leaves more nodes to later hops than a full one does.
+            pipes, short = [self], self._count % (self._batch_size or 1)
+            if short and self._count > short:
+                items = ItemSampler(ItemSet(self._count, "seeds"), short, shuffle=True, seed=self._source.seed)
+                pipes.append(SubgraphStage(items, self._sampling, self._finishing, self._description, None, 0, None))
+            calibrating = RunOptions(options.workers if options else 0, calibrating=True)
+            seen = [segments_of(own, padding.seed_type) for pipe in pipes for _, own in open_stream(pipe, calibrating)]
             if seen:
                 most = max(self._batch_size or 1, *(batch.inputs for batch in seen))
                 padding.sizes = likely_sizes(seen, most, padding.seed_type, padding.links)

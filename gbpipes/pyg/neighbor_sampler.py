@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -337,7 +338,7 @@ class Sampling:
         node_counts: Any = {}
         for node_type, name in names.items():
             seen = [len(seeds.get(node_type, ())), *[(layer.rows or {})[name].shape[0] for layer in layers]]
-            node_counts[node_type] = [seen[0], *[now - then for then, now in zip(seen, seen[1:])]]
+            node_counts[node_type] = [seen[0], *[now - then for then, now in itertools.pairwise(seen)]]
         if self.subgraph_type == "induced":
             everything = dataclasses.replace(options, fanouts=((-1,) * len(graph.relations),))
             layers = (

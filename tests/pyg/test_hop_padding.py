@@ -74,6 +74,11 @@ def test_every_batch_has_one_shape_and_loses_nothing(name):
     assert shape_of(next(iter(build(name, sizes=gb.FixedSizes.from_dict(loader.sizes.to_dict()))))) == shape_of(padded)
 
 
+def test_a_short_batch_fits_although_its_later_hops_are_larger():
+    loader = NeighborLoader(random_graph(nodes=100, edges=900), [10, 5], batch_size=32, sizes="auto", seed=0)
+    assert len({(batch.x.shape, batch.edge_index.shape) for batch in loader}) == 1
+
+
 def test_a_trimmed_model_gives_the_same_loss():
     model = GraphSAGE(3, 8, 2, 3)
 
