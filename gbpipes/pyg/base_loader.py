@@ -157,7 +157,7 @@ class SubgraphLoader(TorchLoader[Any]):
     @property
     def stats(self) -> PaddingStats | None:
         """What padding has counted, or ``None`` without fixed sizes."""
-        return self._padding and self._padding.stats
+        return None if self._padding is None else self._padding.stats
 
     def __len__(self) -> int:
         return len(self._pipe)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -70,9 +71,9 @@ class DataOutput:
         self._values: dict[Key, _Table] = {}
         self._counted: set[Key] = set()
         self._held: dict[Key, set[str]] = {}
-        self.feature_store = data[0] if is_store_pair(data) else None
-        if self.feature_store is not None:
-            self._attrs = self.feature_store.get_all_tensor_attrs()
+        self._features: Any = data[0] if is_store_pair(data) else None
+        if self._features is not None:
+            self._attrs = self._features.get_all_tensor_attrs()
             self._template = (custom_cls or (Data if seed_type is None else HeteroData))()
             return
         self._template = data = copy.copy(data)
@@ -88,15 +89,21 @@ class DataOutput:
             if "adj_t" in store and (values := _values_of(store["adj_t"])) is not None:
                 self._values[key] = _Table("adj_t", values)
 
+    @property
+    def may_read_ahead(self) -> bool:
+        """Whether other threads may gather rows early: not from a user's store, or a tensor that is being trained."""
+        tables = itertools.chain(*self._node_tables.values(), *self._edge_tables.values(), self._values.values())
+        return self._features is None and not any(getattr(table.values, "requires_grad", False) for table in tables)
+
     def fields(self, subgraph: Subgraph, masks: Masks | None = None) -> Fields:
         """Gather the attributes of a batch. With ``masks``, which say what is padding, fill those rows."""
         fields: Fields = {}
         for key, ids in subgraph.node.items():
             own = fields[key] = {table.name: table.rows(ids) for table in self._node_tables.get(key, ())}
-            if key in self._counted or self.feature_store is not None:
+            if key in self._counted or self._features is not None:
                 own["num_nodes"] = ids.shape[0]
             own.setdefault("n_id", ids)
-        tables = self._node_tables if self.feature_store is None else self._fetch(subgraph, fields)
+        tables = self._node_tables if self._features is None else self._fetch(subgraph, fields)
         for key, mask in masks.nodes.items() if masks else ():
             _fill(fields[key], tables.get(key, ()), mask)
             fields[key]["nodes_mask"] = mask
@@ -138,16 +145,17 @@ class DataOutput:
                 tables.append(_Table(name, values))
                 continue
             dim = (self._template.__cat_dim__(name, values, store) or 0) % values.ndim
-            layout = getattr(values, "layout", torch.strided)
-            sparse = layout != torch.strided
-            tables.append(_Table(name, values.to_sparse_coo(), dim, layout) if sparse else _Table(name, values, dim))
+            if isinstance(values, torch.Tensor) and values.layout != torch.strided:
+                tables.append(_Table(name, values.to_sparse_coo(), dim, values.layout))
+            else:
+                tables.append(_Table(name, values, dim))
         return tables
 
     def _fetch(self, subgraph: Subgraph, fields: Fields) -> dict[Key, list[_Table]]:
         """Add the node features of the store, in one request."""
         nodes, tables = subgraph.node, {}  # type: ignore[var-annotated]
         attrs = [with_index(copy.copy(a), nodes[a.group_name]) for a in self._attrs if a.group_name in nodes]
-        for attr, rows in zip(attrs, self.feature_store.multi_get_tensor(attrs)):
+        for attr, rows in zip(attrs, self._features.multi_get_tensor(attrs)):
             fields[attr.group_name][attr.attr_name] = rows
             tables.setdefault(attr.group_name, []).append(_Table(attr.attr_name, None))
         return tables

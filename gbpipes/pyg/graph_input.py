@@ -53,6 +53,8 @@ class Topology:
     """
 
     def __init__(self, data: Any) -> None:
+        self._features: Any
+        self._graph: Any
         self._features, self._graph = data if is_store_pair(data) else (None, None)
         if self._graph is None:
             self._data = data = copy.copy(data)  # stores cache what they are asked, and hold their parent weakly
@@ -69,7 +71,7 @@ class Topology:
             self.typed = any(key is not None for key in [*self._nodes, *self._edges])
             if self.typed:
                 self._nodes.pop(None, None)
-        self.edge_types = list(self._edges)
+        self.edge_types: list[Key] = list(self._edges)
 
     def node_counts(self) -> dict[Key, int]:
         """The number of nodes of each type, in PyG's order."""
@@ -81,7 +83,7 @@ class Topology:
         if isinstance(edge_type, (tuple, list)) and len(edge_type) == 3:
             return tuple(edge_type)
         is_pair = isinstance(edge_type, (tuple, list)) and len(edge_type) == 2
-        found = [key for key in self._edges if (key[::2] == tuple(edge_type) if is_pair else key[1] == edge_type)]
+        found = [key for key in self.edge_types if (key[::2] == tuple(edge_type) if is_pair else key[1] == edge_type)]
         if len(found) == 1 or (is_pair and not found):
             return found[0] if found else (edge_type[0], "to", edge_type[1])
         raise UnknownNameError(f"{edge_type!r} does not name one of the edge types {self.edge_types}. Give a triple.")
@@ -216,13 +218,17 @@ def read_graph(
             (counts[source], counts[destination]),
             node_times[source].values if source in node_times else None,
         )
-        relations[name] = build_relation(*ends, size, of_type(key), is_sorted, own_weights, own_times, by_source)
+        relations[name] = build_relation(
+            ends[0], ends[1], size, of_type(key), is_sorted, own_weights, own_times, by_source
+        )
 
     if typed:
         none = torch.zeros(1, dtype=id_dtype(max(counts.values(), default=0)), device="cpu")
         offsets = torch.tensor([0, *itertools.accumulate(counts.values())], device="cpu")
-        ids = ({str(name): i for i, name in enumerate(names.values())} for names in (node_names, edge_names))
-        parts = Parts(none, none[:0], offsets, None, *ids)
+        node_ids, edge_ids = (
+            {str(name): i for i, name in enumerate(names.values())} for names in (node_names, edge_names)
+        )
+        parts = Parts(none, none[:0], offsets, None, node_ids, edge_ids)
     else:
         parts = Parts(relations[None].indptr, relations[None].indices)
     some = next(iter((node_times or edge_times).values()), None)

@@ -100,7 +100,7 @@ class NeighborLoader(SubgraphLoader, pyg.NeighborLoader):
         self.transform, self.transform_sampler_output = transform, transform_sampler_output
         self._sample()
         own = {"seed": seed, "sizes": sizes, "on_overflow": on_overflow}
-        ranks = {"distributed": distributed, "rank": rank, "world_size": world_size}
+        ranks: dict[str, Any] = {"distributed": distributed, "rank": rank, "world_size": world_size}
         SubgraphLoader.__init__(self, len(self.input_data.node), 0, **own, **ranks, **kwargs)
 
     @property
@@ -204,7 +204,7 @@ class LinkNeighborLoader(SubgraphLoader, pyg.LinkNeighborLoader):
         self._sample()
         self._rules = self._checked_rules(topology, links is not None)
         own = {"seed": seed, "sizes": sizes, "on_overflow": on_overflow}
-        ranks = {"distributed": distributed, "rank": rank, "world_size": world_size}
+        ranks: dict[str, Any] = {"distributed": distributed, "rank": rank, "world_size": world_size}
         SubgraphLoader.__init__(self, len(rows), 0 if negatives is None else negatives.amount, **own, **ranks, **kwargs)
 
     @property
@@ -331,7 +331,7 @@ def _reverse_types(topology: Topology, edge_type: Key, given: Any) -> list[Key]:
     """The edge types that hold the reverses of links of ``edge_type``."""
     if edge_type is None:
         return [None]
-    fitting = [key for key in topology.edge_types if node_types_of(key) == node_types_of(edge_type)[::-1]]
+    fitting: list[Key] = [key for key in topology.edge_types if node_types_of(key) == node_types_of(edge_type)[::-1]]
     if given is not None:
         named = [topology.canonical(key) for key in ([given] if _is_edge_type(given) or type(given) is str else given)]
         if wrong := [key for key in named if key not in fitting]:

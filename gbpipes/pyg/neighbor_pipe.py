@@ -135,7 +135,7 @@ class HopPadding:
         if sizes is None and not may_grow:
             raise BadValueError("on_overflow has no effect without fixed sizes. Pass sizes='auto' too.")
         if sizes is None or isinstance(sizes, FixedSizes):
-            return sizes and cls(sizes, may_grow, *layout)
+            return None if sizes is None else cls(sizes, may_grow, *layout)
         if not (isinstance(sizes, str) and sizes == "auto"):
             raise BadArgumentError(f"sizes must be None, 'auto' or another loader's sizes, but is {sizes!r}.")
         return cls(None, may_grow, *layout)
@@ -174,8 +174,8 @@ class GatherFields(Step):
         return fields
 
     @property
-    def runs_user_code(self) -> bool:
-        return self.output.feature_store is not None
+    def placement(self) -> Placement:
+        return Placement.ANYWHERE if self.output.may_read_ahead else Placement.ON_CALLER
 
 
 class SubgraphStage(Stage):
@@ -216,7 +216,7 @@ class SubgraphStage(Stage):
             if seen:
                 most = max(self._batch_size or 1, *(batch.inputs for batch in seen))
                 padding.sizes = likely_sizes(seen, most, padding.seed_type, padding.links)
-        return padding and padding.sizes
+        return None if padding is None else padding.sizes
 
     def _steps(self, options: RunOptions) -> list[Step]:
         steps = [*steps_of(self.datapipe, options), *self._sampling()]

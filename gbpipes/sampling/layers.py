@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -262,6 +262,7 @@ class _HopLoop:
         rows, row_owners, indices, deduplicate = {}, {}, {}, self.options.deduplicate
         for node_type, nodes in self.frontier.items():
             sources = [picked.edges[name].sources for name, _ in by_source[node_type]]
+            places: Sequence[torch.Tensor]
             if self.options.new_nodes_only and not any(ids.shape[0] for ids in sources):
                 rows[node_type], places = nodes, sources
                 row_owners[node_type] = (self.owners or self.frontier)[node_type]

@@ -166,6 +166,14 @@ def test_attributes_of_every_form():
     assert all("x" not in batch and batch.num_nodes == len(batch.n_id) for batch in loader)
 
 
+def test_a_trained_attribute_is_not_read_ahead():
+    data = random_graph()
+    data.x = torch.nn.Parameter(torch.zeros(30, 1))
+    for step, batch in enumerate(NeighborLoader(data, [2], batch_size=5, num_workers=2)):
+        assert (batch.x == step).all()
+        data.x.data += 1
+
+
 def test_tensor_frames():
     frames = pytest.importorskip("torch_frame")
 
