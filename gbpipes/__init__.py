@@ -1,5 +1,7 @@
 """Fast, repeatable, fixed-shape datapipes for graph neural networks."""
 
+import typing as _typing
+
 from gbpipes import _moved as _moved
 from gbpipes import base as base
 from gbpipes import impl as impl
@@ -31,18 +33,8 @@ from gbpipes.datasets.legacy import LegacyDataset
 from gbpipes.datasets.names import NodeNames
 from gbpipes.datasets.node_table import NodeTable, read_nodes
 from gbpipes.datasets.ondisk import OnDiskDataset
+from gbpipes.datasets.ondisk_enums import OnDiskFeatureDataDomain, OnDiskFeatureDataFormat, OnDiskGraphTopologyType
 from gbpipes.datasets.ondisk_preprocess import preprocess_ondisk_dataset
-from gbpipes.datasets.ondisk_schema import (
-    OnDiskFeatureData,
-    OnDiskFeatureDataDomain,
-    OnDiskFeatureDataFormat,
-    OnDiskGraphTopology,
-    OnDiskGraphTopologyType,
-    OnDiskMetaData,
-    OnDiskTaskData,
-    OnDiskTVTSet,
-    OnDiskTVTSetData,
-)
 from gbpipes.datasets.splits import split_edges, split_nodes
 from gbpipes.datasets.tables import from_tables
 from gbpipes.datasets.tu import read_tu
@@ -70,6 +62,7 @@ from gbpipes.interop.graphbolt_utils import is_listlike as is_listlike
 from gbpipes.interop.graphbolt_utils import is_wsl as is_wsl
 from gbpipes.interop.graphbolt_utils import recursive_apply as recursive_apply
 from gbpipes.interop.graphbolt_utils import recursive_apply_reduce_all as recursive_apply_reduce_all
+from gbpipes.interop.networkx import from_networkx
 from gbpipes.interop.ogb import from_ogb
 from gbpipes.interop.pyg import from_pyg
 from gbpipes.interop.scipy import from_scipy
@@ -121,6 +114,29 @@ from gbpipes.training.messages import aggregate, edge_softmax
 from gbpipes.training.reductions import MaskedBatchNorm, masked_mean, masked_pool
 
 _paths.add_submodules()
+
+if _typing.TYPE_CHECKING:
+    from gbpipes.datasets.ondisk_schema import (
+        OnDiskFeatureData,
+        OnDiskGraphTopology,
+        OnDiskMetaData,
+        OnDiskTaskData,
+        OnDiskTVTSet,
+        OnDiskTVTSetData,
+    )
+else:
+
+    def __getattr__(name: str) -> _typing.Any:
+        """The records of ``metadata.yaml`` need pydantic, so they are imported on first use."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from gbpipes.datasets import ondisk_schema
+
+        return globals().setdefault(name, getattr(ondisk_schema, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 
@@ -227,6 +243,7 @@ __all__ = [
     "expand_indptr",
     "from_dglgraph",
     "from_edges",
+    "from_networkx",
     "from_ogb",
     "from_pyg",
     "from_scipy",

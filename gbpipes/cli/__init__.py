@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import gbpipes
 from gbpipes.cli import convert, demo, info, profile, run
-from gbpipes.cli.arguments import in_flags
+from gbpipes.cli.arguments import in_flags, with_negative_values_joined
+from gbpipes.cli.output import as_json, for_terminal, printable
 from gbpipes.core.errors import BadTypeError, GBWarning
 
 _COMMANDS = {"demo": demo, "convert": convert, "info": info, "profile": profile}
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return run.run(words[1], words[2:])
     parser = _parser()
     try:
-        args = parser.parse_args(words)
+        args = parser.parse_args(with_negative_values_joined(words))
     except SystemExit as stop:
         return int(stop.code or 0)
     if args.command is None:
@@ -39,12 +39,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         with contextlib.suppress(AttributeError):
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     command: Any = _COMMANDS[args.command]
+
+    def show_warning(message: Any, *_: Any) -> None:
+        print(f"warning: {printable(in_flags(str(message), words))}", file=sys.stderr)
+
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
             warnings.simplefilter("always", GBWarning)
-            warnings.showwarning = lambda message, *_: print(f"warning: {in_flags(str(message))}", file=sys.stderr)  # type: ignore[assignment, misc]
+            warnings.showwarning = show_warning  # type: ignore[assignment]
             report = command.run(args)
-        print(json.dumps(report, indent=2) if args.json else command.describe(report), flush=True)
+        print(as_json(report) if args.json else command.describe(for_terminal(report)), flush=True)
     except KeyboardInterrupt:
         print(f"\ngbpipes {args.command}: interrupted", file=sys.stderr)
         return 130
@@ -54,13 +58,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _MISTAKES as error:
         if args.traceback:
             raise
-        print(f"gbpipes {args.command}: error: {_explained(error)}", file=sys.stderr)
+        print(f"gbpipes {args.command}: error: {printable(_explained(error, words))}", file=sys.stderr)
         return 1
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="gbpipes", description=gbpipes.__doc__)
+    parser = _Parser(prog="gbpipes", description=gbpipes.__doc__)
     parser.add_argument("--version", action="version", version=f"gbpipes {gbpipes.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in {**_COMMANDS, "run": run}.items():
@@ -80,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _explained(error: BaseException) -> str:
+def _explained(error: BaseException, words: Sequence[str]) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    return in_flags(str(error)) or "out of memory"
+    return in_flags(str(error), words) or "out of memory"

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from gbpipes.datasets.columns import NameOrPosition
 
 _SWITCHES = ("relabel", "header", "undirected", "day_first", "weight", "time", "id", "label", "verify")
 _OPTIONS = (
@@ -21,19 +25,49 @@ _OPTIONS = (
     "num_nodes",
     "features",
     "fill",
+    "relation",
+    "layout",
+    "no_label",
 )
+_FLAGS = {"no_label": "unlabelled"}
+_QUOTED = r"""(?<![\w=])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
-def in_flags(message: str) -> str:
-    """A message of the library, with ``relabel=True`` spelled ``--relabel`` and so on."""
+def in_flags(message: str, typed: Iterable[str] = ()) -> str:
+    """A message of the library, with ``relabel=True`` spelled ``--relabel`` and so on.
+
+    Users' text stays as it is: whatever is in quotes, and the words that were ``typed`` on the command line.
+    """
 
     def flag(match: re.Match[str]) -> str:
-        name, value = match[1].replace("_", "-"), match[2] or ""
-        if match[1] in _SWITCHES and value in ("True", "False"):
+        if match["name"] is None:
+            return match[0]
+        name, value = _FLAGS.get(match["name"], match["name"].replace("_", "-")), match["value"] or ""
+        if match["name"] in _SWITCHES and value in ("True", "False"):
             return f"--{name}" if value == "True" else f"--no-{name}"
         return f"--{name} {value}".rstrip()
 
-    return re.sub(rf"(?<= )({'|'.join(_OPTIONS)})=(True|False|'[^']*'|\d+)?(?=[\s.,;)]|$)", flag, message)
+    paths = [part for word in typed for part in (word, word.partition("=")[2]) if "=" in part]
+    words = sorted({*paths, *(os.path.normpath(os.path.expanduser(path)) for path in paths)}, key=len, reverse=True)
+    option = rf"(?<= )(?P<name>{'|'.join(_OPTIONS)})=(?P<value>True|False|'[^']*'|\d+)?(?=[\s.,;)]|$)"
+    return re.sub("|".join([*map(re.escape, words), _QUOTED, option]), flag, message)
+
+
+def advice_in_flags(note: str) -> str:
+    """`in_flags` for a stored note, whose first sentence may name files that were not typed this time."""
+    finding, stop, advice = note.partition(". ")
+    return finding + in_flags(stop + advice)
+
+
+def with_negative_values_joined(words: Sequence[str]) -> list[str]:
+    """The words with ``--fanouts -1,-1`` as ``--fanouts=-1,-1``, since argparse would take the value for an option."""
+    joined: list[str] = []
+    for word in words:
+        if joined and re.fullmatch(r"--[\w-]+", joined[-1]) and re.match(r"-[\d.]+[,e]", word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def positive(text: str) -> int:
@@ -44,8 +78,10 @@ def positive(text: str) -> int:
 
 
 def column(text: str) -> Any:
-    """A column's position, or else its name."""
-    return int(text) if re.fullmatch(r"-?\d+", text) else text
+    """A column's name or position. A number can be either, unless it is written ``name:2020`` or ``position:3``."""
+    if stated := re.fullmatch(r"name:(-?\d+)|position:(-?\d+)", text):
+        return stated[1] or int(stated[2])
+    return NameOrPosition(text) if re.fullmatch(r"-?\d+", text) else text
 
 
 def columns(text: str) -> list[Any]:

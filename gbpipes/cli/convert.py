@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from gbpipes.cli import arguments, info
+from gbpipes.cli.output import check_output
 from gbpipes.core.errors import BadValueError, as_path
 from gbpipes.datasets.array_dataset import load_dataset
 from gbpipes.datasets.convert import convert_files
@@ -21,11 +22,11 @@ EXAMPLES = """examples:
   gbpipes convert user:rates:movie=ratings.dat --weight 2 --time 3 --relabel -o data
   gbpipes convert ogbn_arxiv -o data      (a folder of OGB's raw files)
 
-A column is a name or a position from 0. Column and text options apply to the file that they follow.
-Before the first --nodes they apply to all files of edges."""
+A column is a name or a position from 0; where a number could be either, write name:2020 or position:3.
+Column and text options apply to the file that they follow. Before any --nodes they apply to all files of edges."""
 
-_EDGE_OPTIONS = ("source", "target", "weight", "time", "time_unit", "attributes")
-_NODE_OPTIONS = ("id", "features", "label", "fill")
+_EDGE_OPTIONS = ("source", "target", "relation", "layout", "weight", "time", "time_unit", "attributes")
+_NODE_OPTIONS = ("id", "features", "label", "no_label", "fill")
 _DATASET_OPTIONS = ("relabel", "num_nodes", "split", "seed", "on_missing", "on_unknown", "name")
 
 
@@ -65,6 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     edges = parser.add_argument_group("edges")
     option(edges, "--source", "default: by the header, or else the first column")
     option(edges, "--target", "default: by the header, or else the second column")
+    option(edges, "--relation", "make an edge type of each relation in this column")
+    option(edges, "--layout", "edges, lists (of neighbours) or matrix (default: by the first rows)", "KIND", str)
     option(edges, "--weight", "edge weights (default: a column of that name)")
     option(edges, "--time", "numbers or dates (default: a column of that name)")
     option(edges, "--time-unit", "round times in seconds to whole s, ms or us", "UNIT", str)
@@ -81,6 +84,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(nodes, "--id", "the nodes' names (default: a column called id, or the first)")
     option(nodes, "--features", "default: all other columns of numbers", "A,B", _columns_or_array)
     option(nodes, "--label", "default: a column of that name; 0 for an array of labels")
+    nodes.add_argument(
+        "--unlabelled",
+        action=_SetOption,
+        dest="no_label",
+        type=lambda text: text.split(",") if text else [],
+        metavar="A,B",
+        help="the values that mean no label; '' for none",
+    )
     option(nodes, "--fill", "what a missing feature value becomes (default: 0)", "X", float)
     switch(nodes, "--no-id", "row i is about node i")
     switch(nodes, "--no-features", "read no features")
@@ -104,6 +115,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Convert, and report on the result."""
+    check_output("--out", args.out, is_folder=True)
     options = {name: getattr(args, name) for name in _DATASET_OPTIONS if getattr(args, name) is not None}
     if len(args.edges) == 1 and is_ogb_folder(as_path("The file of edges", args.edges[0])):
         if options or args.nodes or args.edge_options:

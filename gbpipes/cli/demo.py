@@ -16,6 +16,7 @@ from torch.nn import functional
 import gbpipes as gb
 from gbpipes.batch.itemset import sets_by_type
 from gbpipes.cli import arguments
+from gbpipes.cli.output import printable
 from gbpipes.cli.sage import GraphSAGE
 from gbpipes.cli.sources import input_features, open_source
 from gbpipes.core.errors import BadValueError
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     seed_type: TypeName = next(iter(sets_by_type(task.train_set)))
     names = {kind: FEATURES if FEATURES in own else own[0] for kind, own in input_features(dataset).items()}
     say(
-        f"{dataset.dataset_name}: {graph.total_num_nodes:,} nodes, {graph.total_num_edges:,} edges, "
+        f"{printable(str(dataset.dataset_name))}: {graph.total_num_nodes:,} nodes, {graph.total_num_edges:,} edges, "
         f"{task.metadata['num_classes']} classes\n"
         "ItemSampler -> sample_neighbor -> fetch_feature -> pad_to_fixed_size -> copy_to -> DataLoader\n"
         "The first run on a machine takes some seconds to compile the kernels."

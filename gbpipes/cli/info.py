@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes.cli.arguments import in_flags
+from gbpipes.cli.arguments import advice_in_flags
 from gbpipes.cli.sources import open_source
 from gbpipes.cli.tables import in_bytes, table
 from gbpipes.core.record import tensors_in
@@ -75,7 +75,7 @@ def summarise(dataset: Any) -> dict[str, Any]:
             "graph": sum(tensor.nbytes for tensor in tensors_in(list(csc_of(graph).parts))),
             "features": sum(feature["bytes"] for feature in features),
         },
-        "notes": [in_flags(note) for note in getattr(dataset, "notes", ())],
+        "notes": [advice_in_flags(note) for note in getattr(dataset, "notes", ())],
     }
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import gbpipes as gb
 from gbpipes.cli import arguments
+from gbpipes.cli.output import check_output, printable
 from gbpipes.cli.sources import input_features, open_source
 from gbpipes.cli.tables import in_bytes, table
 from gbpipes.core.axes import lengths_of
@@ -44,8 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     """Sample the training nodes, or else all nodes, through the stages one by one and then through a loader."""
-    if args.plot:
-        import_extra("matplotlib", "plot")
+    _check_outputs(args)
     dataset = open_source(args.data)
     items = next((task.train_set for task in dataset.tasks if task.train_set), None) or dataset.all_nodes_set
     if not len(items):
@@ -84,6 +84,17 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.plot:
         _plot(report, args.plot)
     return report
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    given = {"--save-sizes": args.save_sizes, "--plot": args.plot}
+    paths = {flag: check_output(flag, name).resolve() for flag, name in given.items() if name is not None}
+    if len({*paths.values(), as_path("The data", args.data).resolve()}) <= len(paths):
+        raise BadValueError(f"{' and '.join(paths)} would replace the data or each other. Give each a file of its own.")
+    if "--plot" in paths:
+        known = import_extra("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes()
+        if (suffix := as_path("--plot", args.plot).suffix.lower()) and suffix[1:] not in known:
+            raise BadValueError(f"--plot must end in one of {', '.join(known)}, but is {args.plot}.")
 
 
 def _epochs(start: Any) -> Iterator[Any]:
@@ -165,7 +176,8 @@ def _plot(report: dict[str, Any], path: str) -> None:
     times = figure.add_subplot(grid[0, :])
     times.bar_label(times.barh(list(report["stage_ms"]), list(report["stage_ms"].values())), fmt=" %.2f")
     times.invert_yaxis()
-    times.set(xlabel="ms a batch, on one thread", title=f"{report['name']}, batches of {report['batch_size']:,}")
+    times.set_xlabel("ms a batch, on one thread")
+    times.set_title(printable(f"{report['name']}, batches of {report['batch_size']:,}"), parse_math=False, usetex=False)
     for (row, layer), (column, what) in itertools.product(enumerate(layers, 1), enumerate(("nodes", "edges"))):
         axis, plot = layer[what], figure.add_subplot(grid[row, column])
         plot.hist(axis["each"], bins=20)

@@ -16,11 +16,12 @@ def open_source(name: str, verify: bool = False) -> Any:
     path = as_path("The data", name)
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder {path}.")
-    if path.is_dir() and ((path / MANIFEST).exists() or not is_ogb_folder(path)):
+    has_parts = path.is_dir() and any(any(path.glob(pattern)) for pattern in ("part*", "*.parquet", "*=*/"))
+    if path.is_dir() and ((path / MANIFEST).exists() or not (is_ogb_folder(path) or has_parts)):
         return load_dataset(path, verify=verify)
     if verify:
         raise BadValueError(f"{path} has no checksums to verify. Only folders that gbpipes wrote have them.")
-    if path.is_dir():
+    if is_ogb_folder(path):
         return from_ogb(path)
     try:
         edges = read_edges(path, progress=True)

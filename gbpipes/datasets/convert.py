@@ -74,7 +74,7 @@ def convert_files(
     adding = check_choice("on_unknown", on_unknown, ("add", *POLICIES)) == "add"
     policies = check_choice("on_missing", on_missing, POLICIES), "warn" if adding else on_unknown
     files, notes, name = _node_files(nodes), Notes(), checked_name(name)
-    if files and None not in files and not isinstance(edges, Mapping):
+    if files and None not in files and not isinstance(edges, Mapping) and edge_options.get("relation") is None:
         raise BadValueError(f"The files of nodes have the types {list(files)}, but the edges have no types.")
     listed = {key: [{k: v for k, v in file.items() if k != "name"} for file in own] for key, own in files.items()}
     with write_folder(folder, "dataset", VERSIONS["dataset"]) as writer:
@@ -89,7 +89,7 @@ def convert_files(
             progress=show,
             scratch=writer.scratch,
         )
-        scan.by_node_type("nodes", from_typed(files) or None, list(scan.counts))
+        files = scan.by_node_type("nodes", from_typed(files) or None, list(scan.counts))
         parts = DatasetWriter(writer, as_path("The folder", folder).resolve().name if name is None else name)
         for node_type, names in scan.names.items():
             parts.add_names(node_type, names)
@@ -108,9 +108,8 @@ def convert_files(
 
 def _node_files(nodes: Any) -> dict[TypeName, list[dict[str, Any]]]:
     """The ``nodes`` argument as a list of files for each node type. A file is a dict of its path and options."""
-    from gbpipes.datasets.readers.node_files import COLUMN_OPTIONS
+    from gbpipes.datasets.readers.node_files import COLUMN_OPTIONS, kind_of
     from gbpipes.datasets.readers.options import as_list, take_text_options
-    from gbpipes.datasets.readers.tables import format_of
 
     given = nodes if isinstance(nodes, Mapping) and "path" not in nodes else {None: nodes}
     files = {
@@ -119,7 +118,7 @@ def _node_files(nodes: Any) -> dict[TypeName, list[dict[str, Any]]]:
     }
     for file in itertools.chain(*files.values()):
         file["path"] = as_path("A file of nodes", file.get("path"))
-        format_of(file["path"])
+        kind_of(file["path"])
         checked_name(file.get("name"))
         take_text_options(file, ("path", "name", *COLUMN_OPTIONS))
     return {key: own for key, own in files.items() if own}

@@ -33,10 +33,12 @@ def read_edges(
     *,
     source: str | int | None = None,
     target: str | int | None = None,
+    relation: str | int | None = None,
     weight: str | int | bool | None = None,
     time: str | int | bool | None = None,
     time_unit: str | None = None,
     attributes: Sequence[str | int] | None = None,
+    layout: str | None = None,
     undirected: bool = False,
     sort_by: str | None = None,
     relabel: bool | Mapping[str, bool] | None = None,
@@ -47,20 +49,24 @@ def read_edges(
 ) -> EdgeList:
     """Build a graph from delimited text, Parquet, ``.npy``, ``.npz`` or Matrix Market, plain or compressed.
 
+    With the ``networkx`` extra, GraphML, GEXF, GML and Pajek files are read too.
     Format, encoding, delimiter and header are worked out from the contents. Every row becomes an edge, whose
-    ``ORIGINAL_EDGE_ID`` is its place among the rows. A broken or ambiguous file gets an error that names the line;
-    a guess that could be wrong gets a warning. For files larger than memory, use `convert_files`.
+    ``ORIGINAL_EDGE_ID`` is its place among its type's rows. A broken or ambiguous file gets an error that names the
+    line; a guess that could be wrong gets a warning. For files larger than memory, use `convert_files`.
 
     Args:
-        path: A file, a list of files with parts of one table, or a dict of either by edge type. There, a file
-            may be a dict with its ``"path"`` and its own column and text options.
+        path: A file, a list or folder of files with parts of one table, or a dict of those by edge type. There, a
+            file may be a dict with its ``"path"`` and its own column and text options.
         source: The column of sources, by name or by position from 0. By default the header decides, or else the
             first two columns are the ends.
         target: The column of destinations.
+        relation: The column of a knowledge graph's relations. Each becomes an edge type ``entity:<relation>:entity``.
         weight: The column for the float32 edge attribute ``"weight"``. By default one of that name; False for none.
         time: Likewise for ``"timestamp"``. Numbers stay as they are, and dates become seconds since 1970 in UTC.
         time_unit: ``"s"``, ``"ms"`` or ``"us"``, to round times in seconds to whole numbers of that unit.
         attributes: Further columns of numbers, to keep as edge attributes under their own names.
+        layout: ``"edges"`` for an edge in each row, ``"lists"`` for a node and then its neighbours, or ``"matrix"`` for
+            a dense adjacency matrix. By default the first rows decide.
         undirected: Add each edge's reverse, as `from_edges` does.
         sort_by: An edge attribute, such as ``"timestamp"``, to order each column's edges by, as `from_edges` does.
         relabel: True numbers the nodes from 0 in the order of their names, and False insists on integers as they
@@ -86,7 +92,7 @@ def read_edges(
     columns = {"source": source, "target": target, "weight": weight, "time": time, "attributes": attributes}
     scan = Scan(
         path,
-        {**columns, "time_unit": time_unit, **text_options},
+        {**columns, "relation": relation, "layout": layout, "time_unit": time_unit, **text_options},
         notes,
         undirected=undirected,
         relabel=relabel,
@@ -96,16 +102,16 @@ def read_edges(
     )
     id_dtype = np.int32 if max(scan.counts.values()) < 2**31 else np.int64
     edges = {}
-    for name, relation in scan.relations.items():
-        ends, done = np.empty((2, len(relation)), id_dtype), 0
+    for name, own in scan.relations.items():
+        ends, done = np.empty((2, len(own)), id_dtype), 0
         for sources, targets in scan.ends(name):
             ends[:, done : done + len(sources)] = sources, targets
             done += len(sources)
         edges[name] = ends
-        for spool in relation.ends:
+        for spool in own.ends:
             spool.discard()
     values = {
-        key: from_typed({name: _joined(relation.attributes[key], dtype) for name, relation in scan.relations.items()})
+        key: from_typed({name: _joined(own.attributes[key], dtype) for name, own in scan.relations.items()})
         for key, dtype in scan.attribute_dtypes.items()
     }
     graph = from_edges(

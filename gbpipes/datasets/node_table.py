@@ -61,6 +61,7 @@ def read_nodes(
     id: str | int | bool | None = None,
     features: Sequence[str | int] | str | bool | None = None,
     label: str | int | bool | None = None,
+    no_label: Sequence[str | float] | str | float | None = None,
     fill: float | None = None,
     on_missing: str = "warn",
     on_unknown: str = "warn",
@@ -69,19 +70,22 @@ def read_nodes(
 ) -> NodeTable:
     """Read features and labels, and put them in the order of a graph's nodes, joining by name.
 
-    The file is a table (text or Parquet), a JSON object by node, or a matrix with a row for each ID (``.npy``,
+    The file is a table (text, Parquet or a folder of parts), a file such as GraphML, a JSON object by node,
+    or a matrix with a row for each ID (``.npy``,
     ``.npz`` or Matrix Market). Sparse matrices, and JSON lists of the features that each node has, give a
     `SparseFeature`. A node with two rows is an error.
 
     Args:
         path: The file.
         edges: The result of `read_edges` or `load_dataset`, or a graph. Without it, rows stay in the file's order.
-        node_type: The type that the file is about, in a typed graph.
+        node_type: The type that the file is about, in a graph with several.
         id: The column of names, by name or position. By default one called such as ``id``, or else the first.
             False means that row i is about node i.
         features: The columns of features. By default, all with numbers but IDs and the label; False for none.
         label: The column of labels. By default one called such as ``label``; False for none. Text becomes classes
             in sorted order, and integers from 0 stay as they are.
+        no_label: The values that mean that a node has no label, such as ``["unknown", -100]``. By default such
+            values get a warning.
         fill: What an empty cell among a table's features becomes. By default 0, with a warning.
         on_missing: ``"warn"``, ``"error"`` or ``"ignore"``, if the file lacks some nodes.
         on_unknown: Likewise, if it has rows about nodes that the graph lacks. These are left out.
@@ -97,6 +101,8 @@ def read_nodes(
         raise BadTypeError(f"edges must be the result of read_edges or a graph, but is {describe(edges)}.")
     if graph is None and node_type is not None:
         raise BadValueError(f"node_type is {node_type!r}, but there are no edges to find it in. Pass them too.")
+    if graph is not None and node_type is None and len(csc_of(graph).schema.nodes) == 1:
+        (node_type,) = csc_of(graph).schema.nodes
     if graph is not None and node_type not in csc_of(graph).schema.nodes:
         raise BadValueError(
             f"node_type must be one of the graph's, {list(csc_of(graph).schema.nodes)}, but is {node_type!r}."
@@ -104,7 +110,7 @@ def read_nodes(
 
     notes, file = Notes(), as_path("The file of nodes", path)
     given = {"id": False if graph is None and id is None else id, "features": features, "label": label, "fill": fill}
-    options = {name: value for name, value in given.items() if value is not None}
+    options = {name: value for name, value in {**given, "no_label": no_label}.items() if value is not None}
     rows = read_rows(file, {**options, **text_options}, notes, check_flag("progress", progress), None)
     if graph is None:
         rows.keys = None

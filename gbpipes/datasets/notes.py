@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gbpipes.core.errors import gb_warning
@@ -21,6 +21,14 @@ class Notes:
     def doubt(self, text: str) -> None:
         """Record a guess that could be wrong, or a loss."""
         self._doubtful[text] = True
+
+    def extend(self, other: Notes) -> None:
+        """Record everything that ``other`` has."""
+        for text, doubtful in other:
+            (self.doubt if doubtful else self.fact)(text)
+
+    def __iter__(self) -> Iterator[tuple[str, bool]]:
+        return iter(self._doubtful.items())
 
     def finish(self) -> list[str]:
         """Issue the warnings, and return every note."""

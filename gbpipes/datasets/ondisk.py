@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -14,11 +14,13 @@ from gbpipes.datasets.base import Dataset, OnDiskTask, all_nodes_of, item_set_of
 from gbpipes.datasets.ondisk_graph import read_graph_file
 from gbpipes.datasets.ondisk_metadata import read_yaml
 from gbpipes.datasets.ondisk_preprocess import preprocess_ondisk_dataset, rebuilt_graph
-from gbpipes.datasets.ondisk_schema import OnDiskMetaData, OnDiskTaskData, OnDiskTVTSet, read_record, set_columns
 from gbpipes.features.disk import TorchBasedFeatureStore
 from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_parts
 from gbpipes.storage.folder import PathLike
 from gbpipes.storage.npy import read_tensor
+
+if TYPE_CHECKING:
+    from gbpipes.datasets.ondisk_schema import OnDiskMetaData, OnDiskTaskData, OnDiskTVTSet
 
 _Dataset = TypeVar("_Dataset", bound="OnDiskDataset")
 
@@ -61,6 +63,8 @@ class OnDiskDataset(Dataset):
         Args:
             tasks: The name or names of the tasks to load, which keep the file's order. By default, all.
         """
+        from gbpipes.datasets.ondisk_schema import OnDiskMetaData, read_record, set_columns
+
         meta = read_record(OnDiskMetaData, f"{self._yaml_path}: ", self._yaml_data)
         chosen = _chosen(meta.tasks, tasks)
         arrays: list[Any] = [*meta.feature_data, *set_columns(meta)]

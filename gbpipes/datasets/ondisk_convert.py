@@ -96,9 +96,8 @@ def _csv_edges(path: Path, counts: list[int], advance: Advance) -> tuple[Array, 
     dtype = np.int32 if max(counts) < 2**31 else np.int64
     notes, columns = Notes(), [[np.empty(0, dtype)], [np.empty(0, dtype)]]
     if path.stat().st_size:
-        for chunk in EdgeFile(path, {"weight": False, "time": False}, notes, may_state_sizes=False).chunks(
-            False, advance
-        ):
+        file = EdgeFile(path, {"weight": False, "time": False, "layout": "edges"}, notes, may_state_sizes=False)
+        for chunk in file.chunks(False, advance):
             for end, count, column in zip(chunk.ends, counts, columns):
                 ids, exact = integers(end.cells, zero_padded=True) if end.plain is None else (end.plain, np.True_)
                 end.cells.refuse(~exact | (ids < 0) | (ids >= count), f"is not {_node_id(count)}")

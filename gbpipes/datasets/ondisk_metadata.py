@@ -8,7 +8,6 @@ from typing import Any
 
 from gbpipes.core.errors import BadValueError, describe
 from gbpipes.core.types import ends_of
-from gbpipes.datasets.ondisk_schema import OnDiskMetaData, RawGraph, read_record, set_columns
 from gbpipes.storage.folder import BadFileError
 
 METADATA = "metadata.yaml"
@@ -29,7 +28,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             data = yaml.safe_load(file)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise BadFileError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(data, dict | None):
         raise BadFileError(f"{path} must hold keys such as 'graph' and 'tasks', but holds {describe(data)}.")
@@ -48,13 +47,15 @@ class Source:
     """
 
     def __init__(self, folder: Path) -> None:
+        from gbpipes.datasets.ondisk_schema import OnDiskMetaData, RawGraph, read_record, set_columns
+
         path = folder / METADATA
         self.folder, self.data = folder, read_yaml(path)
         if self.data.get("graph") is None:
             raise BadDatasetError(f"{path} needs the key 'graph', with the lists 'nodes' and 'edges'.")
         self.graph = read_record(RawGraph, f"{path}: graph", self.data["graph"])
         rest = read_record(OnDiskMetaData, f"{path}: ", self.data)
-        self.typed = any(entry.type is not None for entry in [*self.graph.nodes, *self.graph.edges])
+        self.typed = any(e.type is not None for entries in (self.graph.nodes, self.graph.edges) for e in entries)
         self._check_types(path)
         self.has_edge_features = any(entry.domain == "edge" for entry in rest.feature_data)
         self.graph_paths: list[str] = [

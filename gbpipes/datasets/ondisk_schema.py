@@ -1,134 +1,110 @@
-"""The records of GraphBolt's ``metadata.yaml``. They check their fields when they are built."""
+"""The records of GraphBolt's ``metadata.yaml``, as pydantic models. Import it late: pydantic is slow to load."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from enum import Enum
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
-from gbpipes.core.errors import BadValueError, check_choice, check_int, describe
+import pydantic
 
-_REQUIRED: Any = object()
-_Reader = Callable[[str, Any], Any]
+from gbpipes.core.errors import BadValueError, describe
+from gbpipes.datasets.ondisk_enums import OnDiskFeatureDataDomain, OnDiskFeatureDataFormat, OnDiskGraphTopologyType
 
-
-class _Word(str, Enum):
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-
-class OnDiskFeatureDataFormat(_Word):
-    """How an array is stored."""
-
-    TORCH = "torch"
-    NUMPY = "numpy"
+_R = TypeVar("_R", bound="_Record")
+_Text = Annotated[str, pydantic.BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+_EXPECTED = {
+    "string": "a string (in YAML, put it in quotes)",
+    "bool": "true or false",
+    "int": "a whole number",
+    "greater": "at least 0",
+    "list": "a list (in YAML, start entries with '-')",
+    "model": "a dict of keys and values",
+}
 
 
-class OnDiskFeatureDataDomain(_Word):
-    """What a feature has rows for."""
+class SchemaError(pydantic.ValidationError, BadValueError):  # type: ignore[misc]
+    """pydantic's ``ValidationError``, whose text names each mistake by its path in the YAML."""
 
-    NODE = "node"
-    EDGE = "edge"
-    GRAPH = "graph"
+    def __str__(self) -> str:
+        return " ".join(map(self._sentence, self.errors()))
 
-
-class OnDiskGraphTopologyType(_Word):
-    """How a graph is stored."""
-
-    FUSED_CSC_SAMPLING = "FusedCSCSamplingGraph"
-
-
-def _text(where: str, value: Any) -> str:
-    if not isinstance(value, (str, os.PathLike)):
-        raise BadValueError(f"{where} must be a string, but is {describe(value)}. In YAML, put it in quotes.")
-    return os.fspath(value)
-
-
-def _flag(where: str, value: Any) -> bool:
-    words = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
-    if str(value).lower() not in words:
-        raise BadValueError(f"{where} must be true or false, but is {describe(value)}.")
-    return words[str(value).lower()]
+    def _sentence(self, error: Any) -> str:
+        missing = error["type"] == "missing"
+        path = "".join(
+            f"[{key}]" if isinstance(key, int) else f".{key}" for key in error["loc"][: -1 if missing else None]
+        )
+        where = self.title + (path.removeprefix(".") if self.title.endswith(" ") else path)
+        if missing:
+            return f"{where} needs the key {error['loc'][-1]!r}."
+        choices = error.get("ctx", {}).get("expected")
+        expected = f"one of {choices}" if choices else _EXPECTED.get(error["type"].split("_")[0])
+        return (
+            f"{where} must be {expected}, but is {describe(error['input'])}."
+            if expected
+            else f"{where}: {error['msg']}."
+        )
 
 
-def _count(where: str, value: Any) -> int:
-    if not isinstance(value, int):
-        raise BadValueError(f"{where} must be a whole number, but is {describe(value)}.")
-    return check_int(where, value, 0)
+class _Record(pydantic.BaseModel):
+    """Built by keyword, where ``None`` stands for a field's default."""
 
+    model_config = pydantic.ConfigDict(extra="allow", defer_build=True)
 
-def _list_of(read: _Reader) -> _Reader:
-    def read_list(where: str, value: Any) -> list[Any]:
-        if not isinstance(value, (list, tuple)):
-            raise BadValueError(f"{where} must be a list, but is {describe(value)}. In YAML, start entries with '-'.")
-        return [read(f"{where}[{i}]", item) for i, item in enumerate(value)]
-
-    return read_list
-
-
-class _Record:
-    """Built by keyword. ``_fields`` gives each field's reader and default; ``None`` stands for the default."""
-
-    _fields: ClassVar[dict[str, tuple[_Reader, Any]]]
-    extra_fields: dict[str, Any]
+    extra_fields: dict[Any, Any] = {}
     """The keywords that are no field."""
 
-    def __init__(self, **values: Any) -> None:
-        self._fill(type(self).__name__, values)
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except pydantic.ValidationError as error:
+            raise _located(error, type(self).__name__) from None
 
-    def _fill(self, where: str, values: dict[str, Any]) -> None:
-        for name, (read, default) in self._fields.items():
-            value = values.pop(name, None)
-            value = default if value is None else value
-            if value is _REQUIRED:
-                raise BadValueError(f"{where} needs the key {name!r}.")
-            place = where + name if where.endswith(" ") else f"{where}.{name}"
-            setattr(self, name, None if value is None else read(place, value))
-        self.extra_fields = {**(values.pop("extra_fields", None) or {}), **values}
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]  # nested records are validated without it
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _gather_extra_fields(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        known = {key: value for key, value in values.items() if key in cls.model_fields and value is not None}
+        extra = {key: value for key, value in values.items() if key not in cls.model_fields}
+        return {**known, "extra_fields": {**known.get("extra_fields", {}), **extra}}
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the attributes by name, so that it does not depend on pydantic's version."""
+        return dict(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(pydantic.BaseModel.__getstate__(self.model_construct(**state)))
 
 
-def read_record(cls: Any, where: str, value: Any) -> Any:
-    """The record or enum member of class ``cls`` for YAML data. ``where`` names the data in errors."""
-    if issubclass(cls, _Word):
-        return cls(check_choice(where, value, tuple(member.value for member in cls)))
-    if isinstance(value, cls):
-        return value
-    if not isinstance(value, Mapping):
-        raise BadValueError(f"{where} must have the keys {list(cls._fields)}, but is {describe(value)}.")
-    record = cls.__new__(cls)
-    record._fill(where, dict(value))
-    return record
+def _located(error: pydantic.ValidationError, where: str) -> Exception:
+    return SchemaError.from_exception_data(where, error.errors())  # type: ignore[arg-type]
+
+
+def read_record(cls: type[_R], where: str, data: Any) -> _R:
+    """The record of class ``cls`` for YAML data. ``where`` names the data in errors."""
+    try:
+        return cls.model_validate(data)
+    except pydantic.ValidationError as error:
+        raise _located(error, where) from None
 
 
 class OnDiskTVTSetData(_Record):
     """One column of a training, validation or test set: ``format``, ``path``, and maybe ``name`` and ``in_memory``."""
 
-    name: str | None
+    name: _Text | None = None
     format: OnDiskFeatureDataFormat
-    in_memory: bool
-    path: str
-    _fields: ClassVar = {
-        "name": (_text, None),
-        "format": (partial(read_record, OnDiskFeatureDataFormat), _REQUIRED),
-        "in_memory": (_flag, True),
-        "path": (_text, _REQUIRED),
-    }
+    in_memory: bool = True
+    path: _Text
 
 
 class OnDiskTVTSet(_Record):
     """The columns (``data``) of a training, validation or test set, for one ``type`` if the graph is typed."""
 
-    type: str | None
+    type: _Text | None = None
     data: list[OnDiskTVTSetData]
-    _fields: ClassVar = {"type": (_text, None), "data": (_list_of(partial(read_record, OnDiskTVTSetData)), _REQUIRED)}
 
 
 class OnDiskFeatureData(_Record):
@@ -139,51 +115,35 @@ class OnDiskFeatureData(_Record):
     """
 
     domain: OnDiskFeatureDataDomain
-    type: str | None
-    name: str
+    type: _Text | None = None
+    name: _Text
     format: OnDiskFeatureDataFormat
-    in_memory: bool
-    path: str
-    _fields: ClassVar = {
-        "domain": (partial(read_record, OnDiskFeatureDataDomain), _REQUIRED),
-        "type": (_text, None),
-        **OnDiskTVTSetData._fields,
-        "name": (_text, _REQUIRED),
-    }
+    in_memory: bool = True
+    path: _Text
 
 
 class OnDiskGraphTopology(_Record):
     """The ``type`` and ``path`` of a stored graph."""
 
     type: OnDiskGraphTopologyType
-    path: str
-    _fields: ClassVar = {"type": (partial(read_record, OnDiskGraphTopologyType), _REQUIRED), "path": (_text, _REQUIRED)}
+    path: _Text
 
 
 class OnDiskTaskData(_Record):
     """A task's ``train_set``, ``validation_set`` and ``test_set``. Other keywords become its metadata."""
 
-    train_set: list[OnDiskTVTSet]
-    validation_set: list[OnDiskTVTSet]
-    test_set: list[OnDiskTVTSet]
-    _fields: ClassVar = dict.fromkeys(
-        ("train_set", "validation_set", "test_set"), (_list_of(partial(read_record, OnDiskTVTSet)), ())
-    )
+    train_set: list[OnDiskTVTSet] = []
+    validation_set: list[OnDiskTVTSet] = []
+    test_set: list[OnDiskTVTSet] = []
 
 
 class OnDiskMetaData(_Record):
     """A preprocessed dataset: its ``dataset_name``, ``graph_topology``, ``feature_data`` and ``tasks``."""
 
-    dataset_name: str | None
-    graph_topology: OnDiskGraphTopology | None
-    feature_data: list[OnDiskFeatureData]
-    tasks: list[OnDiskTaskData]
-    _fields: ClassVar = {
-        "dataset_name": (_text, None),
-        "graph_topology": (partial(read_record, OnDiskGraphTopology), None),
-        "feature_data": (_list_of(partial(read_record, OnDiskFeatureData)), ()),
-        "tasks": (_list_of(partial(read_record, OnDiskTaskData)), ()),
-    }
+    dataset_name: _Text | None = None
+    graph_topology: OnDiskGraphTopology | None = None
+    feature_data: list[OnDiskFeatureData] = []
+    tasks: list[OnDiskTaskData] = []
 
 
 def set_columns(meta: OnDiskMetaData) -> list[OnDiskTVTSetData]:
@@ -195,22 +155,16 @@ def set_columns(meta: OnDiskMetaData) -> list[OnDiskTVTSetData]:
 class RawNodes(_Record):
     """An entry of ``graph.nodes``."""
 
-    type: str | None
-    num: int
-    _fields: ClassVar = {"type": (_text, None), "num": (_count, _REQUIRED)}
+    type: _Text | None = None
+    num: int = pydantic.Field(strict=True, ge=0)
 
 
 class RawEdges(_Record):
     """An entry of ``graph.edges``."""
 
-    type: str | None
-    format: str
-    path: str
-    _fields: ClassVar = {
-        "type": (_text, None),
-        "format": (lambda where, value: check_choice(where, value, ("csv", "numpy")), _REQUIRED),
-        "path": (_text, _REQUIRED),
-    }
+    type: _Text | None = None
+    format: Literal["csv", "numpy"]
+    path: _Text
 
 
 class RawGraph(_Record):
@@ -218,9 +172,4 @@ class RawGraph(_Record):
 
     nodes: list[RawNodes]
     edges: list[RawEdges]
-    feature_data: list[OnDiskFeatureData]
-    _fields: ClassVar = {
-        "nodes": (_list_of(partial(read_record, RawNodes)), _REQUIRED),
-        "edges": (_list_of(partial(read_record, RawEdges)), _REQUIRED),
-        "feature_data": (_list_of(partial(read_record, OnDiskFeatureData)), ()),
-    }
+    feature_data: list[OnDiskFeatureData] = []

@@ -1,4 +1,4 @@
-"""The Open Graph Benchmark's datasets for node tasks, from its objects or its raw files."""
+"""The Open Graph Benchmark's datasets for node and link tasks, from its objects or its raw files."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from gbpipes.core.types import (
     type_name,
 )
 from gbpipes.graph.edges import from_edges
+from gbpipes.interop.ogb_links import is_link_split, link_task, read_split
 
 if TYPE_CHECKING:
     from gbpipes.datasets.array_dataset import ArrayDataset
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
 # Each of OGB's datasets has a split of its own name, which survives renaming its folder.
 _STORED_ONE_WAY = {"sales_ranking": "products", "species": "proteins"}  # OGB's loader adds their reverse edges
 _STORED_WHOLE = "time"  # arxiv, mag and papers100M
+_LINKS_STORED_ONE_WAY = {"throughput", "time", "target"}  # ppa, collab and ddi, whose splits hold "edge"
+_LINKS_STORED_WHOLE = "spatial"  # vessel
+_ENTITY = "entity"
 
 
 @dataclasses.dataclass
@@ -42,6 +46,8 @@ class _Contents:
     features: dict[tuple[str, TypeName, str], Any] = dataclasses.field(default_factory=dict)
     labels: dict[TypeName, Any] = dataclasses.field(default_factory=dict)
     splits: dict[TypeName, list[Any]] = dataclasses.field(default_factory=dict)
+    links: Any = None
+    """For a link dataset, what ``get_edge_split()`` returns."""
 
     def add(self, key: str, value: Any, of: TypeName = None) -> None:
         """Keep an array, or a dict of them by type, that OGB calls such as ``node_year`` or ``edge_feat_dict``."""
@@ -53,16 +59,20 @@ class _Contents:
 
 
 def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None = None) -> ArrayDataset:
-    """Convert one of OGB's node property datasets, with its official split. The result is held in memory.
+    """Convert one of OGB's node or link datasets, with its official split. The result is held in memory.
 
     Features are named ``"feat"``, labels ``"label"``, and other arrays as in OGB, such as ``"year"``. One class a
     node becomes an int64 vector, with -1 for none.
 
+    A link task's sets hold (N, 2) ``seeds``. Where OGB has negatives, they follow the positives, and ``labels`` is 1
+    or 0. Where each positive has negatives of its own, ``indexes`` is equal among the pairs that are ranked together.
+    A knowledge graph has an edge type for each relation.
+
     Args:
-        dataset: A ``NodePropPredDataset``, its PyG or DGL form, or the folder that holds ``raw`` and ``split``.
-            A folder needs no ``ogb`` package.
+        dataset: A ``NodePropPredDataset`` or ``LinkPropPredDataset``, its PyG or DGL form, or the folder that holds
+            ``raw`` and ``split``. A folder needs no ``ogb`` package.
         undirected: Add each edge's reverse. By default only where OGB's loader would, and has not yet: for a
-            folder with the split ``sales_ranking`` (ogbn-products) or ``species`` (ogbn-proteins).
+            folder of ogbn-products, ogbn-proteins, ogbl-ppa, ogbl-collab or ogbl-ddi, known by its split.
         split: The split's name, if there are several.
     """
     from gbpipes.datasets.array_dataset import FEATURES, LABELS, ArrayDataset, node_task
@@ -73,8 +83,11 @@ def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None 
         check_flag("undirected", undirected)
     is_folder = isinstance(dataset, (str, os.PathLike))
     found = _read_folder(as_path("dataset", dataset), split) if is_folder else _read_object(dataset, split)
-    if undirected is None:
-        undirected = is_folder and _is_stored_one_way(as_path("dataset", dataset))
+    if undirected is None and is_folder:
+        folder = as_path("dataset", dataset)
+        undirected = _is_stored_one_way(folder) if found.links is None else _has_links_one_way(folder, found.links)
+    undirected = bool(undirected)
+    relations = _type_by_relation(found)
     graph = from_edges(from_typed(found.edges), from_typed(found.counts), undirected=undirected)
     features = dict(found.features)
     for (domain, kind, name), values in found.features.items():
@@ -84,6 +97,8 @@ def from_ogb(dataset: Any, *, undirected: bool | None = None, split: str | None 
     features.update({("node", kind, LABELS): values for kind, values in labels.items()})
     checked = (FEATURES, LABELS, "species")
     _check_row_counts(found, {key: values for key, values in features.items() if key[2] in checked})
+    if found.links is not None:
+        return ArrayDataset(graph, features, [link_task(found.links, found.counts, relations)], name=found.name)
     splits = {kind: [as_id_vector("A split", ids) for ids in parts] for kind, parts in found.splits.items()}
     about: dict[str, Any] = {"name": "node_prediction"}
     if all(values.ndim == 1 and not values.is_floating_point() for values in labels.values()):
@@ -111,6 +126,46 @@ def _is_stored_one_way(folder: Path) -> bool:
             "edge one way only. Pass undirected=True to add the reverses, or undirected=False."
         )
     return one_way
+
+
+def _has_links_one_way(folder: Path, links: Any) -> bool:
+    """`_is_stored_one_way` for a link dataset. Citations and triples, whose splits name their ends, are directed."""
+    splits = _split_names(folder)
+    if not isinstance(links, dict) or "edge" not in links.get("train", ()) or _LINKS_STORED_WHOLE in splits:
+        return False
+    if _LINKS_STORED_ONE_WAY.isdisjoint(splits):
+        gb_warning(
+            f"The splits {splits} of {folder} do not show which of OGB's datasets it is, so its edges were taken as "
+            "they are. ogbl-ppa, ogbl-collab and ogbl-ddi store each edge one way only. Pass undirected=True to add "
+            "the reverses, or undirected=False."
+        )
+    return not _LINKS_STORED_ONE_WAY.isdisjoint(splits)
+
+
+def _type_by_relation(found: _Contents) -> dict[int, TypeName]:
+    """The edge type for each relation number of a knowledge graph. An untyped one is given those types here."""
+    if not isinstance(found.links, dict) or "relation" not in found.links.get("train", ()):
+        return {}
+    numbers = {kind: np.asarray(found.features.get(("edge", kind, "reltype"), ())).ravel() for kind in found.edges}
+    if any(len(numbers[kind]) != len(ends[0]) for kind, ends in found.edges.items()):
+        raise BadValueError("The split has relations, but the edges have no edge_reltype each. Unpack it again.")
+    if None not in numbers:
+        return {int(own[0]): kind for kind, own in numbers.items() if len(own)}
+    _check_row_counts(found, found.features)
+    order = np.argsort(numbers[None], kind="stable")
+    present, starts = np.unique(numbers[None][order], return_index=True)
+    groups = dict(zip(present.tolist(), np.split(order, starts[1:])))
+    held_out = (np.unique(np.asarray(part.get("relation", ()))).tolist() for part in found.links.values())
+    groups |= {number: order[:0] for part in held_out for number in part if number not in groups}
+    types: dict[int, TypeName] = {number: f"{_ENTITY}:{number}:{_ENTITY}" for number in groups}
+    ends, features = [np.asarray(end) for end in found.edges[None]], found.features
+    found.counts = {_ENTITY: found.counts[None]}
+    found.edges = {types[number]: (ends[0][rows], ends[1][rows]) for number, rows in groups.items()}
+    found.features = {("node", _ENTITY, key[2]): values for key, values in features.items() if key[0] == "node"}
+    for (domain, _, name), values in features.items():
+        if domain == "edge":
+            found.features |= {(domain, types[number], name): values[rows] for number, rows in groups.items()}
+    return types
 
 
 def _split_names(folder: Path) -> list[str]:
@@ -141,16 +196,18 @@ def _labels(values: Any) -> torch.Tensor:
 def _read_object(dataset: Any, split: str | None) -> _Contents:
     from gbpipes.datasets.base import official_split
 
-    is_one = all(hasattr(dataset, name) for name in ("get_idx_split", "__len__", "__getitem__")) and len(dataset) == 1
+    has_links = hasattr(dataset, "get_edge_split")
+    needed = "get_edge_split" if has_links else "get_idx_split", "__len__", "__getitem__"
+    is_one = all(hasattr(dataset, name) for name in needed) and len(dataset) == 1
     found = _Contents(getattr(dataset, "name", None))
     item: Any = dataset[0] if is_one else None
     graph, labels = item if isinstance(item, tuple) and len(item) == 2 else (item, None)
     if not (isinstance(graph, dict) or hasattr(graph, "canonical_etypes") or hasattr(graph, "to_dict")):
         raise BadTypeError(
-            f"from_ogb takes one of OGB's datasets for node tasks or its folder, not {describe(dataset)}."
+            f"from_ogb takes one of OGB's datasets for link or node tasks or its folder, not {describe(dataset)}."
         )
     if hasattr(graph, "canonical_etypes"):
-        graph = _dict_of_dgl(graph, typed=isinstance(labels, dict))
+        graph = _dict_of_dgl(graph, typed=isinstance(labels, dict) or (has_links and len(graph.canonical_etypes) > 1))
     elif not isinstance(graph, dict):  # PyG's Data
         renamed = {
             "x": "node_feat",
@@ -167,9 +224,12 @@ def _read_object(dataset: Any, split: str | None) -> _Contents:
     for key, value in graph.items():
         found.add(key, value)
     found.labels = to_typed(labels)
-    for part, held in ("num_nodes", found.counts), ("edge_index", found.edges), ("labels", found.labels):
+    for part, held in ("num_nodes", found.counts), ("edge_index", found.edges), ("labels", found.labels or has_links):
         if not held:
-            raise BadValueError(f"The dataset's graph has no {part}. from_ogb takes OGB's datasets for node tasks.")
+            raise BadValueError(f"The dataset's graph has no {part}. from_ogb takes OGB's node and link datasets.")
+    if has_links:
+        found.links = dataset.get_edge_split(*([] if split is None else [split]))
+        return found
     parts = [to_typed(part) for part in official_split(dataset.get_idx_split(*([] if split is None else [split])))]
     if any(part.keys() != parts[0].keys() or part.keys() - found.labels.keys() for part in parts):
         types = [list(part) for part in parts]
@@ -199,12 +259,17 @@ def _read_folder(folder: Path, split: str | None) -> _Contents:
     if not is_ogb_folder(folder):
         raise FileNotFoundError(f"{folder} is not one of OGB's datasets, which have the folders raw and split.")
     raw, found = folder / "raw", _Contents(folder.resolve().name)
+    choices = _split_names(folder)
+    if split not in choices and not (split is None and len(choices) == 1):
+        raise BadValueError(f"split must be one of {choices} in {folder}, but is {split!r}.")
+    chosen = folder / "split" / (split or choices[0])
+    has_links = is_link_split(chosen) and not any(raw.glob("node-label*"))
     if (raw / "data.npz").exists():
         arrays: Any = load_numpy(raw / "data.npz")
         found.counts, found.edges = {None: int(arrays["num_nodes_list"][0])}, {None: arrays["edge_index"]}
         for key, value in arrays.items():
             found.add(key, value)
-        found.labels = {None: load_numpy(raw / "node-label.npz")["node_label"]}
+        found.labels = {} if has_links else {None: load_numpy(raw / "node-label.npz")["node_label"]}
     elif (raw / "relations").is_dir():
         names, counts = _read_csv(raw / "num-node-dict", header=True)
         found.counts = dict(zip(names, counts[0].tolist()))
@@ -215,14 +280,11 @@ def _read_folder(folder: Path, split: str | None) -> _Contents:
     else:
         found.counts = {None: int(_read_csv(raw / "num-node-list")[1][0, 0])}
         _read_csv_files(found, raw, None)
-    if not found.edges or not found.labels:
-        raise FileNotFoundError(f"{raw} lacks edge.csv.gz or node-label.csv.gz. Only node tasks can be read.")
-
-    choices = _split_names(folder)
-    if split not in choices and not (split is None and len(choices) == 1):
-        raise BadValueError(f"split must be one of {choices} in {folder}, but is {split!r}.")
+    if not found.edges or not (found.labels or has_links):
+        raise FileNotFoundError(f"{raw} lacks edge.csv.gz or node-label.csv.gz. Only link and node tasks can be read.")
+    found.links = read_split(chosen) if has_links else None
     for kind in found.labels:
-        place = folder / "split" / (split or choices[0]) / (kind or "")
+        place = chosen / (kind or "")
         found.splits[kind] = [_read_csv(place / part)[1][:, 0] for part in OGB_SPLITS]
     return found
 

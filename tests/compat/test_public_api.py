@@ -12,5 +12,5 @@ def test_public_names_and_signatures_are_as_pinned():
 
 
 def test_the_package_shows_no_name_that_it_does_not_export():
-    shown = {name for name, value in vars(gb).items() if name[0] != "_" and not inspect.ismodule(value)}
+    shown = {name for name, value in inspect.getmembers(gb) if name[0] != "_" and not inspect.ismodule(value)}
     assert shown == set(gb.__all__)

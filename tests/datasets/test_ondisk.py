@@ -1,6 +1,9 @@
 """What a dataset holds once it is loaded."""
 
+import pickle
+
 import numpy as np
+import pydantic
 import pytest
 import torch
 
@@ -227,6 +230,16 @@ def test_schema_records_are_built_by_keyword_and_checked():
     assert list(gb.OnDiskFeatureDataDomain) == ["node", "edge", "graph"]
     with pytest.raises(ValueError, match="OnDiskFeatureData.in_memory must be true or false"):
         gb.OnDiskFeatureData(domain="node", name="x", format="torch", path="x.pt", in_memory="perhaps")
+
+
+def test_schema_records_are_pydantic_models_that_pickle_as_their_attributes():
+    with pytest.raises(pydantic.ValidationError, match=r"OnDiskTVTSet.data\[0\] needs the key 'path'") as caught:
+        gb.OnDiskTVTSet(data=[{"format": "numpy"}])
+    assert isinstance(caught.value, AssertionError) and caught.value.errors()[0]["loc"] == ("data", 0, "path")
+    task = gb.OnDiskTaskData(train_set=[{"data": [{"format": "numpy", "path": "a"}]}], test_set=None, name="x")
+    task.remark = 1
+    assert isinstance(task, pydantic.BaseModel) and pickle.loads(pickle.dumps(task)) == task
+    assert task.__getstate__().keys() == {"train_set", "validation_set", "test_set", "extra_fields", "remark"}
 
 
 @pytest.mark.parametrize(("path", "words"), [("x", "'x' has 8 rows.* 3 nodes"), ("e", "'e' has 8 rows.* 4 edges")])

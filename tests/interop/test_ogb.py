@@ -168,3 +168,68 @@ def test_a_file_that_lacks_its_last_line_is_refused(tmp_path, name, message):
     cut = "".join(PLAIN[f"raw/{name}"].splitlines(keepends=True)[:-1])
     with pytest.raises(ValueError, match=message):
         gb.from_ogb(unpack(tmp_path, {**PLAIN, f"raw/{name}": cut}))
+
+
+LINKS = {name: text for name, text in PLAIN.items() if name.startswith("raw") and "label" not in name}
+PAIRS = {"edge": np.array([[0, 3]]), "edge_neg": np.array([[1, 2], [2, 3]])}
+
+
+def link_folder(folder, name, train, held_out, files=LINKS):
+    (unpack(folder, files) / "split" / name).mkdir(parents=True)
+    for part, arrays in ("train", train), ("valid", held_out), ("test", held_out):
+        torch.save(arrays, folder / "split" / name / f"{part}.pt", _use_new_zipfile_serialization=part == "test")
+    return folder
+
+
+@pytest.mark.filterwarnings("error::gbpipes.GBWarning")
+@pytest.mark.parametrize(("split", "edges"), [("throughput", 4), ("time", 4), ("target", 4), ("spatial", 2)])
+def test_links_with_shared_negatives(tmp_path, split, edges):
+    dataset = gb.from_ogb(link_folder(tmp_path, split, {"edge": np.array([[0, 1], [2, 1]])}, PAIRS))
+    held_out = [[[0, 3], [1, 2], [2, 3]], [1, 0, 0]]
+    assert contents(dataset)[1:] == ([[[0, 1], [2, 1]], held_out, held_out], {"name": "link_prediction"})
+    assert dataset.graph.num_edges == edges
+    dataset.save(tmp_path / "out")
+    assert contents(gb.load_dataset(tmp_path / "out")) == contents(dataset)
+
+
+class OneLinkGraph(list):
+    def get_edge_split(self):
+        train = {"source_node": torch.tensor([0, 2]), "target_node": torch.tensor([1, 1])}
+        held_out = {**train, "target_node_neg": torch.tensor([[2, 3], [0, 3]])}
+        return {"train": train, "valid": held_out, "test": held_out}
+
+
+def test_links_with_negatives_of_their_own(tmp_path):
+    split = OneLinkGraph().get_edge_split()
+    folder = link_folder(tmp_path, "time", split["train"], split["test"])
+    for source in (folder, OneLinkGraph([{"num_nodes": 4, "edge_index": np.array([[0, 2], [1, 1]])}])):
+        dataset = gb.from_ogb(source)
+        (batch,) = gb.ItemSampler(dataset.tasks[0].test_set, 6).sample_neighbor(dataset.graph, [2])
+        assert plain([batch.seeds, batch.labels, batch.indexes]) == [
+            [[0, 1], [2, 1], [0, 2], [0, 3], [2, 0], [2, 3]],
+            [1, 1, 0, 0, 0, 0],
+            [0, 1, 0, 0, 1, 1],
+        ]
+        assert dataset.graph.num_edges == 2
+
+
+def test_knowledge_graphs(tmp_path):
+    train = {"head": np.array([0, 2]), "relation": np.array([5, 0]), "tail": np.array([1, 1])}
+    held_out = {**train, "head_neg": np.array([[3], [1]]), "tail_neg": np.array([[2], [0]])}
+    dataset = gb.from_ogb(link_folder(tmp_path / "a", "time", train, held_out, {**LINKS, "raw/edge_reltype": "5\n0\n"}))
+    assert dataset.graph.num_edges == {"entity:0:entity": 1, "entity:5:entity": 1}
+    features, splits, _ = contents(dataset)
+    assert features["edge", "entity:0:entity", "feat"] == [[1.5]]
+    assert splits[2]["entity:0:entity"] == [[[2, 1], [2, 1], [2, 0], [1, 1]], [1, 1, 0, 0], [1, 3, 1, 3]]
+
+    typed = {name: text for name, text in TYPED.items() if name.startswith("raw") and "label" not in name}
+    train = {"head_type": ["author"], "head": np.array([2]), "relation": np.array([0]), "tail": np.array([1])}
+    dataset = gb.from_ogb(link_folder(tmp_path / "b", "random", train, train, typed))
+    assert contents(dataset)[1][0] == {"author:writes:paper": [[2, 1]]}
+
+
+def test_a_bad_split_of_links_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="train.pt.*was not run"):
+        gb.from_ogb(link_folder(tmp_path / "a", "time", {"edge": tmp_path}, PAIRS))
+    with pytest.raises(ValueError, match="A split's node"):
+        gb.from_ogb(link_folder(tmp_path / "b", "time", {"edge": np.array([[0, 4]])}, PAIRS))

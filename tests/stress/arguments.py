@@ -246,6 +246,7 @@ VALID_FOR = {
     "from_tables": lambda: {"tables": {"x": {"id": [0, 1], "at": [3, 4]}}},
     "from_edges": lambda: {"edges": ([0, 1], [1, 2])},
     "from_scipy": lambda: {"matrix": other_library("scipy.sparse", lambda sparse: sparse.eye(3))},
+    "from_networkx": lambda: {"graph": other_library("networkx", lambda networkx: networkx.path_graph(3))},
     "from_dglgraph": lambda: {"g": other_library("dgl", lambda dgl: dgl.graph(([0], [1])))},
     "from_pyg": lambda: {"data": pyg_graph()},
     "GraphSet.from_pyg": lambda: {"graphs": [pyg_graph()]},

@@ -88,13 +88,12 @@ class MatrixMarket(NamedTuple):
     table: Table
     shape: tuple[int, int]
     num_entries: int
-    symmetric: bool
 
 
 def open_matrix_market(path: Path, options: TextOptions, notes: Notes) -> MatrixMarket:
     """Read the banner and the line of sizes."""
     lines = [(i + 1, text.strip()) for i, text in enumerate(first_lines(path, options, notes)) if text.strip()]
-    kind = lines[0][1].lower().split()[1:]
+    kind = lines[0][1].lower().partition("matrixmarket")[2].split()
     if kind[:2] != ["matrix", "coordinate"] or "complex" in kind or kind[3:] not in (["general"], ["symmetric"]):
         raise BadFileError(
             f"{path}, line {lines[0][0]}: only real, integer and pattern matrices in coordinate form, general or "
@@ -116,14 +115,17 @@ def open_matrix_market(path: Path, options: TextOptions, notes: Notes) -> Matrix
                 f"{path} is a {kind[2]} matrix, so its entries need {len(names)} fields, not {table.width}."
             )
         table.names = names
-    return MatrixMarket(table, (rows, columns), count, kind[3] == "symmetric")
+    table.symmetric = kind[3] == "symmetric"
+    return MatrixMarket(table, (rows, columns), count)
 
 
-def edge_table(path: Path, options: TextOptions, notes: Notes) -> tuple[Table, tuple[int, int] | None, int | None]:
+def edge_table(
+    path: Path, options: TextOptions, notes: Notes, as_matrix: bool
+) -> tuple[Table, tuple[int, int] | None, int | None]:
     """The edges in a NumPy file, the shape of the matrix if they are the entries of one, and its ``num_nodes``."""
     loaded = load_numpy(path)
     if not isinstance(loaded, dict):
-        return _table_of_array(path, loaded, options, notes), None, None
+        return _table_of_array(path, loaded, options, notes, as_matrix), None, None
     stated = loaded.pop("num_nodes", None)
     if stated is not None and (stated.size != 1 or stated.dtype.kind not in "iuf" or not _is_count(stated.item())):
         raise BadFileError(
@@ -166,13 +168,18 @@ def _table_of_archive(
     return ArrayTable(path, list(columns), list(columns.values()), options), None
 
 
-def _table_of_array(path: Path, array: Array, options: TextOptions, notes: Notes) -> ArrayTable:
+def _table_of_array(
+    path: Path, array: Array, options: TextOptions, notes: Notes, as_matrix: bool = False
+) -> ArrayTable:
     if array.dtype.names and array.ndim == 1:
         return ArrayTable(path, list(array.dtype.names), [array[name] for name in array.dtype.names], options)
+    if array.ndim == 2 and as_matrix:
+        return ArrayTable(path, None, list(array.T), options)
     if array.ndim != 2 or not (2 in array.shape or 2 < min(array.shape) < min(9, max(array.shape))):
         raise BadFileError(
             f"{path} holds an array of shape {array.shape}, but edges have the shape (2, E) or (E, 2), with a few "
-            "more rows or columns for weights and times. For an adjacency matrix, use from_scipy."
+            "more rows or columns for weights and times. For an adjacency matrix, pass layout='matrix' "
+            "or use from_scipy."
         )
     if array.shape == (2, 2):
         notes.doubt(f"{path} has the shape (2, 2), so its first row was taken for the sources.")

@@ -22,17 +22,23 @@ _NUMBER = rf"^[-+]?(\d+([.,]\d*)?|[.,]\d+){_EXPONENT}$"
 _WITH_POINT = rf"^[-+]?((\d+|[1-9]\d{{0,2}}([,' ]\d{{3}})+)(\.\d*)?|\.\d+){_EXPONENT}$"
 _WITH_COMMA = rf"^[-+]?((\d+|[1-9]\d{{0,2}}([.' ]\d{{3}})+)(,\d*)?|,\d+){_EXPONENT}$"
 _ROUNDED = r"^\d[.,]\d{4,5}E\+(1[1-9]|[2-9]\d)$"  # how a spreadsheet shows, and then saves, a long number
+_VALUE = re.compile(
+    rf"{_NUMBER}|\d{{1,4}}[-/.]\d\d?[-/.]\d|\d\d?[- ][A-Za-z]{{3,9}}[- ]\d{{4}}"
+    r"|\{(\}|['\"].*\})$|\[\s*-?\d.*\]$|-?\d[\d.]*[,; ]+-?\d[-\d.]*[,; ][-+\d.,;eE ]+$"
+)
+_IS_NUMBER = re.compile(_NUMBER).match
+_TEXT_TYPES = (pa.string().id, pa.large_string().id)
 _EXACT_BELOW = 2.0**53
 
 
 def looks_like_number(text: str) -> bool:
     """Whether one cell is a number, with either decimal sign."""
-    return re.match(_NUMBER, text) is not None
+    return _IS_NUMBER(text) is not None
 
 
 def looks_like_value(text: str) -> bool:
-    """Whether one cell is a number or a date."""
-    return re.match(rf"{_NUMBER}|\d{{1,4}}[-/.]\d\d?[-/.]\d|\d\d?[- ][A-Za-z]{{3,9}}[- ]\d{{4}}", text) is not None
+    """Whether one cell is a number, a date, a vector or a dict, and so no column's name."""
+    return _VALUE.match(text) is not None
 
 
 def matches(strings: Any, pattern: str) -> Array:
@@ -62,7 +68,7 @@ class Cells:
     """The column's name or position, for messages."""
     place: str
     """The start of a message, such as ``"edges.csv, line"``."""
-    numbers: Sequence[int]
+    numbers: Sequence[int] | Array
     """The line or row of each value."""
 
     def __len__(self) -> int:
@@ -71,14 +77,20 @@ class Cells:
     @property
     def is_text(self) -> bool:
         """Whether the values are strings."""
-        return bool(pa.types.is_string(self.values.type) or pa.types.is_large_string(self.values.type))
+        return self.values.type.id in _TEXT_TYPES
 
     def refuse(self, bad: Array, problem: str) -> None:
         """Raise an error about the first value for which ``bad`` is true, if there is one."""
         if bad.any():
             row = int(bad.argmax())
             value = self.values[row].as_py()
-            shown = "an empty cell" if value in (None, "") else repr(value)[:60]
+            shown = (
+                "an empty cell"
+                if value in (None, "")
+                else repr(value[:60])
+                if isinstance(value, str)
+                else repr(value)[:60]
+            )
             raise BadFileError(f"{self.place} {self.numbers[row]}, column {self.column}: {shown} {problem}")
 
     def empty(self) -> Array:
@@ -92,6 +104,36 @@ class Cells:
             return self.empty()
         words = pc.is_in(pc.utf8_lower(self.values), pa.array(sorted(MISSING), self.values.type))
         return self.empty() | words.to_numpy(zero_copy_only=False)
+
+
+def stacked(columns: Sequence[Cells]) -> Cells:
+    """Equally long columns as one, column after column, so that a wide table costs few calls."""
+    first = columns[0]
+    try:
+        values = pa.concat_arrays([cells.values for cells in columns])
+    except pa.ArrowInvalid:  # the types differ
+        values = pa.concat_arrays([as_text(cells) for cells in columns])
+    name = f"{first.column} or a later one" if len(columns) > 1 else first.column
+    return Cells(values, name, first.place, np.tile(first.numbers[: len(first)], len(columns)))  # type: ignore[arg-type]
+
+
+def folded(names: Any) -> Any:
+    """Strings without the differences that come from typing: case, kinds of space, dashes and apostrophes."""
+    if matches(names, r"[^ -~]|  ").any():
+        names = pc.utf8_normalize(names, "NFKC")
+        for pattern, plain in (r"\p{Cf}", ""), (r"[\s\pZ]+", " "), ("[‘’ʼ]", "'"), (r"\p{Pd}", "-"), ("ß", "ss"):
+            names = pc.replace_substring_regex(names, pattern, plain)
+    return pc.utf8_lower(pc.utf8_trim_whitespace(names))
+
+
+def first_twins(names: Any, plain: Any) -> tuple[str, str] | None:
+    """Two of the distinct ``names`` that have one ``plain`` form, if there are any."""
+    if plain.equals(names):
+        return None
+    codes = pc.dictionary_encode(plain).indices.to_numpy()
+    for later in np.flatnonzero(codes != np.arange(len(codes)))[:1]:
+        return names[int(codes[later])].as_py(), names[int(later)].as_py()
+    return None
 
 
 def plain_integers(cells: Cells) -> Array | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,15 +14,14 @@ import torch
 
 from gbpipes.core.types import TypeName, as_tensor, of_type
 from gbpipes.datasets.notes import Notes, counted, listed
-from gbpipes.datasets.readers.cells import MISSING, Cells, NumberReader, as_float32, as_text, integers, matches
+from gbpipes.datasets.readers.cells import Cells, as_text, integers
+from gbpipes.datasets.readers.labels import NO_LABEL, encode_labels
 from gbpipes.datasets.readers.node_files import NodeRows
 from gbpipes.features.sparse import SparseFeature, sparse_rows
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.storage.folder import BadFileError
 
-NO_LABEL = -1
 _BLOCK_BYTES = 16 << 20
-_ALSO_CLASSES = {"na", "none", "-"}  # as among continents, remedies and signs
 
 
 def positions(keys: Cells, names: Any, count: int) -> Array:
@@ -121,38 +119,10 @@ class Join:
         cells = self.rows.labels
         if cells is None:
             return None, None
-        values, classes = _encoded(cells, self.rows.label_reader or NumberReader(None, False))
+        values, classes = encode_labels(cells, self.rows.label_reader, self.rows.no_label, self._path, self._notes)
         labels = np.where(self.row_of >= 0, values[self.row_of], np.nan if classes is None else NO_LABEL)
         lacking = int((np.isnan(labels) if classes is None else labels < 0).sum()) - len(self.missing)
         if lacking:
             tell = self._notes.doubt if lacking == len(labels) - len(self.missing) else self._notes.fact
             tell(f"{self._path} gives no label in {counted(lacking, 'row')}.")
-        for name in (name for name in classes or () if isinstance(name, str) and name.casefold() in MISSING):
-            (self._notes.fact if name.casefold() in _ALSO_CLASSES else self._notes.doubt)(
-                f"{self._path} has the label {name!r}, which counts as a class. If it means no label, leave those "
-                "cells empty."
-            )
-        spellings: dict[str, Any] = {}
-        for name in classes if classes and isinstance(classes[0], str) else ():
-            other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
-            if other != name:
-                self._notes.doubt(f"{self._path} has the labels {other!r} and {name!r}, which count as two classes.")
-                break
         return torch.from_numpy(labels.astype(values.dtype)), classes
-
-
-def _encoded(cells: Cells, read: NumberReader) -> tuple[Array, list[Any] | None]:
-    missing = cells.missing()
-    values, exact = integers(cells)
-    if (exact | missing).all():
-        found = np.unique(values[~missing])
-        is_sign = found.tolist() == [-1, 1]
-        if found.min(initial=0) >= NO_LABEL and found.max(initial=0) < max(len(cells), 1 << 16) and not is_sign:
-            return np.where(missing, NO_LABEL, values), list(range(found.max(initial=-1) + 1))
-        return np.where(missing, NO_LABEL, np.searchsorted(found, values)), found.tolist()
-    text = as_text(cells)
-    numbers = matches(text, r"^[-+]?[\d.,]*\d([eE][-+]?\d+)?$") & ~matches(text, r"^0\d")
-    if numbers.sum() >= 0.8 * (~missing).sum():
-        return as_float32(cells, read(cells)), None
-    classes = pc.unique(text.filter(pa.array(~cells.empty()))).sort()
-    return pc.index_in(text, classes).fill_null(NO_LABEL).to_numpy().astype(np.int64), classes.to_pylist()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,19 +18,33 @@ import pyarrow.compute as pc
 
 from gbpipes.core.errors import BadTypeError, BadValueError, UnknownNameError, as_path, describe
 from gbpipes.core.progress import Progress
+from gbpipes.datasets.columns import NameOrPosition
 from gbpipes.datasets.notes import Notes, counted, listed
-from gbpipes.datasets.readers import arrays, headings
-from gbpipes.datasets.readers.cells import Cells, NumberReader, are_numbers, as_float32, as_text, integers, matches
+from gbpipes.datasets.readers import arrays, headings, markup, tools, vectors
+from gbpipes.datasets.readers.cells import (
+    Cells,
+    NumberReader,
+    are_numbers,
+    as_float32,
+    as_text,
+    integers,
+    matches,
+    stacked,
+)
 from gbpipes.datasets.readers.edge_files import WEIGHT, EdgeFile
+from gbpipes.datasets.readers.folders import PartsTable, parts_of, with_constants
 from gbpipes.datasets.readers.options import TextOptions, as_list, take_text_options
-from gbpipes.datasets.readers.streams import text_blocks
+from gbpipes.datasets.readers.streams import whole_text
 from gbpipes.datasets.readers.tables import ParquetTable, Table, TextTable, arrow_of, format_of
+from gbpipes.datasets.readers.vectors import is_list
 from gbpipes.datasets.spool import Spool
 from gbpipes.features.sparse import SparseFeature, sparse_from_entries
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.storage.folder import BadFileError
 
-COLUMN_OPTIONS = ("id", "features", "label", "fill")
+COLUMN_OPTIONS = ("id", "features", "label", "fill", "no_label")
+MOST_NESTING = 100
+_WIDE = 64  # columns, from which a table's are parsed together
 
 
 @dataclasses.dataclass
@@ -42,16 +58,34 @@ class NodeRows:
     feature_names: list[str] | None = None
     labels: Cells | None = None
     label_reader: Any = None
+    no_label: list[Any] | None = None
+    """The values that stand for no label, if the caller has said."""
 
 
 def read_rows(path: Path, options: Mapping[str, Any], notes: Notes, show: bool, scratch: Path | None) -> NodeRows:
     """Read a file. Features from a table are kept in the file ``scratch``, if there is one, and not in memory."""
-    text, kind = take_text_options(options, COLUMN_OPTIONS), format_of(path)
+    rows = _read_rows(path, options, notes, show, scratch)
+    if options.get("no_label") is not None:
+        rows.no_label = as_list(options["no_label"])
+        if not all(isinstance(value, (str, Real)) for value in rows.no_label):
+            raise BadTypeError(f"no_label must be a list of words or numbers, but is {describe(options['no_label'])}.")
+        if rows.labels is None:
+            raise BadValueError(f"no_label has no effect, as {path} gives no labels. Name their column with label=.")
+    return rows
+
+
+def kind_of(path: Path) -> str:
+    """The `format_of` a file, or of the parts in a folder."""
+    return format_of(parts_of(path)[0][0] if path.is_dir() else path)
+
+
+def _read_rows(path: Path, options: Mapping[str, Any], notes: Notes, show: bool, scratch: Path | None) -> NodeRows:
+    text, kind = take_text_options(options, COLUMN_OPTIONS), kind_of(path)
     text.doubt_unused(path, kind, notes)
     key, label = options.get("id"), options.get("label")
     if not isinstance(options.get("fill", 0), Real):
         raise BadTypeError(f"fill must be a number, but is {describe(options['fill'])}.")
-    if kind in ("text", "parquet"):
+    if kind in ("text", "parquet", *markup.PARSERS):
         return _from_table(_open_table(path, kind, text, options, notes), options, notes, show, scratch)
     if "fill" in options:
         raise BadValueError(f"fill is for the empty cells of a table, but {path} is not one. Leave fill out.")
@@ -81,10 +115,10 @@ def node_keys(source: Any, notes: Notes) -> Iterator[Cells]:
     for entry in entries:
         options = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
         path = as_path("nodes", options.pop("path", None))
-        kind = format_of(path)
-        if kind in ("text", "parquet"):
+        kind = kind_of(path)
+        if kind in ("text", "parquet", *markup.PARSERS):
             table = _open_table(path, kind, take_text_options(options, COLUMN_OPTIONS), options, notes)
-            key = _key_column(table, options, lists_nodes=not options.keys() & {"label", "features"})
+            key = _key_column(table, options, notes, lists_nodes=not options.keys() & {"label", "features"})
             done = 0
             for (cells,) in table.chunks([table.columns[0] if key is None else key], list, lambda _: None):
                 counting = pa.array(np.arange(done, done + len(cells), dtype=np.int64))
@@ -100,18 +134,25 @@ def _cells(path: Path, column: str, values: Any) -> Cells:
 
 
 def _open_table(path: Path, kind: str, text: TextOptions, options: Mapping[str, Any], notes: Notes) -> Table:
+    if path.is_dir():
+        parts = [with_constants(_open_table(part, kind, text, options, notes), own) for part, own in parts_of(path)]
+        return PartsTable(path, parts)
+    if kind in markup.PARSERS:
+        return markup.node_table(path, kind, text, notes)
     if kind == "parquet":
         return ParquetTable(path, text)
-    wanted = [c for role in ("id", "features", "label") for c in as_list(options.get(role)) if isinstance(c, str)]
+    wanted = [c for role in ("id", "features", "label") for c in as_list(options.get(role))]
     return TextTable(path, text, wanted, notes)
 
 
-def _key_column(table: Table, options: Mapping[str, Any], lists_nodes: bool = False) -> int | None:
+def _key_column(table: Table, options: Mapping[str, Any], notes: Notes, lists_nodes: bool = False) -> int | None:
     given = options.get("id")
     if given is not None:
-        return None if given is False else table.find("id", given)
+        return None if given is False else table.find("id", given, notes)
+    if "id" in (usual := tools.hints_for(table, tools.NODE_TOOLS).columns):
+        return usual["id"]
     chosen = [c for role in ("features", "label") for c in as_list(options.get(role)) if c is not False]
-    taken = {table.find("features or label", column) for column in chosen}
+    taken = set(table.find_all("features or label", chosen))
     free = [column for column in table.columns if column not in taken]
     named = [column for column in free if headings.is_node_id(table.name(column))]
     leading = [c for c in free[:2] if table.names and not headings.is_row_number(table.name(c))][:1]
@@ -120,7 +161,7 @@ def _key_column(table: Table, options: Mapping[str, Any], lists_nodes: bool = Fa
         return leading[0] if first_is_id else min(named, key=lambda c: "name" in headings.words(table.name(c)))
     if not free or free[0] != table.columns[0] or (len(table.columns) == 1 and not lists_nodes):
         return None
-    first = table.first_cells()
+    first = table.first_cells(free[:2])
     if not first:
         return free[0]
     after_index = [c for c in leading if c != free[0] and not headings.is_one_of(table.name(c), headings.LABEL)]
@@ -128,46 +169,78 @@ def _key_column(table: Table, options: Mapping[str, Any], lists_nodes: bool = Fa
         if not _is_numeric(first[column]) and len(pc.unique(first[column].values)) == len(first[column]):
             return column
     cells = first[free[0]]
-    is_feature = _is_list(cells) or pa.types.is_floating(cells.values.type)
+    is_feature = is_list(cells) or vectors.holds_vectors(cells) or pa.types.is_floating(cells.values.type)
     return None if is_feature or (are_numbers(cells).all() and matches(as_text(cells), "[.,]").any()) else free[0]
-
-
-def _is_list(cells: Cells) -> bool:
-    return hasattr(cells.values.type, "value_type")
 
 
 def _is_numeric(cells: Cells) -> bool:
     """Whether most values are numbers, so that the others are faults rather than text."""
-    if _is_list(cells) or not cells.is_text:
-        kind = cells.values.type.value_type if _is_list(cells) else cells.values.type
+    if is_list(cells) or not cells.is_text:
+        kind = cells.values.type.value_type if is_list(cells) else cells.values.type
         return any(
             is_a(kind) for is_a in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
         )
-    numbers = matches(cells.values, r"(?i)^([-+]?[\d.,' ]*\d[.,]?(e[-+]?\d+)?|true|false)$")
-    return 2 * numbers.sum() >= (~cells.missing()).sum()
+    return bool(_shares([cells])[0][0])
 
 
-def _choose_columns(table: Table, options: Mapping[str, Any], notes: Notes) -> tuple[int | None, int | None, list[int]]:
-    key, label, features = _key_column(table, options), options.get("label"), options.get("features")
-    chosen = [table.find("features", column) for column in as_list(None if features is False else features)]
-    free = [column for column in table.columns if column != key and column not in chosen]
+def _shares(columns: list[Cells]) -> tuple[Array, Array]:
+    """For each column of text, whether most values are numbers, and whether any may be a vector."""
+    cells, shape = stacked(columns), (len(columns), -1)
+    with contextlib.suppress(pa.ArrowInvalid):  # the usual case, and far quicker
+        if pc.all(pc.is_finite(cells.values.cast(pa.float64())), min_count=0).as_py():
+            return np.ones(len(columns), bool), np.zeros(len(columns), bool)
+    numbers = matches(cells.values, r"(?i)^([-+]?[\d.,' ]*\d[.,]?(e[-+]?\d+)?|true|false)$").reshape(shape)
+    several = matches(cells.values, r"[\[({]|[\s,;|].*[\s,;|]|\d[\s;|]|\..*,.*\.|,[-+]|\.\d*,|,\d{1,2}\.").reshape(
+        shape
+    )
+    return 2 * numbers.sum(1) >= (~cells.missing()).reshape(shape).sum(1), several.sum(1) > 0
+
+
+class _Columns(NamedTuple):
+    """The columns of a table that are read."""
+
+    key: int | None
+    label: int | None
+    features: list[int]
+    widths: dict[int, int]
+    """For each feature column of vectors, their length, or 0 if they have different lengths."""
+
+
+def _choose_columns(table: Table, options: Mapping[str, Any], notes: Notes) -> _Columns:
+    key, label, features = _key_column(table, options, notes), options.get("label"), options.get("features")
+    chosen = table.find_all("features", as_list(None if features is False else features), notes)
+    hints = tools.hints_for(table, tools.NODE_TOOLS)
+    taken = {key, *chosen, *hints.ignored}
+    free = [column for column in table.columns if column not in taken]
     if label is None:
-        label = next((c for c in free if headings.is_one_of(table.name(c), headings.LABEL)), None)
+        named = [
+            c for c in free if headings.is_one_of(table.name(c), headings.LABEL) or c == hints.columns.get("label")
+        ]
+        captions = [column for column in named[:1] if _is_caption(table, column, column in hints.captions, notes)]
+        label, free = next(iter(named[len(captions) :]), None), [c for c in free if c not in captions]
     else:
-        label = None if label is False else table.find("label", label)
+        label = None if label is False else table.find("label", label, notes)
     free = [c for c in free if c != label and not (table.names and headings.is_row_number(table.name(c)))]
     if features is None:
-        first = table.first_cells()
-        ids = [
-            c
-            for c in free
-            if headings.is_some_id(table.name(c)) or (key is None and headings.is_node_id(table.name(c)))
+        names = {column: table.name(column) for column in free}
+        chosen = [
+            c for c in free if not (headings.is_some_id(names[c]) or (key is None and headings.is_node_id(names[c])))
         ]
-        chosen = [c for c in free if c not in ids and (not first or _is_numeric(first[c]))]
-        unread = [table.name(column) or column for column in free if column not in chosen]
-        if unread:
+        chosen = [column for column in chosen if column not in hints.captions]
+    first = table.first_cells(chosen) if chosen else {}
+    numeric, widths = _kinds(first)
+    if features is None:
+        ragged = [column for column, width in widths.items() if not width and len(numeric) > 1]
+        chosen = [column for column in chosen if not first or (column in numeric and column not in ragged)]
+        unread = sorted({*free} - {*chosen})
+        if lost := [c for c in unread if c in ragged or (c in first and vectors.may_hold_vectors(first[c]))]:
+            notes.doubt(
+                f"Not read from {table.path}: column {table.labels(lost)}, whose cells seem to be "
+                "vectors, but not of numbers and of one length. Choose the columns to read with features=."
+            )
+        if others := [table.name(column) or column for column in unread if column not in lost]:
             tell = notes.doubt if not chosen and label is None and "label" not in options else notes.fact
-            tell(f"Not read from {table.path}, being text or IDs: column {listed(unread, 20)}.")
+            tell(f"Not read from {table.path}, being text or IDs: column {listed(others, 20)}.")
     if key is not None and options.get("id") is None and (rival := _rival_key(table, key, free)) is not None:
         notes.doubt(
             f"The rows of {table.path} were joined to the nodes by column {table.label(key)}, not by "
@@ -175,44 +248,83 @@ def _choose_columns(table: Table, options: Mapping[str, Any], notes: Notes) -> t
         )
     if key is None and options.get("id") is None:
         notes.fact(f"{table.path} has no column of IDs, so its rows are taken to be in the order of the nodes' IDs.")
-    return key, label, chosen
+    return _Columns(key, label, chosen, widths)
+
+
+def _kinds(first: dict[int, Cells]) -> tuple[set[int], dict[int, int]]:
+    """The columns that hold numbers or vectors of them, and the `_Columns.widths` of the latter."""
+    text = [column for column, cells in first.items() if cells.is_text]
+    numbers, several = _shares([first[column] for column in text]) if text else ((), ())
+    lists = [c for c, maybe in zip(text, several) if maybe and vectors.holds_vectors(first[c])]
+    numeric = {*lists, *(column for column, mostly in zip(text, numbers) if mostly)}
+    others = sorted(first.keys() - set(text))
+    numeric |= {column for column in others if _is_numeric(first[column])}
+    widths = {}
+    for column in [*lists, *(column for column in others if is_list(first[column]))]:
+        cells = vectors.as_lists(first[column])
+        lengths = np.unique(vectors.lengths_of(cells)[~cells.empty()])
+        are_indices = len(lengths) > 1 and column in numeric and integers(vectors.flattened(cells))[1].all()
+        widths[column] = 0 if are_indices else max(1, int(vectors.lengths_of(cells)[(~cells.empty()).argmax()]))
+        if len(lengths) > 1 and not are_indices and cells is not first[column]:
+            numeric.discard(column)
+    return numeric, widths
+
+
+def _is_caption(table: Table, column: int, likely: bool, notes: Notes) -> bool:
+    """Warn if nearly every row has a label of its own. If captions are ``likely``, say that it is one."""
+    cells = table.first_cells([column]).get(column)
+    if cells is None or not (cells.is_text or (likely and pa.types.is_integer(cells.values.type))):
+        return False
+    values = cells.values.filter(~cells.missing())
+    if 10 * len(pc.unique(values)) < 8 * len(values) or len(values) < (2 if likely else 20):
+        return False
+    if _is_numeric(cells) and not (likely and integers(cells)[1].all()):
+        return False
+    is_caption = likely and len(values) >= 8
+    notes.doubt(
+        f"Column {table.label(column)} of {table.path} differs in nearly every row, as captions do, "
+        f"{'so it was not' if is_caption else 'but it was'} read as classes. Name the column of classes with label=, "
+        "or pass label=False."
+    )
+    return is_caption
 
 
 def _rival_key(table: Table, key: int, free: list[int]) -> int | None:
     """A column such as ``user_id`` with distinct values, where the key is numbers chosen only for coming first."""
-    name, first = table.name(key), table.first_cells()
-    if not first or headings.is_node_id(name) or headings.is_some_id(name) or not _is_numeric(first[key]):
+    name, ids = table.name(key), [column for column in free if headings.is_some_id(table.name(column))]
+    if headings.is_node_id(name) or headings.is_some_id(name):
         return None
-    named = [column for column in free if headings.is_some_id(table.name(column)) and not _is_list(first[column])]
+    first = table.first_cells([key, *ids, *free[:1]])
+    if not first or not _is_numeric(first[key]):
+        return None
+    named = [column for column in ids if not is_list(first[column])]
     if table.names and headings.is_row_number(name):  # an index may be left over from shuffling or filtering
         named += [
-            c for c in free[:1] if not _is_list(first[c]) and _is_numeric(first[c]) and integers(first[c])[1].all()
+            c for c in free[:1] if not is_list(first[c]) and _is_numeric(first[c]) and integers(first[c])[1].all()
         ]
     return next((column for column in named if len(pc.unique(first[column].values)) == len(first[column])), None)
 
 
 def _from_table(table: Table, options: Mapping[str, Any], notes: Notes, show: bool, scratch: Path | None) -> NodeRows:
-    key, label, features = _choose_columns(table, options, notes)
-    whole = [column for column in (key, label) if column is not None]
+    key, label, features, widths = _choose_columns(table, options, notes)
+    indices = features.pop() if len(features) == 1 and widths.get(features[0]) == 0 else None
+    whole = [column for column in (key, label, indices) if column is not None]
     columns = [*whole, *features] or table.columns[:1]
     kept: list[list[Cells]] = [[] for _ in whole]
     readers, spool = [table.number_reader() for _ in features], Spool(scratch)
     fill, count, gaps = float(options.get("fill", 0.0)), 0, 0
-    widths: list[int] = []
+    shared = table.number_reader()
+    sizes = [widths.get(column) for column in features]
     first_gap = ""
-    with Progress("Reading nodes", table.path.stat().st_size, "B", show) as progress:
-        for chunk in table.chunks(columns, list, progress.part(table.path.stat().st_size)):
+    with Progress("Reading nodes", table.num_bytes, "B", show) as progress:
+        for chunk in table.chunks(columns, list, progress.part(table.num_bytes)):
             if not len(chunk[0]):
                 continue
             count += len(chunk[0])
             for pieces, cells in zip(kept, chunk):
                 pieces.append(cells)
             if features:
-                blocks = [_numbers(cells, read) for cells, read in zip(chunk[len(whole) :], readers)]
-                widths = widths or [block.shape[1] for block in blocks]
-                for cells, block, width in zip(chunk[len(whole) :], blocks, widths):
-                    cells.refuse(np.array([block.shape[1] != width]), f"does not have {width} values, as others do.")
-                rows = np.concatenate(blocks, axis=1)
+                rows = _feature_rows(chunk[len(whole) :], sizes, readers, shared)
                 empty = np.isnan(rows)
                 if empty.any() and not gaps:
                     first_gap = f"{chunk[0].place} {chunk[0].numbers[int(empty.any(axis=1).argmax())]}"
@@ -226,25 +338,46 @@ def _from_table(table: Table, options: Mapping[str, Any], notes: Notes, show: bo
             f"{counted(gaps, 'missing feature value')} became {fill:g}, the first in {first_gap}. fill= sets another."
         )
     names = [table.name(column) or str(column) for column in features]
-    names = [name if width == 1 else f"{name}[{i}]" for name, width in zip(names, widths) for i in range(width)]
-    joined = {column: _concatenated(pieces) for column, pieces in zip(whole, kept)}
-    rows_of_features = spool.whole() if features else None
-    return NodeRows(count, joined.get(key), rows_of_features, names or None, joined.get(label), table.number_reader())  # type: ignore[arg-type]
+    names = [name if n in (None, 1) else f"{name}[{i}]" for name, n in zip(names, sizes) for i in range(n or 1)]
+    joined: dict[Any, Cells] = {column: _concatenated(pieces) for column, pieces in zip(whole, kept)}
+    matrix: Any = spool.whole() if features else None
+    if indices is not None:
+        matrix = vectors.multi_hot(vectors.as_lists(joined[indices]))
+        (notes.doubt if options.get("features") is None else notes.fact)(
+            f"The lists in column {table.label(indices)} of {table.path} differ in length, so they were read as the "
+            "numbers of the features that each node has. Name the column with features= to confirm that."
+        )
+    return NodeRows(count, joined.get(key), matrix, names or None, joined.get(label), table.number_reader())
 
 
-def _numbers(cells: Cells, read: Any) -> Array:
-    """A column, or a column of lists, as a float32 matrix."""
-    if not _is_list(cells):
-        return as_float32(cells, read(cells))[:, None]
-    lengths = pc.list_value_length(cells.values).fill_null(-1).to_numpy()
-    cells.refuse(lengths != max(lengths[0], 1), f"does not have {max(lengths[0], 1)} values, as the first list does.")
-    flat = dataclasses.replace(cells, values=cells.values.flatten(), numbers=np.repeat(cells.numbers, lengths))  # type: ignore[arg-type]
-    return as_float32(flat, read(flat)).reshape(len(cells), -1)
+def _feature_rows(
+    columns: list[Cells], sizes: list[int | None], readers: list[NumberReader], shared: NumberReader
+) -> Array:
+    """A chunk's features as a float32 matrix. ``sizes`` has the length of the vectors in each column that has some."""
+    blocks: dict[int, Array] = {}
+    scalars = [i for i, size in enumerate(sizes) if size is None and columns[i].is_text]
+    if len(scalars) >= _WIDE:
+        cells = stacked([columns[i] for i in scalars])
+        text = cells.values.buffers()[2].to_pybytes()
+        if b"," not in text or b"." not in text:  # so the columns cannot differ in their decimal signs
+            with contextlib.suppress(BadFileError):  # a column of its own names the faulty cell
+                together = as_float32(cells, shared(cells)).reshape(len(scalars), -1).T
+                if len(scalars) == len(columns):
+                    return together.copy()
+                blocks = {i: together[:, at : at + 1] for at, i in enumerate(scalars)}
+    for i, (cells, size, read) in enumerate(zip(columns, sizes, readers)):
+        if size is not None:
+            lists = vectors.as_lists(cells)
+            blocks[i] = vectors.dense_rows(lists, read, size or max(1, int(vectors.lengths_of(lists)[0])))
+        elif i not in blocks:
+            blocks[i] = as_float32(cells, read(cells))[:, None]
+    return np.concatenate([blocks[i] for i in range(len(columns))], axis=1)
 
 
 def _concatenated(pieces: list[Cells]) -> Cells:
     values = [cells.values.cast(pa.large_string()) if cells.is_text else cells.values for cells in pieces]
-    numbers = [np.arange(n.start, n.stop) if isinstance(n, range) else n for n in (cells.numbers for cells in pieces)]
+    numbers = [cells.numbers[: len(cells)] for cells in pieces]
+    numbers = [np.arange(n.start, n.stop) if isinstance(n, range) else n for n in numbers]  # type: ignore[misc]
     return dataclasses.replace(pieces[0], values=pa.concat_arrays(values), numbers=np.concatenate(numbers))  # type: ignore[arg-type]
 
 
@@ -259,6 +392,7 @@ def _from_numpy(path: Path, options: Mapping[str, Any], notes: Notes) -> NodeRow
     keys = [*matrices, *loaded]
 
     def pick(option: str, given: Any, usual: set[str]) -> str | None:
+        given = given.text if isinstance(given, NameOrPosition) else given
         if given is None:
             return next((key for key in keys if headings.words(key)[-1:] and headings.words(key)[-1] in usual), None)
         if given is not False and given not in keys:
@@ -312,30 +446,37 @@ def _from_matrix_market(path: Path, options: TextOptions, notes: Notes) -> NodeR
 def _from_json(path: Path, options: TextOptions, notes: Notes) -> NodeRows:
     """Read a JSON object that maps each node to its label, its feature vector, or its non-zero features' indices."""
     try:
-        text = b"".join(block.data for block in text_blocks(path, options.encoding, notes))
+        text = whole_text(path, options.encoding, notes)
+        if _nesting(text) > MOST_NESTING and _nesting(re.sub(r'"(?:[^"\\]|\\.)*"?', "", text)) > MOST_NESTING:
+            raise BadFileError(f"{path} has brackets nested over {MOST_NESTING} deep, which is the limit for JSON.")
         pairs = json.loads(text, object_pairs_hook=tuple)  # a dict would hide a repeated key
     except json.JSONDecodeError as error:
         raise BadFileError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}.") from None
+    except RecursionError:
+        raise BadFileError(
+            f"{path} has brackets nested over {MOST_NESTING} deep, which is the limit for JSON."
+        ) from None
     if not isinstance(pairs, tuple) or not pairs or isinstance(pairs[0][1], tuple):
         raise BadFileError(f'{path} must map each node to a label or a list of numbers, as in {{"7": [0, 12]}}.')
     keys, values = ([*column] for column in zip(*pairs))
     place, numbers = f"{path}, entry", range(1, len(keys) + 1)
     rows = NodeRows(len(keys), Cells(pa.array(keys), "key", place, numbers))
     cells = Cells(arrow_of(values, path), "value", place, numbers)
-    if not _is_list(cells):
+    if not is_list(cells):
         return dataclasses.replace(rows, labels=cells)
     if not _is_numeric(cells):
         raise BadFileError(f"{path} must hold lists of numbers, but has {cells.values.type}.")
-    lengths = pc.list_value_length(cells.values).fill_null(0).to_numpy()
-    flat = Cells(cells.values.flatten(), "value", place, np.repeat(numbers, lengths))  # type: ignore[arg-type]
+    lengths, flat = vectors.lengths_of(cells), vectors.flattened(cells)
     flat.refuse(flat.empty(), "is not a number.")
-    columns, exact = integers(flat)
-    if not exact.all() or (lengths == lengths[0]).all():
-        if pa.types.is_integer(flat.values.type):
-            notes.fact(f"All lists in {path} have {lengths[0]} integers, so they are read as the features' values.")
-        return dataclasses.replace(rows, features=_numbers(cells, NumberReader(None, False)))
-    flat.refuse(columns < 0, "is not the number of a feature, as lists of different lengths must hold.")
-    width = int(columns.max()) + 1
-    owners, columns = np.unique(np.stack([np.repeat(np.arange(len(keys)), lengths), columns]), axis=1)
-    features = sparse_from_entries(owners, columns, np.ones(len(columns), np.float32), (len(keys), width))
-    return dataclasses.replace(rows, features=features)
+    if integers(flat)[1].all() and (lengths != lengths[0]).any():
+        return dataclasses.replace(rows, features=vectors.multi_hot(cells))
+    if pa.types.is_integer(flat.values.type):
+        notes.fact(f"All lists in {path} have {lengths[0]} integers, so they are read as the features' values.")
+    cells.refuse(cells.empty(), "is not a list of numbers.")
+    return dataclasses.replace(rows, features=vectors.dense_rows(cells, NumberReader(None, False), max(1, lengths[0])))
+
+
+def _nesting(text: str) -> int:
+    """How deep the brackets go, counting those within strings too."""
+    brackets = np.frombuffer(text.encode().translate(None, bytes(set(range(256)) - set(b"[]{}"))), np.uint8)
+    return int(np.cumsum(np.where(np.isin(brackets, list(b"[{")), 1, -1)).max(initial=0))

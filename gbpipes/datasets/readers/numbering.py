@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from gbpipes.core.types import TypeName, of_type
 from gbpipes.datasets.notes import Notes
-from gbpipes.datasets.readers.cells import are_numbers, as_text, integers, matches
+from gbpipes.datasets.readers.cells import are_numbers, as_text, first_twins, folded, integers, matches
 from gbpipes.datasets.readers.edge_files import End
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.storage.folder import BadFileError
@@ -20,6 +20,7 @@ Sink = Callable[[Array], object]
 
 _FEWEST_PENDING = 1 << 21
 _MOSTLY = 0.8  # with this share of integers, other text is more likely a fault than a name
+_FEWEST_FROM_ONE = 10  # among fewer nodes, 0 may well be without edges by chance
 _SPARSE_FROM, _SPARSE_RATIO = 100_000, 10
 _MOST_MARKS = (1 << 28) - 57  # a prime, so that IDs with a common factor spread over it
 
@@ -44,6 +45,8 @@ class Numbering:
         """Forget everything but whether the IDs are names."""
         self.count = 0
         """One more than the largest ID."""
+        self.smallest = 2**63
+        """The smallest ID, if integers are kept."""
         self.names: Any = None
         """An Arrow array, once finished, if the nodes were renumbered."""
         self._seen = 0
@@ -71,7 +74,8 @@ class Numbering:
             elif self._relabel:
                 self._defer(pa.array(numbers[i]), sink)
             else:
-                if numbers[i].min() < 0:
+                self.smallest = min(self.smallest, int(numbers[i].min()))
+                if self.smallest < 0:
                     end.cells.refuse(numbers[i] < 0, "is negative. Pass relabel=True to number the nodes from 0.")
                 self.count = max(self.count, int(numbers[i].max()) + 1)
                 sink(numbers[i].astype(np.int32) if self.count <= 2**31 else numbers[i])
@@ -142,6 +146,25 @@ class Numbering:
             order = pc.sort_indices(self.names).to_numpy()
             self.names, self._recode = self.names.take(order), np.empty(len(order), np.int32)
             self._recode[order] = np.arange(len(order), dtype=np.int32)
+
+    def check_spellings(self) -> None:
+        """Warn of names that differ only as they were typed, unless ``relabel=True`` vouches for them."""
+        if self._as_names and not self._relabel and (twins := first_twins(self.names, folded(self.names))):
+            self._notes.doubt(
+                f"The names {twins[0]!r} and {twins[1]!r} differ only in case, spacing or punctuation, and were read "
+                f"as two nodes{of_type(self._type)}. Spell them alike, or pass relabel=True to keep them apart."
+            )
+
+    def starts_at_one(self, codes: Iterable[Array], stated: bool) -> bool:
+        """Whether node 0 exists only because IDs count from 1: as is ``stated``, or as 1 to N all occurring shows."""
+        if self._relabel is not None or self.renumbers or not 0 < self.smallest < self.count:
+            return False
+        if stated or self.smallest > 1 or not _FEWEST_FROM_ONE < self.count <= self._seen + 1:
+            return stated
+        marks = np.zeros(self.count, bool)
+        for chunk in codes:
+            marks[chunk] = True
+        return bool(marks[1:].all())
 
     def ids(self, codes: Array) -> Array:
         """The IDs for codes that a sink was given."""

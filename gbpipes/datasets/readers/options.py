@@ -40,9 +40,8 @@ class TextOptions:
 
     def doubt_unused(self, path: Path, kind: str, notes: Notes) -> None:
         """Warn of options that mean nothing to a file of this `format_of`. They may be meant for other files."""
-        unused = {"text": (), "json": _ABOUT_LINES, "matrix market": _ABOUT_LINES}.get(
-            kind, (*_ABOUT_LINES, "encoding")
-        )
+        is_text = kind in ("json", "matrix market", "GML", "Pajek")
+        unused = () if kind == "text" else _ABOUT_LINES if is_text else (*_ABOUT_LINES, "encoding")
         if given := [name for name in unused if getattr(self, name) != getattr(TextOptions, name)]:
             notes.doubt(f"{path} is not delimited text, so it was read without {' and '.join(given)}.")
 

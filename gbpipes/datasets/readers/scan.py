@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from gbpipes.core.csc import AttributeInfo
 from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_flag, check_int, describe
 from gbpipes.core.progress import Progress
 from gbpipes.core.types import TypeName, ends_of, of_type, type_name
 from gbpipes.datasets.notes import Notes, counted
-from gbpipes.datasets.readers.cells import plain_integers
+from gbpipes.datasets.readers.cells import Cells, as_text, plain_integers
 from gbpipes.datasets.readers.edge_files import TIMESTAMP, WEIGHT, EdgeFile, End
+from gbpipes.datasets.readers.folders import parts_of
 from gbpipes.datasets.readers.node_files import node_keys
 from gbpipes.datasets.readers.numbering import FoundNames, Numbering
 from gbpipes.datasets.readers.options import as_list
@@ -25,6 +29,8 @@ from gbpipes.graph.edges import origins_of, sorted_by_name
 from gbpipes.kernels.cpu.jit import Array
 
 BIPARTITE_TYPE = "left:to:right"
+ENTITY = "entity"
+"""The node type of triples that are given no type."""
 
 
 class Relation:
@@ -56,6 +62,9 @@ class Scan:
     ) -> None:
         self.undirected, self._notes, self._scratch = check_flag("undirected", undirected), notes, scratch
         self._files = _open_files(paths, options, notes)
+        self._has_entities = None in self._files and any(file.relation is not None for file in self._files[None])
+        if self._has_entities:
+            self._files = {f"{ENTITY}:to:{ENTITY}": self._files[None]}
         self.typed = None not in self._files
         types = sorted({end for name in self._files for end in ends_of(name)}, key=str)
         stated = self.by_node_type("num_nodes", num_nodes, None)
@@ -63,6 +72,9 @@ class Scan:
         types = sorted({*types, *stated}, key=str)
         relabels = self.by_node_type("relabel", relabel, types) if isinstance(relabel, Mapping) else {}
         flags = {name: relabels.get(name) if isinstance(relabel, Mapping) else relabel for name in types}
+        for name, files in self._files.items():
+            if any(file.has_sparse_ids for file in files):
+                flags |= {end: True for end in ends_of(name) if flags[end] is None and end not in stated}
         self._numberings = {
             name: Numbering(name, None if flag is None else check_flag("relabel", flag), notes)
             for name, flag in flags.items()
@@ -76,6 +88,8 @@ class Scan:
             with contextlib.suppress(FoundNames):
                 self.relations = self._read(progress)
         self.counts = {name: self._count(name, stated.get(name)) for name in types}
+        for name, files in self._files.items():
+            self._check_statements(name, files)
         self.num_added = {name: self._numberings[name].count - count for name, count in self._counts_in_edges.items()}
         """How many nodes only ``nodes`` brought in."""
         if self.attribute_dtypes.get(TIMESTAMP) == np.float64:
@@ -90,6 +104,8 @@ class Scan:
             return {}
         if not self.typed:
             return {None: value}
+        if self._has_entities and (not isinstance(value, Mapping) or "path" in value):
+            return {ENTITY: value}
         if not isinstance(value, Mapping) or "path" in value:
             raise BadTypeError(
                 f"{option} must be a dict by node type, as the edges are typed, but is {describe(value)}."
@@ -103,12 +119,17 @@ class Scan:
         for numbering in self._numberings.values():
             numbering.restart()
         spools = (Spool(self._scratch and self._scratch / f"column-{i}") for i in itertools.count())
-        relations = {name: Relation(self._attribute_names, spools) for name in self._files}
+        relations: dict[TypeName, Relation] = collections.defaultdict(lambda: Relation(self._attribute_names, spools))
+        for name, files in self._files.items():
+            if any(file.relation is None for file in files):
+                relations[name] = Relation(self._attribute_names, spools)
         total = sum(file.path.stat().st_size for files in self._files.values() for file in files)
         with Progress("Reading edges", total, "B", show) as progress:
             for name, files in self._files.items():
                 for file in files:
-                    self._read_file(name, file, relations[name], progress)
+                    self._read_file(name, file, relations, progress)
+        if not relations:
+            raise BadValueError("The files have no edges, and so no relations to make edge types of.")
         self._listed = {name: next(spools) for name in self._nodes}
         self._counts_in_edges = {}
         for name, source in self._nodes.items():
@@ -119,35 +140,78 @@ class Scan:
                     self._numberings[name].add([End(cells, plain_integers(cells))], [self._listed[name].append])
         for numbering in self._numberings.values():
             numbering.finish()
-        return relations
+        return dict(relations)
 
-    def _read_file(self, name: TypeName, file: EdgeFile, relation: Relation, progress: Progress) -> None:
+    def _read_file(
+        self, name: TypeName, file: EdgeFile, relations: dict[TypeName, Relation], progress: Progress
+    ) -> None:
         source, target = (self._numberings[end] for end in ends_of(name))
         if file.bipartite and source is target:
             raise BadValueError(f"{file.path} joins two kinds of node, so its type needs two, unlike {name!r}.")
         if name is None and (kinds := file.kinds_sharing_numbers()):
             self._notes.doubt(
                 f"The columns {kinds[0]!r} and {kinds[1]!r} of {file.path} seem to number two kinds of node, but equal "
-                "numbers were read as one node. To keep them apart, give the file a type such as 'user:rates:item'."
+                "IDs were read as one node. To keep them apart, give the file a type such as 'user:rates:item'; one "
+                "such as 'user:knows:user' confirms that they are one kind."
             )
-        sinks = [spool.append for spool in relation.ends]
-        lacking = {key: int(key == WEIGHT) for key in relation.attributes if key not in file.attribute_names}
+        lacking = {key: int(key == WEIGHT) for key in self._attribute_names if key not in file.attribute_names}
         for key, fill in lacking.items():
             self._notes.doubt(f"{file.path} has no {key} as other files do, so that of its edges is {fill}.")
         chunks = file.chunks(self.undirected and source is target, progress.part(file.path.stat().st_size))
         with contextlib.closing(chunks):  # type: ignore[type-var]
-            for ends, attributes in chunks:
+            for ends, attributes, relation_names in chunks:
+                groups = [(relations[own], rows) for own, rows in _rows_by_type(name, relation_names)]
+                sinks = [functools.partial(_append, [(own.ends[i], rows) for own, rows in groups]) for i in (0, 1)]
                 if source is target:
                     source.add(ends, sinks)
                 else:
                     source.add(ends[:1], sinks[:1])
                     target.add(ends[1:], sinks[1:])
-                for key, spool in relation.attributes.items():
+                for key in self._attribute_names:
                     filled = np.full(len(ends[0].cells), lacking[key], np.int8) if key in lacking else attributes[key]
-                    spool.append(filled)
+                    _append([(own.attributes[key], rows) for own, rows in groups], filled)
+        for cells in filter(len, file.nodes):
+            if source is not target and cells.column == "'id'":
+                raise BadValueError(f"{file.path} has one kind of node, so its type needs one, unlike {name!r}.")
+            numbering = target if cells.column == "'target'" else source
+            numbering.add([End(cells, plain_integers(cells))], [lambda _: None])
+
+    def _check_statements(self, name: TypeName, files: list[EdgeFile]) -> None:
+        """Warn where the edges are not what their files say: too few, or one direction of undirected ones."""
+        count, stated = sum(file.num_rows for file in files), {file.hints.num_edges: file for file in files}
+        stated.pop(None, None)
+        if not count and not any(file.nodes for file in files):
+            self._notes.doubt(f"{files[0].path} has no edges.")
+        total, is_undirected = sum(stated), any(file.hints.undirected for file in files)  # type: ignore[arg-type]
+        if count < total and not (is_undirected and 2 * count == total):
+            self._notes.doubt(
+                f"{next(iter(stated.values())).path} says that there are {total:,} edges, but {count:,} were read, so "
+                "it may be cut short. Copy it again, or pass skip_rows= to go past that statement."
+            )
+        flagged = [f for f in files if f.num_flagged and f.hints.watch and f.hints.watch.settled_by == "undirected"]
+        if (is_undirected or flagged) and not self.undirected and not self._is_symmetric(name):
+            for file in flagged[:1]:
+                file.report_flagged()
+            for file in [file for file in files if file.hints.undirected][:1]:
+                self._notes.doubt(
+                    f"{file.path} lists each edge of an undirected graph once. Pass undirected=True for both."
+                )
+
+    def _is_symmetric(self, name: TypeName) -> bool:
+        """Whether every edge's reverse is listed too, by a checksum that ignores their order."""
+        if name not in self.relations or len(set(ends_of(name))) > 1:
+            return False
+        balance = 0
+        for ends in self.ends(name):
+            sources, targets = (ids.astype(np.uint64) for ids in ends)
+            for sign, first, second in (1, sources, targets), (-1, targets, sources):
+                mixed = (first * np.uint64(0x9E3779B97F4A7C15) + second) * np.uint64(0xBF58476D1CE4E5B9)
+                balance += sign * int(((mixed ^ (mixed >> np.uint64(29))) * np.uint64(0x94D049BB133111EB)).sum())
+        return balance % 2**64 == 0
 
     def _count(self, node_type: TypeName, stated: Any) -> int:
         numbering = self._numberings[node_type]
+        numbering.check_spellings()
         sides = [(name, i) for name in self._files for i, end in enumerate(ends_of(name)) if end == node_type]
         if stated is not None:
             count = check_int(f"num_nodes{of_type(node_type)}", stated, 0)
@@ -162,9 +226,23 @@ class Scan:
                 f"{file.path} says that num_nodes is {file.num_nodes:,}, but the graph has {counted(count, 'node')}"
                 f"{of_type(node_type)}, as the IDs require."
             )
+        files = [file for name, _ in sides for file in self._files[name]]
+        spools = [r.ends[i] for name, r in self.relations.items() for i in (0, 1) if ends_of(name)[i] == node_type]
+        spools += as_list(self._listed.get(node_type))
         if numbering.renumbers or declared < numbering.count:
-            spools = [self.relations[name].ends[i] for name, i in sides] + as_list(self._listed.get(node_type))
             numbering.check_dense(itertools.chain(*spools))
+        from_one = any(file.hints.from_one or file.hints.num_nodes == count - 1 for file in files)
+        if not declared and numbering.starts_at_one(itertools.chain(*spools), from_one):
+            self._notes.doubt(
+                f"The IDs{of_type(node_type)} in {files[0].path} count from 1, so the graph has a node 0 that is not "
+                "in the data. Pass relabel=True to number the nodes from 0, or relabel=False to keep the IDs."
+            )
+        for file in files:
+            if (file.hints.num_nodes or 0) > count and len(self._numberings) == 1:
+                self._notes.doubt(
+                    f"{file.path} says that there are {file.hints.num_nodes:,} nodes, but the graph has {count:,}. "
+                    "If the others have no edges, pass num_nodes= or list them in a file of nodes."
+                )
         return count
 
     @property
@@ -200,14 +278,18 @@ def _open_files(paths: Any, options: Mapping[str, Any], notes: Notes) -> dict[Ty
     if typed and not paths:
         raise BadValueError("The dict of files by edge type is empty.")
     files: dict[TypeName, list[EdgeFile]] = {}
-    for key, entries in (paths if typed else {None: paths}).items():
+    by_type: Mapping[Any, Any] = paths if typed else {None: paths}
+    for key, entries in by_type.items():
         name = type_name(key)
         ends_of(name if not typed else str(name))
         files[name] = []
         for entry in as_list(entries):
             own = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
             path = as_path(f"The file of edges{of_type(name)}", own.pop("path", None))
-            parts = [EdgeFile(part, {**options, **own}, notes) for part in _parts(path)]
+            parts = [
+                EdgeFile(part, {**options, **own}, notes, part == path, constants)
+                for part, constants in (parts_of(path) if path.is_dir() else [(path, {})])
+            ]
             _check_time_unit(own, parts)
             files[name] += parts
         if not files[name]:
@@ -223,11 +305,18 @@ def _check_time_unit(options: Mapping[str, Any], files: Iterable[EdgeFile]) -> N
         raise BadValueError("time_unit has no effect, as no column of times was found. Name one with time=.")
 
 
-def _parts(path: Path) -> list[Path]:
-    """A file, or the parts of one table that Spark and its like write into a folder."""
-    if not path.is_dir():
-        return [path]
-    parts = sorted(part for part in path.iterdir() if not part.name.startswith((".", "_")))
-    if not all(part.name.startswith("part") or part.suffix == ".parquet" for part in parts):
-        raise IsADirectoryError(f"{path} is a folder, and not one of Parquet or part-* files. Name the files in it.")
-    return parts
+def _rows_by_type(name: TypeName, relations: Cells | None) -> list[tuple[TypeName, Any]]:
+    """The edge types in a chunk, each with the index of its rows. A relation takes the middle place in ``name``."""
+    if relations is None:
+        return [(name, slice(None))]
+    relations.refuse(relations.empty(), "names no relation. Fill it in, or remove the row.")
+    encoded = pc.dictionary_encode(as_text(relations))
+    codes, (source, target) = encoded.indices.to_numpy(), ends_of(name)
+    rows = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    names = (relation.replace(":", "%3A") for relation in encoded.dictionary.to_pylist())
+    return [(f"{source}:{relation}:{target}", own) for relation, own in zip(names, rows)]
+
+
+def _append(groups: list[tuple[Spool, Any]], values: Array) -> None:
+    for spool, rows in groups:
+        spool.append(values[rows])

@@ -7,9 +7,9 @@ import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -21,9 +21,15 @@ from gbpipes.datasets.readers.splitting import SURELY_COMMENT, WHITESPACE, Layou
 from gbpipes.datasets.readers.streams import Block, text_blocks
 from gbpipes.storage.folder import BadFileError
 
+_T = TypeVar("_T")
+
 _DELIMITERS = ("\t", ";", ",", "::", "|")  # the earlier wins a tie
 _SAMPLE_LINES, _FEWEST_LINES, _SAMPLE_BYTES = 300, 40, 1 << 16
+_FEWEST_LONG_LINES, _MOST_BYTES = 14, 1 << 18
 _MOST_TITLE_LINES = 30
+MOST_COLUMNS = 250_000
+_TELLING = 64  # the columns at each end by which a wide row is judged
+_YEAR = r"(19|20)\d\d"
 _IN_QUOTES = re.compile(r'(?<![^,;|\t\n]) *"(?:[^"]|"")*" *(?![^,;|\t\n])')  # a field, whatever the delimiter
 
 
@@ -44,6 +50,8 @@ class Sniffed(NamedTuple):
     """The first rows of data."""
     maybe_header: bool
     """Whether nothing spoke for or against the first row's being a header."""
+    is_even: bool
+    """Whether the sample's rows all have the table's width, and are more than a few if lines were skipped."""
 
 
 def first_lines(path: Path, options: TextOptions, notes: Notes) -> list[str]:
@@ -55,7 +63,8 @@ def first_lines(path: Path, options: TextOptions, notes: Notes) -> list[str]:
             lines.append(match[1].decode())
             if len(lines) > options.skip_rows and lines[-1].strip() and not re.match(SURELY_COMMENT, lines[-1]):
                 count, size = count + 1, size + len(lines[-1])
-                if count >= _SAMPLE_LINES or (count >= _FEWEST_LINES and size >= _SAMPLE_BYTES):
+                fewest = _FEWEST_LINES if size >= _SAMPLE_BYTES else _SAMPLE_LINES
+                if count >= (_FEWEST_LONG_LINES if size >= _MOST_BYTES else fewest):
                     break
     return lines
 
@@ -70,6 +79,12 @@ def sniff(path: Path, lines: list[str], options: TextOptions, wanted: Collection
     is_comment = re.compile(comment if options.comment != "" else "(?!)").match
     if delimiter is None:
         texts = [text for text in lines[skipped:] if text.strip() and not is_comment(text)]
+        for text in (text for text in texts if len(text) > MOST_COLUMNS):
+            if (
+                max(map(text.count, _DELIMITERS), default=0) > MOST_COLUMNS
+                or len(text.split(None, MOST_COLUMNS)) > MOST_COLUMNS
+            ):
+                raise _too_wide(path)
         texts = _IN_QUOTES.sub(lambda field: field[0].replace("\n", " "), "\n".join(texts)).split("\n")
         delimiter = _delimiter(path, [*itertools.compress(texts, ~_marked(texts))] or texts)
     layout = Layout(path, delimiter, first_line=skipped + 1, comment=options.comment)
@@ -86,25 +101,36 @@ def sniff(path: Path, lines: list[str], options: TextOptions, wanted: Collection
     if not rows:
         raise BadFileError(f"{path} is empty: it has no header and no rows.")
     layout.width = _usual([len(row.cells) for row in rows])[0]
+    if layout.width > MOST_COLUMNS:
+        raise _too_wide(path)
 
-    start, header, maybe_header = _find_start(rows, layout, options.header, wanted, notes)
+    commented = options.header and _header_above(comments, rows, layout, wanted, notes)
+    start, header, maybe_header = _find_start(rows, layout, False if commented else options.header, wanted, notes)
     titles, data = [row for row in rows[:start] if row is not header], rows[start:]
     _account_for_titles(titles, header, layout, notes)
     if header is None and options.header is not False:
-        header = _commented_header([row for row in comments if row.line < data[0].line], layout, wanted)
+        header = commented or _commented_header([row for row in comments if row.line < data[0].line], layout, wanted)
     elif header is not None:
         layout.header_line = header.text
         data = [row for row in data if row.text != header.text]
     above = [row.line for row in (*titles, header) if row is not None]
     layout.first_line = max(above, default=skipped) + 1
-    names = None if header is None else _names(header, data, layout)
+    names = None if header is None else _names(header, data, layout, bool(options.header), notes)
     layout.empty_columns = tuple(
         column
         for column in range(layout.width)
         if not (names and names[column]) and not any(any(row.cells[column : column + 1]) for row in data)
     )
     fitting = [row._replace(cells=_padded(row.cells, layout.width)) for row in data]
-    return Sniffed(layout, names, fitting, maybe_header and header is None)
+    is_even = (not titles or len(data) > 2) and all(len(row.cells) == layout.width for row in data)
+    return Sniffed(layout, names, fitting, maybe_header and header is None, is_even)
+
+
+def _too_wide(path: Path) -> BadFileError:
+    return BadFileError(
+        f"{path} has a line of over {MOST_COLUMNS:,} fields, which is the limit for a table. Give each row a line "
+        "of its own, or save a matrix as .npy."
+    )
 
 
 def counts_rows(cells: Sequence[str]) -> bool:
@@ -113,9 +139,14 @@ def counts_rows(cells: Sequence[str]) -> bool:
 
 
 def _split(texts: list[str], delimiter: str, quote: str = '"') -> list[list[str]]:
-    rows = splitting.split(splitting.without_remarks(pa.array(texts, pa.string())), delimiter)
-    cells: list[list[str]] = pa.ListArray.from_arrays(rows.offsets, splitting.tidy(rows.values, quote)).to_pylist()
+    lines = splitting.without_remarks(pa.array(texts, pa.string()))
+    cells: list[list[str]] = splitting.split(lines, delimiter, quote).to_pylist()
     return cells
+
+
+def _ends(cells: list[_T]) -> list[_T]:
+    """The first and last cells of a wide row."""
+    return cells if len(cells) <= 2 * _TELLING else cells[:_TELLING] + cells[-_TELLING:]
 
 
 def _usual(widths: list[int]) -> tuple[int, int]:
@@ -127,19 +158,18 @@ def _delimiter(path: Path, texts: list[str]) -> str:
     """The delimiter that cuts most lines into one number of fields, with ties going to the likelier cells."""
     ranks, widths = {}, {}
     for delimiter in (*(d for d in _DELIMITERS if any(d in text for text in texts)), WHITESPACE):
-        rows = _split(texts, delimiter)
         if delimiter == WHITESPACE:  # names and titles have spaces far more often than they have delimiters
             first_tab = next((i for i, text in enumerate(texts) if "\t" in text), 0)
-            rows = [
-                row
-                for i, (row, text) in enumerate(zip(rows, texts))
-                if not _has_punctuation(text) and (i >= first_tab or all(map(looks_like_number, row)))
-            ]
+            kept = [i for i, text in enumerate(texts) if not _has_punctuation(text)]
+            rows = _split([texts[i] for i in kept], delimiter)
+            rows = [row for i, row in zip(kept, rows) if i >= first_tab or all(map(looks_like_number, row))]
+        else:
+            rows = _split(texts, delimiter)
         widths[delimiter], count = _usual([len(row) for row in rows if len(row) > 1])
-        rows = [row for row in rows if len(row) == widths[delimiter]][-10:]
+        rows = [_ends(row) for row in rows if len(row) == widths[delimiter]][-10:]
         numbers = [sum(map(looks_like_number, row)) for row in rows]
         decimal = delimiter == "," and not any(re.search(r"(?<!\d),|,(?!\d+(\W|$))|,\d+,", text) for text in texts)
-        dangling = all(any(re.search(r"^[,;|]|[,;|]$", cell) for cell in row) for row in rows)
+        dangling = all(any(re.search(r"^[,;|]|[,;|]$|\t", cell) for cell in row) for row in rows)
         only_numbers = all(number == sum(map(bool, row)) for number, row in list(zip(numbers, rows))[-3:])
         if count:
             ranks[delimiter] = (count, not dangling, only_numbers, delimiter != WHITESPACE, not decimal, sum(numbers))
@@ -160,20 +190,23 @@ def _usual_width_is_one(texts: list[str], delimiter: str) -> bool:
 
 def _has_punctuation(text: str) -> bool:
     """Whether a line has delimiters other than spaces, apart from decimal commas and what quotes enclose."""
-    bare = re.sub(r'(?<!\S)("[^"]*"|\{.*\}|[-+]?\d+,\d+([eE][-+]?\d+)?|#\s.*)(?!\S)', "", text)
-    return re.search(r"[,;|]|::", bare) is not None
+    enclosed = r'"[^"]*"|\{[^{]*(\{.*)?\}|\[[-+.,\deE ]*\]|[-+]?\d+,\d+([eE][-+]?\d+)?|#\s.*'
+    cut = text if len(text) <= 1 << 12 or re.search(r'["\[]', text[: 1 << 12]) else text[: 1 << 12].rsplit(" ", 1)[0]
+    return re.search(r"[,;|]|::", re.sub(rf"(?<!\S)({enclosed})(?!\S)", "", cut[: 1 << 16])) is not None
 
 
 def _rows(lines: list[str], layout: Layout) -> list[Row]:
     whole = Block(1, len(lines), "".join(line + "\n" for line in lines).encode())
     numbered = []
-    for block in splitting.whole_records([whole], layout, partial=len(lines) >= _FEWEST_LINES):
+    for block in splitting.whole_records(
+        [whole], layout, partial=len(lines) >= _FEWEST_LINES or len(whole.data) >= _MOST_BYTES
+    ):
         texts = splitting.lines_of(block.data)
         blank = splitting.is_blank(texts, layout.delimiter)
         numbered += [(block.first_line + i, text) for i, text in enumerate(texts.to_pylist()) if not blank[i]]
     texts = [text for _, text in numbered]
     cells = _split(texts, layout.delimiter)
-    words = [cell for row in cells[len(cells) // 2 :] for cell in row if cell and not looks_like_number(cell)]
+    words = [cell for row in cells[len(cells) // 2 :] for cell in _ends(row) if cell and not looks_like_number(cell)]
     if words and all(re.fullmatch("'.*'", cell) for cell in words):
         layout.quote = "'"
         cells = _split(texts, layout.delimiter, layout.quote)
@@ -203,7 +236,11 @@ def _names_columns(cells: list[str], wanted: Collection[str]) -> bool:
     """Whether these cells are beyond doubt the names of columns."""
     if wanted:
         return {name.casefold() for name in wanted} <= {cell.casefold() for cell in cells}
-    return not any(map(looks_like_number, cells)) and headings.named_ends(dict(enumerate(cells))) is not None
+    if any(map(headings.is_typed_id, _ends(cells))):
+        return True
+    if any(looks_like_number(cell) and not re.fullmatch(_YEAR, cell) for cell in cells):
+        return False
+    return headings.named_ends(dict(enumerate(_ends(cells)))) is not None
 
 
 def _find_start(
@@ -226,33 +263,58 @@ def _find_start(
 
     # A header shows as words above a column of numbers or dates.
     late = [_padded(rows[i].cells, layout.width) for i in like_rows[len(like_rows) // 2 :]]
-    valued = [c for c, cells in enumerate(zip(*late)) if 2 * sum(map(looks_like_value, cells)) > len(cells)]
+    columns = [*enumerate(zip(*late))]
+    valued = {c for c, cells in _ends(columns) if 2 * sum(map(looks_like_value, cells)) > len(cells)}
     start = like_rows[0]
     if valued:
         wordy = itertools.takewhile(lambda i: _heads(rows[i], valued, rows[i + 1 :]), like_rows[:_MOST_TITLE_LINES])
         above = list(wordy)
         if above and header is not False:
             return above[-1] + 1, rows[above[-1]], False
+    if header is not False and start > 0 and _is_short_header(rows[start - 1], rows[start:], valued, layout, header):
+        return start, rows[start - 1], False
     if header is not None:
         return (start + 1, rows[start], False) if header else (start, None, False)
-    one_short = start > 0 and 1 < len(rows[start - 1].cells) == layout.width - 1 and _heads(rows[start - 1], valued, [])
-    if one_short and counts_rows([row.cells[0] for row in rows[start:]]):
-        return start, rows[start - 1], False  # R gives no name to its column of row names
 
     first, rest = rows[start], [row for row in rows[start + 1 :] if row.cells != rows[start].cells]
-    if _numbers_its_columns(first.cells):
+    if _numbers_its_columns(first.cells) or _has_numbers_for_names(first, rest, valued):
         return start + 1, first, False
     cells = [cell for cell in first.cells if cell]
     if any(map(looks_like_value, cells)) or _recurs(first, rest):
         return start, None, False
-    shapes = {re.sub(r"\d+", "0", cell) for row in rest for cell in row.cells if re.search(r"\d", cell)}
+    shapes = {re.sub(r"\d+", "0", cell) for row in rest for cell in _ends(row.cells) if re.search(r"\d", cell)}
     like_data = any(re.sub(r"\d+", "0", cell) in shapes for cell in cells)
-    if not like_data and (headings.is_header(cells) or not first.cells[0]):
+    is_triple = len(cells) > 2 and cells[1].casefold() in ("rel", "relation", "predicate")
+    if is_triple or (not like_data and (headings.is_header(cells) or not first.cells[0])):
         return start + 1, first, False
     if not like_data and _stands_apart(rest):
         notes.doubt(f"{layout.path}, line {first.line} was taken for the header. If it is a row, pass header=False.")
         return start + 1, first, False
     return start, None, not like_data
+
+
+def _is_short_header(row: Row, data: list[Row], valued: set[int], layout: Layout, header: bool | None) -> bool:
+    """Whether a line above the table names its columns, although it has fewer fields."""
+    if not 1 < len(row.cells) < layout.width or any(map(looks_like_value, row.cells)):
+        return False
+    one_short = len(row.cells) == layout.width - 1
+    if one_short and _heads(row, valued, []) and counts_rows([other.cells[0] for other in data]):
+        return True  # R gives no name to its column of row names
+    if header:
+        return headings.is_header(row.cells) or (
+            layout.delimiter != WHITESPACE and any(map(looks_like_value, data[0].cells))
+        )
+    return headings.is_header(row.cells) and (not one_short or headings.names_a_list(row.cells[-1]))
+
+
+def _has_numbers_for_names(row: Row, rest: list[Row], valued: set[int]) -> bool:
+    """Whether a row is a header such as ``id,size,2020``: it starts with a column's name, unlike the other rows."""
+    first = row.cells[0]
+    is_name = (headings.is_node_id(first) or headings.is_some_id(first)) and not re.search(r"\d", first)
+    if not is_name or not any(map(looks_like_number, row.cells)) or not rest:
+        return False
+    unlike = 0 in valued or headings.words(first) in (["id"], ["name"], ["node"]) or len(headings.words(first)) > 1
+    return unlike and not any(first in other.cells[:2] for other in rest)
 
 
 def _stands_apart(rest: list[Row]) -> bool:
@@ -263,7 +325,7 @@ def _stands_apart(rest: list[Row]) -> bool:
     return len(rest) >= 8 and all(any(uses[cell] > 1 for cell in row.cells[:2]) for row in rest)
 
 
-def _heads(row: Row, valued: list[int], rest: list[Row]) -> bool:
+def _heads(row: Row, valued: set[int], rest: list[Row]) -> bool:
     """Whether a row has words wherever later rows have numbers, and is not a row with its numbers missing."""
     cells = [cell for column, cell in enumerate(row.cells) if column in valued and cell]
     if not cells or any(looks_like_value(cell) or cell.casefold() in MISSING for cell in cells):
@@ -294,29 +356,93 @@ def _account_for_titles(titles: list[Row], header: Row | None, layout: Layout, n
                 f"If the table starts below it, pass skip_rows={titles[-1].line}."
             )
     text = f"Skipped {counted(len(titles), 'line')} above the table in {layout.path}, from {titles[0].text[:60]!r}."
+    if header is None:
+        text += " If the last is the header, pass header=True; skip_rows= confirms that it is not."
     like_a_row = any(_filled(row) == layout.width for row in titles)
     (notes.doubt if header is None or like_a_row else notes.fact)(text)
 
 
+def _comment_cells(row: Row, layout: Layout) -> Iterator[tuple[list[str], bool]]:
+    """Each way of cutting a comment into a name for every column, and whether only spaces part those names."""
+    text = re.sub(r"(?i)^\s*(#+|%+|//)\s*((columns|fields|format|header)\s*:\s+)?", "", row.text)
+    for delimiter in dict.fromkeys((layout.delimiter, "\t", ",", WHITESPACE)):
+        cells = _split([text], delimiter)[0]
+        if len(cells) == layout.width or (1 < len(cells) < layout.width and headings.names_a_list(cells[-1])):
+            yield cells, delimiter == WHITESPACE
+
+
 def _commented_header(comments: list[Row], layout: Layout, wanted: Collection[str]) -> Row | None:
     """A header within a comment, as SNAP and ``numpy.savetxt`` write it."""
-    for row in reversed(comments[-_MOST_TITLE_LINES:]):
-        text = re.sub(r"^\s*(#+|%+|//) *", "", row.text)
-        for delimiter in (layout.delimiter, WHITESPACE, "\t", ","):
-            cells = _split([text], delimiter)[0]
-            if len(cells) == layout.width and _names_columns(cells, wanted):
-                return Row(row.line, row.text, cells)
+    found = [
+        (Row(row.line, row.text, cells), spaced)
+        for row in reversed(comments[-_MOST_TITLE_LINES:])
+        for cells, spaced in _comment_cells(row, layout)
+    ]
+    for row, _ in found:
+        if _names_columns(row.cells, wanted):
+            return row
+    return next((row for row, spaced in found if not wanted and _reads_as_names(row.cells, spaced)), None)
+
+
+def _reads_as_names(cells: list[str], spaced: bool) -> bool:
+    """Whether the words of a comment are the names of columns, and not prose."""
+    cells = _ends(cells)
+    if not all(re.fullmatch(r"[^\W\d][\w.]*( \w+)?", cell) for cell in cells):
+        return False
+    if headings.is_one_of(cells[0], headings.WEIGHT | headings.TIME | headings.LABEL):
+        return False
+    known = [headings.is_familiar(cell) or headings.is_some_id(cell) for cell in cells]
+    if len(cells) > 1 and headings.name_two_kinds(*cells[:2]) and all(re.search(r"(?i)_|id$", c) for c in cells[:2]):
+        return True
+    if not spaced:
+        return any(known)
+    like_names = [is_known or bool(re.search(r"^.$|[\d_]", cell)) for is_known, cell in zip(known, cells)]
+    return any(known) and (2 * sum(like_names) > len(cells) or (len(cells) > 2 and cells[0].casefold() == "id"))
+
+
+def _header_above(
+    comments: list[Row], rows: list[Row], layout: Layout, wanted: Collection[str], notes: Notes
+) -> Row | None:
+    """For ``header=True``: the comment that is the header, if the first row is not."""
+    first, above = rows[0], [row for row in comments if row.line < rows[0].line]
+    names = [cell for cell in first.cells if cell]
+    is_data = any(map(looks_like_value, names)) or _recurs(first, rows[1:])
+    if not above or _names_columns(first.cells, wanted) or (not is_data and headings.is_header(names)):
+        return None
+    if _numbers_its_columns(first.cells) or _has_numbers_for_names(first, rows[1:], {0}):
+        return None
+    if known := _commented_header(above, layout, wanted):
+        return known
+    last = next((row for row in reversed(above) if re.search(r"\w", row.text)), above[-1])
+    cells, spaced = next(_comment_cells(last, layout), ([], True))
+    fits = cells and not any(map(looks_like_value, cells)) and (not spaced or layout.delimiter in (WHITESPACE, "\t"))
+    if fits and (is_data or not re.match(SURELY_COMMENT, last.text)):
+        return Row(last.line, last.text, cells)
+    if all(map(looks_like_value, names)) or (fits and not spaced):
+        notes.doubt(
+            f"{layout.path}, line {first.line} ({first.text[:60]!r}) was taken for the header, rather than a comment "
+            "above it. If it is a row, pass header=False."
+        )
     return None
 
 
-def _names(header: Row, data: list[Row], layout: Layout) -> list[str]:
+def _names(header: Row, data: list[Row], layout: Layout, stated: bool, notes: Notes) -> list[str]:
     """A name for each column. A header above no rows, or one that is too long, sets the width."""
-    cells = header.cells
+    cells = [re.sub(r"^(#+|%+)\s*(?=[^\W\d])", "", header.cells[0]), *header.cells[1:]]
     if not data or any(cells[layout.width :]):
         layout.width = len(cells)
-    elif len(cells) == layout.width - 1 and any(row.cells[-1] for row in data):
-        if not counts_rows([row.cells[0] for row in data]):
+    elif len(cells) < layout.width and any(any(row.cells[len(cells) :]) for row in data):
+        one_short = len(cells) == layout.width - 1
+        if headings.names_a_list(cells[-1]):
+            return cells[:-1] + [f"{cells[-1]}[{i}]" for i in range(layout.width - len(cells) + 1)]
+        if one_short and counts_rows([row.cells[0] for row in data]):
+            return ["", *cells]
+        if one_short and not stated:
             row = next(row for row in data if len(row.cells) == layout.width)
             raise splitting.uneven_row(dataclasses.replace(layout, width=len(cells)), row.line, row.text, layout.width)
-        cells = ["", *cells]
+        notes.doubt(
+            f"The header of {layout.path} has {len(cells)} names for {layout.width} columns, and was taken to name the "
+            f"first ones. If it does not, pass skip_rows={header.line} and choose the columns by position."
+        )
+        return cells + [f"column_{i}" for i in range(len(cells), layout.width)]
     return _padded(cells, layout.width)

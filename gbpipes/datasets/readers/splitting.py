@@ -1,12 +1,14 @@
-"""Cutting lines of text into cells, a block at a time, in Arrow's compiled loops.
+"""Cutting lines of text into cells, a block at a time.
 
-A clean block goes through Arrow's CSV parser. One with quotes, comments, blank rows or uneven rows goes through
-Arrow's string functions, which are slower, but can say which line is at fault.
+A clean block goes through Arrow's CSV parser. Any other is cut line by line, by Arrow's string functions or, where
+there are quotes, by the ``csv`` module. That is slower, but can say which line is at fault.
 """
 
 from __future__ import annotations
 
+import csv
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,7 +21,7 @@ import pyarrow.csv
 
 from gbpipes.datasets.notes import counted
 from gbpipes.datasets.readers.cells import matches, offsets_of
-from gbpipes.datasets.readers.streams import Block
+from gbpipes.datasets.readers.streams import LONGEST_LINE, Block
 from gbpipes.storage.folder import BadFileError
 
 WHITESPACE = " "
@@ -32,8 +34,8 @@ _RULE = r"^[-=+|:\s]*(---|===)[-=+|:\s]*$"
 _REMARK_AFTER_NUMBERS = r"^([-+.,;|:\deE\s]*\d)\s+#(\s.*)?$"
 _SIGNS_OF_OTHER_LINES = (b"#", b"%", b"//", b"`", b"---", b"===")
 
-_QUOTED = r'"(?:[^"]|"")*"'
-_BREAK, _CUT = "\x1e", "\x1f"  # a line break within quotes; a delimiter outside them
+_GROUP = r"\{.*\}|\[[-+.,;\deE\s]*\]"  # a dict or a vector, which Python prints without quotes
+_BREAK, _CUT = "\x1e", "\x1f"  # stand in for a line break within quotes, and for a delimiter
 _MOST_BYTES_IN_QUOTES = 16 << 20
 
 
@@ -78,33 +80,62 @@ def without_remarks(lines: Any) -> Any:
     return pc.replace_substring_regex(lines, _REMARK_AFTER_NUMBERS, r"\1") if matches(lines, r"\s#").any() else lines
 
 
-def split(lines: Any, delimiter: str) -> Any:
-    """A list of raw cells for each line. Double quotes protect a delimiter of one character."""
+def split(lines: Any, delimiter: str, quote: str = '"') -> Any:
+    """A list of cells for each line, without their quotes and padding. Quotes and brackets protect a delimiter."""
     if delimiter == WHITESPACE:
-        lines = pc.utf8_trim_whitespace(lines)
-        if not matches(lines, r'["{]').any():
-            return pc.ascii_split_whitespace(lines)
-        field, end = rf"{_QUOTED}|\{{.*\}}|\S+", r"\s+"  # NetworkX writes a dict after each edge
-    elif (
-        len(delimiter) > 1 or not matches(lines, rf'(^|{_escaped(delimiter)})\s*"([^"]|"")*{_escaped(delimiter)}').any()
-    ):
-        return pc.split_pattern(lines, delimiter)
+        lines = pc.utf8_trim_whitespace(pc.replace_substring(lines, "\t", " "))
+    lines, masked = _with_groups_masked(lines, delimiter)
+    if pc.any(pc.match_substring(lines, quote)).as_py():
+        rows = pa.array([_fields(line, delimiter, quote) for line in _for_csv(lines)], pa.list_(pa.string()))
+        rows = pa.ListArray.from_arrays(rows.offsets, pc.replace_substring(rows.values, _BREAK, "\n"))
     else:
-        end = _escaped(delimiter)
-        field = rf"{_padding(delimiter)}{_QUOTED}{_padding(delimiter)}|[^{end}]*"
-    ended = pc.binary_join_element_wise(lines, delimiter, "")
-    marked = pc.replace_substring_regex(ended, f"({field}){end}", rf"\1{_CUT}")
-    return pc.split_pattern(pc.utf8_slice_codeunits(marked, 0, -1), _CUT)
+        rows = pc.ascii_split_whitespace(lines) if delimiter == WHITESPACE else pc.split_pattern(lines, delimiter)
+    cells = pc.replace_substring(rows.values, _CUT, delimiter) if masked else rows.values
+    return pa.ListArray.from_arrays(rows.offsets, pc.utf8_trim_whitespace(cells))
 
 
-def tidy(cells: Any, quote: str) -> Any:
-    """Cells without their padding and quotes."""
-    cells = pc.utf8_trim_whitespace(cells)
-    if not pc.any(pc.starts_with(cells, quote)).as_py():
-        return cells
-    inner = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), 2 * quote, quote)
-    inner = pc.utf8_trim_whitespace(pc.replace_substring(inner, _BREAK, "\n"))
-    return pc.if_else(pc.match_substring_regex(cells, f"^{quote}.*{quote}$"), inner, cells)
+def _with_groups_masked(lines: Any, delimiter: str) -> tuple[Any, bool]:
+    """The lines with `_CUT` for each delimiter in a `_GROUP` that is a whole cell, and whether there was any."""
+    end = f"(?:{_escaped(delimiter)})"
+    pattern = rf'^(?P<head>(?:[^"]|"[^"]*")*?{end}\s*)(?P<group>{_GROUP})(?P<tail>\s*(?:{end}.*)?)$'
+    if not any(pc.any(pc.match_substring(lines, bracket)).as_py() for bracket in "{["):
+        return lines, False
+    parts = pc.extract_regex(lines, pattern)
+    if parts.null_count == len(parts):
+        return lines, False
+    head, group, tail = parts.flatten()
+    tail = _with_groups_masked(tail, delimiter)[0] if pc.max(pc.count_substring(tail, "[")).as_py() < 50 else tail
+    return pc.coalesce(
+        pc.binary_join_element_wise(head, pc.replace_substring(group, delimiter, _CUT), tail, ""), lines
+    ), True
+
+
+def _for_csv(lines: Any) -> list[str]:
+    """The lines as a list, with room for their fields in the ``csv`` module, whose limit is global and low."""
+    if len(lines) and _lengths(lines).max() > csv.field_size_limit():
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_LINE))
+    return lines.to_pylist()  # type: ignore[no-any-return]
+
+
+def _fields(line: str, delimiter: str, quote: str) -> list[str]:
+    """One line's cells. Where its quoting breaks the rules, only the quotes round a whole cell are removed."""
+    plain = (line.split() or [""]) if delimiter == WHITESPACE else line.split(delimiter)
+    if quote not in line:
+        return plain
+    if len(delimiter) == 1:
+        if delimiter != "\t" and "\t" in line:
+            line = re.sub(rf"(^|{re.escape(delimiter)})\s+(?={quote})", r"\1", line)
+        for strict in (True, False):
+            try:
+                cells = next(
+                    csv.reader([line], delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict)
+                )
+            except csv.Error:
+                continue
+            if strict or (len(cells) < len(plain) and delimiter != WHITESPACE and line.count(quote) % 2 == 0):
+                return cells
+    cells = [cell.strip(" \t") for cell in plain]
+    return [c[1:-1].replace(2 * quote, quote) if len(c) > 1 and c[0] == c[-1] == quote else c for c in cells]
 
 
 def whole_records(blocks: Iterable[Block], layout: Layout, partial: bool = False) -> Iterator[Block]:
@@ -132,35 +163,42 @@ def whole_records(blocks: Iterable[Block], layout: Layout, partial: bool = False
 
 
 def _fold(block: Block, layout: Layout) -> tuple[Block, Block | None]:
-    end, pad = _escaped(layout.delimiter), _padding(layout.delimiter)
-    field = rf'{pad}(?:{_QUOTED}(?:[^"{end}][^{end}]*)?|[^"{end} \t][^{end}]*)?'
-    whole = f"{field}(?:{end}{field})*"
-    lines = lines_of(block.data)
-    opening = ~matches(lines, f"^{whole}$") & ~_is_comment(lines, layout)
+    """The block's whole rows, and the rest of it if it ends within quotes."""
+    if _has_plain_quotes(block.data, layout.delimiter):
+        return block, None
+    lines, end = lines_of(block.data), _escaped(layout.delimiter)
+    opening = matches(lines, rf'(^|{end})\s*"([^"]|"")*$') & ~_is_comment(lines, layout)
     if not opening.any():
         return block, None
-    inside = re.compile(r'(?:[^"]|"")*')
-    closes = re.compile(f'"{pad}(?:{end}|$)')
-    is_whole = re.compile(whole).fullmatch
-    texts: list[str] = lines.to_pylist()
+    pad = " *" if layout.delimiter == "\t" else r"[ \t]*"  # which the csv module allows only before a quote
+    texts, bare = lines.to_pylist(), _for_csv(pc.replace_substring_regex(lines, rf"{pad}({end}|$){pad}", r"\1"))
     done, count = 0, len(texts)
     for first in np.flatnonzero(opening).tolist():
         if first < done:
             continue
-        for last in range(first + 1, count):
-            quote_at = inside.match(texts[last]).end()  # type: ignore[union-attr]
-            if quote_at < len(texts[last]):
-                closing = closes.match(texts[last], quote_at)
-                if closing is None:
-                    raise _open_quote(layout, block.first_line + first)
-                if is_whole(texts[last], closing.end()):
-                    break
-        else:
+        following = itertools.chain(map(bare.__getitem__, range(first, count)), ['"'])
+        reader = csv.reader(following, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
+        try:
+            next(reader)
+        except csv.Error:
+            if reader.line_num > 1:
+                raise _open_quote(layout, block.first_line + first) from None
+        done = first + reader.line_num
+        if done > count:
             rest = Block(block.first_line + first, count - first, _joined(texts[first:]))
             return Block(block.first_line, first, _joined(texts[:first])), rest
-        done = last + 1
-        texts[first:done] = [_BREAK.join(texts[first:done]), *[""] * (last - first)]
+        texts[first:done] = [_BREAK.join(texts[first:done]), *[""] * (done - first - 1)]
     return block._replace(data=_joined(texts)), None
+
+
+def _has_plain_quotes(data: bytes, delimiter: str) -> bool:
+    """Whether every pair of quotes encloses a whole cell on one line, so that all CSV parsers agree."""
+    text = np.frombuffer(data, np.uint8)
+    quotes, borders = np.flatnonzero(text == ord('"')), np.zeros(256, bool)
+    borders[list(f'"\n{delimiter}'.encode())] = True
+    if (np.searchsorted(quotes, np.flatnonzero(text == 10)) % 2).any():
+        return False
+    return bool(borders[text[quotes[::2] - 1]].all() and borders[text[quotes[1::2] + 1]].all())
 
 
 def _joined(lines: list[str]) -> bytes:
@@ -173,13 +211,38 @@ def _open_quote(layout: Layout, line: int) -> BadFileError:
 
 def parse(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Any]:
     """The tidied cells of ``columns`` in a block from `whole_records`, and the line number of each row."""
-    return _parse_clean(block, layout, columns) or _parse_any(block, layout, columns)
+    signs = (*_SIGNS_OF_OTHER_LINES, *(s.encode() for s in (layout.comment, layout.header_line) if s))
+    if not any(sign[:1] in block.data and sign in block.data for sign in signs) and (
+        cells := _parse_clean(block.data, block.num_lines, layout, columns)
+    ):
+        return cells, range(block.first_line, block.first_line + block.num_lines)
+    lines, numbers = data_lines(block, layout)
+    if len(lines) and (layout.comment is not None or not is_marked(lines).any()):
+        whole = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_buffer().to_pybytes()
+        if cells := _parse_clean(whole + b"\n", len(lines), layout, columns):
+            return cells, numbers
+    return _parse_any(lines, numbers, layout, columns)
 
 
-def _parse_clean(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Any] | None:
-    data, delimiter = block.data, layout.delimiter
-    signs = (b'"', b"{", *_SIGNS_OF_OTHER_LINES, *(s.encode() for s in (layout.comment, layout.header_line) if s))
-    if not columns or any(sign[:1] in data and sign in data for sign in signs):
+def data_lines(block: Block, layout: Layout) -> tuple[Any, Any]:
+    """A block's lines without comments, blank lines and repeated headers, and their line numbers."""
+    lines = lines_of(block.data)
+    skipped = is_blank(lines, layout.delimiter) | _is_comment(lines, layout)
+    if layout.header_line is not None:
+        skipped |= pc.equal(lines, layout.header_line).to_numpy(zero_copy_only=False)
+    lines = lines.filter(pa.array(~skipped))
+    return lines if layout.comment == "" else without_remarks(lines), block.first_line + np.flatnonzero(~skipped)
+
+
+def _parse_clean(data: bytes, num_lines: int, layout: Layout, columns: Sequence[int]) -> list[Any] | None:
+    delimiter, quoted = layout.delimiter, b'"' in data
+    if not columns or layout.quote != '"' or (b"[" in data and _may_split_groups(data, delimiter)) or b"{" in data:
+        return None
+    if layout.width > 100 * num_lines + 100:  # the parser's cost for each column would be most of the work
+        return None
+    if quoted and not (
+        len(delimiter.encode()) == 1 and _BREAK.encode() not in data and _has_plain_quotes(data, delimiter)
+    ):
         return None
     if delimiter == WHITESPACE and b"\t" in data:
         data = data.replace(b"\t", b" ")
@@ -191,35 +254,30 @@ def _parse_clean(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, quote_char=False),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, quote_char=quoted and '"'),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted, check_utf8=False
             ),
         )
     except pa.ArrowInvalid:
         return None
-    if table.num_rows != block.num_lines:
+    if table.num_rows != num_lines:
         return None
-    cells = {int(name): table[name].chunk(0) for name in wanted}
-    padded = not data.isascii() or any(space != delimiter and space.encode() in data for space in " \t\v\f")
-    if padded or layout.quote != '"':
-        cells = {column: tidy(values, layout.quote) for column, values in cells.items()}
+    cells = {int(name): values.chunk(0) for name, values in zip(wanted, table.columns)}
+    if quoted or not data.isascii() or any(space != delimiter and space.encode() in data for space in " \t\v\f"):
+        cells = {column: pc.utf8_trim_whitespace(values) for column, values in cells.items()}
     filled = cells if delimiter == WHITESPACE else columns[:1]
     if not all(_lengths(cells[c]).all() for c in filled) or any(_lengths(cells[c]).any() for c in layout.empty_columns):
         return None
-    return [cells[column] for column in columns], range(block.first_line, block.first_line + block.num_lines)
+    return [cells[column] for column in columns]
 
 
-def _parse_any(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Any]:
-    lines = lines_of(block.data)
-    skipped = is_blank(lines, layout.delimiter) | _is_comment(lines, layout)
-    if layout.header_line is not None:
-        skipped |= pc.equal(lines, layout.header_line).to_numpy(zero_copy_only=False)
-    numbers = block.first_line + np.flatnonzero(~skipped)
-    lines = lines.filter(pa.array(~skipped))
-    if layout.comment != "":
-        lines = without_remarks(lines)
-    rows = split(lines, layout.delimiter)
+def _may_split_groups(data: bytes, delimiter: str) -> bool:
+    return re.search(re.escape(delimiter.encode()) + rb"\s*\[[-+.\d\s]", data) is not None
+
+
+def _parse_any(lines: Any, numbers: Any, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Any]:
+    rows = split(lines, layout.delimiter, layout.quote)
     cells, offsets = rows.values, rows.offsets.to_numpy()
     starts, widths = offsets[:-1], np.diff(offsets)
 
@@ -229,7 +287,7 @@ def _parse_any(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[li
     if layout.empty_columns or (widths > layout.width).any():
         column_of = np.arange(len(cells)) - np.repeat(starts, widths)
         spare = np.flatnonzero(~expected[np.minimum(column_of, layout.width)])
-        stray = spare[_lengths(tidy(cells.take(spare), layout.quote)) > 0]
+        stray = spare[_lengths(cells)[spare] > 0]
         fits[np.searchsorted(starts, stray, side="right") - 1] = False
 
     kept = np.ones(len(lines), bool)
@@ -246,7 +304,8 @@ def _parse_any(block: Block, layout: Layout, columns: Sequence[int]) -> tuple[li
     if (kept & ~fits).any():
         row = int((kept & ~fits).argmax())
         raise uneven_row(layout, numbers[row], lines[row].as_py(), int(widths[row]))
-    return [tidy(cells.take(starts[kept] + column), layout.quote) for column in columns], numbers[kept]
+    taken, count = cells.take(np.add.outer(np.array(columns, np.int64), starts[kept]).ravel()), int(kept.sum())
+    return [taken.slice(i * count, count) for i in range(len(columns))], numbers[kept]
 
 
 def uneven_row(layout: Layout, line: int, text: str, width: int) -> BadFileError:
@@ -257,7 +316,8 @@ def uneven_row(layout: Layout, line: int, text: str, width: int) -> BadFileError
         problem = "has a value in a column that is empty in the first rows"
     return BadFileError(
         f"{layout.path}, line {line}: {text[:60]!r} {problem} (split at {delimiter}). "
-        "Mend or remove the line, quote values that contain the delimiter, or pass delimiter=."
+        "Mend or remove the line, quote values that contain the delimiter, or pass delimiter=. "
+        "If the lines are an adjacency list, pass layout='lists'."
     )
 
 
@@ -274,7 +334,3 @@ def _lengths(cells: Any) -> Any:
 def _escaped(text: str) -> str:
     """A pattern for ``text`` that both Python and Arrow understand, also within brackets."""
     return "".join(f"\\x{ord(character):02x}" if character.isascii() else character for character in text)
-
-
-def _padding(delimiter: str) -> str:
-    return " *" if delimiter == "\t" else r"[ \t]*"

@@ -6,7 +6,9 @@ import bz2
 import codecs
 import contextlib
 import gzip
+import itertools
 import lzma
+import math
 import re
 import unicodedata
 import zipfile
@@ -26,7 +28,7 @@ Advance: TypeAlias = Callable[[float], object]
 """A progress callback, which takes the fraction of a file that has been read so far."""
 
 BLOCK_BYTES = 4 << 20
-_LONGEST_LINE = 256 << 20
+LONGEST_LINE = 32 << 20
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": lambda raw: gzip.GzipFile(fileobj=raw),
@@ -35,12 +37,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x28\xb5\x2f\xfd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
     rb"\x04\x22\x4d\x18": lambda raw: pa.CompressedInputStream(raw, "lz4"),
 }
-_WIDE_ENCODINGS = {
-    rb"\xff\xfe\x00\x00|\x00\x00\xfe\xff": "utf-32",
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"([^\x00]\x00){3}": "utf-16-le",
-    rb"(\x00[^\x00]){3}": "utf-16-be",
-}
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _NOT_TEXT = (b"\x00", b"\x1e", b"\x1f")  # the last two stand in for line breaks and delimiters while splitting
 
 
@@ -84,81 +81,94 @@ def _only_member(path: Path, archive: zipfile.ZipFile) -> Any:
         raise BadFileError(f"{path} cannot be unpacked here ({error}). Unpack it first.") from None
 
 
-def text_blocks(path: Path, encoding: str | None, notes: Notes, advance: Advance | None = None) -> Iterator[Block]:
-    """The file's lines, with one kind of line end, no byte-order marks, and accents in their composed form."""
+def text_blocks(
+    path: Path, encoding: str | None, notes: Notes, advance: Advance | None = None, scale: int = 1
+) -> Iterator[Block]:
+    """The file's lines, with one kind of line end, no byte-order marks, and accents in their composed form.
+
+    A block has about ``scale * BLOCK_BYTES`` bytes.
+    """
+    line, rest = 1, b""
+    for data in itertools.chain(_utf8_chunks(path, encoding, notes, advance, scale), [None]):
+        text = rest + (data or b"")
+        # A carriage return at the very end may be half of a line end.
+        cut = text.rfind(b"\n") + 1 or text.rstrip(b"\r").rfind(b"\r") + 1
+        text, rest = (text.rstrip(b"\x1a") + b"\n" * bool(text), b"") if data is None else (text[:cut], text[cut:])
+        if b"\r" in text:
+            text = text.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if text:
+            count = _count_lines(text)
+            yield Block(line, count, _cleaned(path, text, line))
+            line += count
+        if len(rest) > LONGEST_LINE:
+            raise BadFileError(f"{path}, line {line} is over {LONGEST_LINE:,} bytes long, so this is no table.")
+
+
+def whole_text(path: Path, encoding: str | None, notes: Notes) -> str:
+    """The text of a file whose lines may have any length, such as JSON. It is cleaned as in `text_blocks`."""
+    return _cleaned(path, b"".join(_utf8_chunks(path, encoding, notes, None, 1)), 1).decode()
+
+
+def _utf8_chunks(
+    path: Path, encoding: str | None, notes: Notes, advance: Advance | None, scale: int
+) -> Iterator[bytes]:
+    """The file as UTF-8. Unless it is given, the encoding is that of the first text that is not plain ASCII."""
+    try:
+        decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+    except LookupError:
+        raise BadValueError(f"encoding must be a name such as 'utf-8' or 'cp1251', but is {encoding!r}.") from None
     with unpacked(path) as (stream, share):
-        data = stream.read(max(BLOCK_BYTES, 16))
-        decoder = _Decoder(path, encoding, data, notes)
-        line, rest = 1, b""
+        done = 0
         while True:
-            text = rest + decoder.transcode(data, line)
-            # A carriage return at the very end may be half of a line end.
-            cut = text.rfind(b"\n") + 1 or text.rstrip(b"\r").rfind(b"\r") + 1
-            text, rest = (text[:cut], text[cut:]) if data else (text.rstrip(b"\x1a") + b"\n" * bool(text), b"")
-            if len(rest) > _LONGEST_LINE:
-                raise BadFileError(f"{path}, line {line} is over {_LONGEST_LINE:,} bytes long, so this is no table.")
-            if b"\r" in text:
-                text = text.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            if text:
-                text = decoder.clean(text, line)
-                count = int(np.count_nonzero(np.frombuffer(text, np.uint8) == 10))
-                yield Block(line, count, text)
-                line += count
+            data = stream.read(scale * BLOCK_BYTES)
+            if decoder is None and not (data.isascii() and (done or b"\0" not in data)):
+                data += stream.read(1 << 12)
+                encoding = _encoding_of(data)
+                decoder = codecs.getincrementaldecoder(encoding)()
+                if encoding == "cp1252":
+                    notes.doubt(
+                        f"{path} is not UTF-8, so it was read as Windows-1252. If names look wrong, pass encoding=."
+                    )
+            try:
+                yield data if decoder is None else decoder.decode(data, final=not data).encode()
+            except UnicodeError as error:
+                with unpacked(path) as (again, _):
+                    blocks = (again.read(min(BLOCK_BYTES, done - at)) for at in range(0, done, BLOCK_BYTES))
+                    line = 1 + sum(map(_count_lines, blocks)) + _count_lines(data[: getattr(error, "start", 0)])
+                name = str(encoding).upper().replace("_", "-")
+                raise BadFileError(
+                    f"{path}, line {line} is not valid {name}. Save the file as UTF-8, or pass encoding=."
+                ) from None
             if not data:
                 return
+            done += len(data)
             if advance is not None:
                 advance(share())
-            data = stream.read(BLOCK_BYTES)
 
 
-class _Decoder:
-    """Text without a mark or a stated encoding is UTF-8, unless its first other character shows Windows-1252."""
+def _encoding_of(data: bytes) -> str:
+    """The encoding of text, judged by a sample that is cut between two characters."""
+    from charset_normalizer import from_bytes
 
-    def __init__(self, path: Path, encoding: str | None, head: bytes, notes: Notes) -> None:
-        self._path, self._notes = path, notes
-        self._encoding = encoding or next((e for mark, e in _WIDE_ENCODINGS.items() if re.match(mark, head)), None)
-        try:
-            self._incremental = self._encoding and codecs.getincrementaldecoder(self._encoding)()
-        except LookupError:
-            raise BadValueError(f"encoding must be a name such as 'utf-8' or 'cp1251', but is {encoding!r}.") from None
-        self._guess: str | None = None
+    wide = re.match(rb"(?s)(.{4}){0,256}(?<![\xd8-\xdb])(?<![\xd8-\xdb].)", data) if b"\0" in data[:1024] else None
+    sample = wide or re.search(rb"[^\x80-\xff]{0,4}[\x80-\xff]+[^\x80-\xff]?|$", data)
+    found = from_bytes(sample[0], cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)  # type: ignore[index]
 
-    def transcode(self, data: bytes, line: int) -> bytes:
-        if not self._incremental:
-            return data
-        try:
-            return self._incremental.decode(data, final=not data).encode()
-        except UnicodeError as error:
-            line += data.count(b"\n", 0, getattr(error, "start", 0))
-            raise self._undecodable(line, self._encoding) from None
+    def rank(match: Any) -> tuple[bool, ...]:  # the library's own order suits prose, and misreads short lists of names
+        has_fields = bool(wide) and "\0" not in str(match) and bool(re.search(r"[\n\r\t ,;|:]", str(match)))
+        return has_fields, match.bom, match.encoding == "utf_8", match.encoding == "cp1252"
 
-    def clean(self, data: bytes, line: int) -> bytes:
-        for byte in _NOT_TEXT:
-            if byte in data:
-                line += data.count(b"\n", 0, data.index(byte))
-                raise BadFileError(
-                    f"{self._path}, line {line} holds the control byte {byte[0]:#04x}, so the file is damaged or is "
-                    "not text. gbpipes reads delimited text, Parquet, .npy, .npz and Matrix Market files."
-                )
-        if data.isascii():
-            return data
-        if self._guess is None:
-            first = re.search(rb"[\x80-\xff]+", data)
-            assert first is not None
-            self._guess = "Windows-1252" if "\ufffd" in first[0].decode(errors="replace") else "UTF-8"
-            if self._incremental or first[0].startswith("\ufffd".encode()):
-                self._guess = "UTF-8"
-            if self._guess != "UTF-8":
-                self._notes.doubt(
-                    f"{self._path} is not UTF-8, so it was read as Windows-1252. If names look wrong, pass encoding=."
-                )
-        try:
-            text = data.decode(self._guess)
-        except UnicodeDecodeError as error:
-            raise self._undecodable(line + data.count(b"\n", 0, error.start), self._guess) from None
-        return unicodedata.normalize("NFC", text.replace("\ufeff", "")).encode()
+    return max(found, key=rank).encoding if found else "utf_8"
 
-    def _undecodable(self, line: int, encoding: str | None) -> BadFileError:
-        return BadFileError(
-            f"{self._path}, line {line} is not valid {encoding}. Save the file as UTF-8, or pass encoding=."
+
+def _count_lines(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))
+
+
+def _cleaned(path: Path, data: bytes, line: int) -> bytes:
+    for byte in (byte for byte in _NOT_TEXT if byte in data):
+        raise BadFileError(
+            f"{path}, line {line + _count_lines(data[: data.index(byte)])} holds the control byte {byte[0]:#04x}, so "
+            "the file is damaged or is not text. gbpipes reads delimited text, Parquet, .npy, .npz and Matrix Market."
         )
+    return data if data.isascii() else unicodedata.normalize("NFC", data.decode().replace("\ufeff", "")).encode()
