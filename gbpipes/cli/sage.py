@@ -1,4 +1,4 @@
-"""GraphSAGE (Hamilton, Ying and Leskovec, 2017) in plain torch, for typed and untyped batches."""
+"""GraphSAGE (Hamilton, Ying and Leskovec, 2017), for typed and untyped batches."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from gbpipes.core.types import TypeName, ends_of, to_typed
 from gbpipes.graph.fused import csc_of
+from gbpipes.training.messages import aggregate
 
 _MOST_EMBEDDINGS = 1 << 16  # beyond this, nodes without features share vectors, which keeps a step quick
 
@@ -28,9 +28,8 @@ class _Layer(nn.Module):
         columns, edges = to_typed(layer.original_column_node_ids), to_typed(layer.sampled_csc)
         out = {name: linear(x[name][: len(columns[name])]) for name, linear in zip(self.node_types, self.own)}
         for name, linear in zip(self.edge_types, self.neighbours):
-            (source, destination), csc = ends_of(name), edges[name]
-            mean = functional.embedding_bag(csc.indices.long(), x[source], csc.indptr[:-1].long(), mode="mean")
-            out[destination] = out[destination] + linear(mean)
+            source, destination = ends_of(name)
+            out[destination] = out[destination] + linear(aggregate(edges[name], x[source]))
         return out
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from gbpipes.core.errors import BadValueError, check_choice, check_flag, describe
+from gbpipes.core.types import is_compiling
 from gbpipes.kernels.messages import sum_dtype
 from gbpipes.nn.checks import check_in_degrees, check_size, is_pair, of_width, optional_function
 from gbpipes.nn.linear import cheaper_to_project_first, linear
-from gbpipes.training.adjacency import Adjacency, adjacency_of
+from gbpipes.training.adjacency import Adjacency, adjacency_of, whole_out_degrees
 from gbpipes.training.messages import reduce_along
 
 
@@ -21,7 +22,8 @@ class GraphConv(nn.Module):
     Args:
         in_feats, out_feats: The widths of the input and the output.
         norm: What divides a message: its column's degree (``"right"``), its row's (``"left"``), the square root of
-            their product (``"both"``), or ``"none"``. Degrees count the edges of the given layer.
+            their product (``"both"``), or ``"none"``. Degrees count the edges of the given layer, and under
+            `layerwise_inference` those of the whole graph.
         weight: Learn the linear map. Without it there is none, unless `forward` is given one.
         bias: Add a learned bias.
         activation: A function for the output.
@@ -92,6 +94,9 @@ class GraphConv(nn.Module):
 
 def _out_degrees(edges: Adjacency, x: torch.Tensor) -> torch.Tensor:
     """(edges,) floats: the number of edges from each edge's row."""
+    whole = None if is_compiling() else whole_out_degrees.get()
+    if whole is not None and (degrees := whole(edges.indices)) is not None:
+        return degrees.to(sum_dtype(x))
     ones = x.new_ones(edges.indices.shape, dtype=sum_dtype(x))
     rows = edges.indices.long().clamp(0, x.shape[0])  # one that is out of range is reported when its row is read
     return ones.new_zeros(x.shape[0] + 1).index_add_(0, rows, ones).index_select(0, rows)

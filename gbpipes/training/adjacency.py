@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,10 @@ from gbpipes.batch.subgraph import CSCFormatBase, SampledSubgraph
 from gbpipes.core.errors import BadTypeError, BadValueError, describe
 from gbpipes.core.types import ID_DTYPES, TypeName, ends_of, to_typed, unwrapped
 from gbpipes.graph.fused import FusedCSCSamplingGraph
+
+whole_out_degrees: contextvars.ContextVar[Callable[[torch.Tensor], torch.Tensor | None] | None]
+whole_out_degrees = contextvars.ContextVar("whole_out_degrees", default=None)
+"""During layer-wise inference: from a batch's ``indices``, the out-degree of each edge's source over all batches."""
 
 
 class Adjacency(NamedTuple):

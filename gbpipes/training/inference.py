@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import tempfile
@@ -24,7 +25,7 @@ from gbpipes.core.errors import (
     check_int,
     describe,
 )
-from gbpipes.core.types import Tensors, TypeName, from_typed, of_type, to_typed
+from gbpipes.core.types import Tensors, TypeName, ends_of, from_typed, of_type, to_typed
 from gbpipes.features.base import Feature
 from gbpipes.features.memory import TorchBasedFeature
 from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph, csc_of
@@ -32,6 +33,7 @@ from gbpipes.kernels.cpu import buffers
 from gbpipes.sampling.carried import checked_carried
 from gbpipes.sampling.layers import SamplingOptions
 from gbpipes.sampling.methods import Uniform
+from gbpipes.training.adjacency import whole_out_degrees
 from gbpipes.training.inference_hop import InferenceHop
 
 Layer = Callable[[SampledSubgraph, Any], Any]
@@ -66,7 +68,7 @@ def layerwise_inference(
     Each layer is applied to all nodes, in batches and with all their in-edges, before the next one starts. So an
     edge is read once a layer, and memory holds one batch and the rows of two layers. Layers that are modules run in
     evaluation mode; for functions, call ``model.eval()`` first. A batch does not have all the edges of its *source*
-    nodes, so a layer that needs their degrees must look them up by ID.
+    nodes, so a layer that needs their degrees must look them up by ID. `gbpipes.nn.GraphConv` does that itself.
 
     Args:
         graph: The graph.
@@ -126,9 +128,12 @@ def layerwise_inference(
     for number, layer in enumerate(listed):
         outputs = _Outputs(graph, number, spill_to)
         title = f"Layer {number + 1} of {len(listed)}"
+        spans = list(_spans(graph, *limits))
+        degrees = functools.cache(functools.partial(hop.out_degrees, number, spans))
         with Progress(title, graph.total_num_nodes, " nodes", progress) as bar, _evaluating(layer):
-            for node_type, span in _spans(graph, *limits):
-                outputs.put(node_type, span, _apply(layer, hop.subgraph(number, node_type, span), inputs, device))
+            for node_type, span in spans:
+                subgraph = hop.subgraph(number, node_type, span)
+                outputs.put(node_type, span, _apply(layer, subgraph, inputs, device, degrees))
                 bar.add(len(span))
         inputs = {name: TorchBasedFeature(table) for name, table in outputs.tables.items()}
     buffers.release_idle()
@@ -164,10 +169,26 @@ def _spans(graph: FusedCSCSamplingGraph, batch_size: int, max_edges: int) -> Ite
             yield name, range(0)
 
 
-def _apply(layer: Layer, subgraph: SampledSubgraph, inputs: dict[TypeName, Feature], device: Any) -> Any:
+def _apply(
+    layer: Layer,
+    subgraph: SampledSubgraph,
+    inputs: dict[TypeName, Feature],
+    device: Any,
+    degrees: Callable[[], Tensors],
+) -> Any:
     rows = to_typed(subgraph.original_row_node_ids)
     x = {name: feature.read(rows[name]).to(device) for name, feature in inputs.items()}
-    return layer(subgraph.to(device), from_typed(x))
+    subgraph = subgraph.to(device)
+
+    def degrees_at(indices: torch.Tensor) -> torch.Tensor | None:
+        name = [name for name, csc in to_typed(subgraph.sampled_csc).items() if csc.indices is indices]
+        return degrees()[name[0]][rows[ends_of(name[0])[0]]].to(device)[indices] if name and len(indices) else None
+
+    token = whole_out_degrees.set(degrees_at)
+    try:
+        return layer(subgraph, from_typed(x))
+    finally:
+        whole_out_degrees.reset(token)
 
 
 @contextlib.contextmanager

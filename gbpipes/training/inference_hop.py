@@ -14,7 +14,7 @@ from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadTypeError, BadValueError, describe
 from gbpipes.core.keys import BatchContext, derive_key
 from gbpipes.core.sample import NO_SEEDS, Dialect, Sample
-from gbpipes.core.types import TypeName
+from gbpipes.core.types import Tensors, TypeName, ends_of, to_typed
 from gbpipes.sampling.hop import attribute_filters, parse_fanouts
 from gbpipes.sampling.layers import SamplingOptions, sample_layers
 from gbpipes.sampling.methods import Uniform
@@ -76,3 +76,14 @@ class InferenceHop:
         return to_minibatch(
             sample_layers(Sample(NO_SEEDS, {}, Dialect()), seeds, self._csc, options, draw)
         ).sampled_subgraphs[0]
+
+    def out_degrees(self, layer: int, spans: Iterable[tuple[TypeName, range]]) -> Tensors:
+        """By edge type, the number of each source node's edges in all these batches of one layer."""
+        schema, indices = self._csc.schema, self._csc.indices
+        degrees = {name: indices.new_zeros(schema.nodes[ends_of(name)[0]].size).long() for name in schema.edges}
+        for node_type, span in spans:
+            subgraph = self.subgraph(layer, node_type, span)
+            for name, csc in to_typed(subgraph.sampled_csc).items():
+                sources = to_typed(subgraph.original_row_node_ids)[ends_of(name)[0]][csc.indices].long()
+                degrees[name].index_add_(0, sources, torch.ones_like(sources))
+        return degrees

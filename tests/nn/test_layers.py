@@ -72,6 +72,19 @@ def test_only_a_real_column_without_edges_is_refused(conv):
         conv(second.sampled_subgraphs[0], torch.ones(9, 1))
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_layerwise_inference_equals_one_pass_over_the_whole_graph(name):
+    torch.manual_seed(0)
+    edges, x, conv = torch.randint(30, (3, 2, 90)).int(), torch.randn(30, 5), LAYERS[name]()
+    graph = gb.from_edges(edges[0], 30)
+    torch.testing.assert_close(gb.layerwise_inference(graph, x, [conv], batch_size=7), conv(graph, x))
+    typed = gb.from_edges(dict(zip(EDGE_TYPES, edges)), {"user": 30, "item": 30})
+    hetero, inputs = HeteroGraphConv(dict.fromkeys(EDGE_TYPES, conv)), {"user": x, "item": x}
+    liked, near, likes = (conv(gb.from_edges(pairs, 30), x) for pairs in edges)
+    out = gb.layerwise_inference(typed, inputs, [hetero], batch_size=7)
+    torch.testing.assert_close(out, {"user": liked, "item": near + likes})
+
+
 def test_mistakes_are_named():
     batch, typed = sampled(), sampled(typed=True)
     (layer, second), x = batch.sampled_subgraphs, torch.randn(len(batch.input_nodes), 5)
