@@ -87,30 +87,21 @@ def generate(task):
 
 
 class Layer(nn.Module):
-    """For each relation, a node's own row plus the mean of its neighbours', summed over the relations.
-
-    A node type without features starts from one-hot IDs, for which a linear map is a look-up.
-    """
+    """The sum of a `SAGEConv` for each relation. A node type without features starts from one-hot IDs."""
 
     def __init__(self, graph, widths, outputs, last):
         super().__init__()
-        counts, self.last = typed(graph.num_nodes), last
-        self.ends = {key: gb.etype_str_to_tuple(key)[::2] if key else (None, None) for key in typed(graph.num_edges)}
-
-        def linear(end):
-            part = nn.Linear(widths[end], outputs, bias=False) if end in widths else nn.Embedding(counts[end], outputs)
-            nn.init.xavier_uniform_(part.weight, gain=nn.init.calculate_gain("relu"))
-            return part
-
-        self.maps = nn.ModuleList(nn.ModuleList(map(linear, ends)) for ends in self.ends.values())
-        self.biases = nn.Parameter(torch.zeros(len(self.ends), outputs))
+        self.last, self.one_hot = last, {name: n for name, n in typed(graph.num_nodes).items() if name not in widths}
+        widths = widths | self.one_hot
+        ends = {key: gb.etype_str_to_tuple(key)[::2] if key else (None, None) for key in typed(graph.num_edges)}
+        convs = {key: gb.nn.SAGEConv((widths[a], widths[b]), outputs, "mean") for key, (a, b) in ends.items()}
+        self.conv = convs[None] if None in convs else gb.nn.HeteroGraphConv(convs)
 
     def forward(self, layer, x):
-        rows, out = {**typed(layer.original_row_node_ids), **typed(x)}, {}
-        for (key, (source, destination)), (theirs, own), bias in zip(self.ends.items(), self.maps, self.biases):
-            csc = typed(layer.sampled_csc)[key]
-            mean = F.embedding_bag(csc.indices.long(), theirs(rows[source]), csc.indptr[:-1].long(), mode="mean")
-            out[destination] = out.get(destination, 0) + own(rows[destination][: len(mean)]) + mean + bias
+        for name, count in self.one_hot.items():
+            ids = layer.original_row_node_ids[name].long()
+            x = x | {name: torch.zeros(len(ids), count).scatter_(1, ids[:, None], 1)}
+        out = typed(self.conv(layer, x))
         out = {key: h if self.last else F.dropout(h.relu(), 0.5, self.training) for key, h in out.items()}
         return out.get(None, out)
 

@@ -42,8 +42,7 @@ features = torch.randn(graph.num_nodes, 4)
 
 
 def add_neighbours(layer, x):
-    (rows, columns), (sources, destinations), _ = layer.to_pyg(x)
-    return torch.zeros_like(columns).index_add(0, destinations, rows[sources])
+    return gb.aggregate(layer, x, "sum")
 
 
 labels = gb.layerwise_inference(graph, features, [add_neighbours]).argmax(1)

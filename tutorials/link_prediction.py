@@ -11,7 +11,6 @@
 import argparse
 
 import torch
-import torch.nn.functional as F
 
 import gbpipes as gb
 
@@ -69,8 +68,7 @@ def training_pipe(negatives):
 
 # %%
 def smooth(layer, x):
-    csc = layer.sampled_csc
-    mean = F.embedding_bag(csc.indices.long(), x, csc.indptr[:-1].long(), mode="mean")
+    mean = gb.aggregate(layer, x, "mean")
     return (x[: len(mean)] + mean) / 2
 
 

@@ -74,28 +74,15 @@ for number, layer in enumerate(next(iter(loader)).sampled_subgraphs):
 # over its *rows* into a smaller one over its *columns*, which are the first of those rows. The last layer's columns
 # are the seeds.
 #
-# `to_pyg` spells a layer as PyG's convolutions take it, and needs no PyG. With PyG, the body below could be
-# `pair, edge_index, size = layer.to_pyg(x)` and then `conv(pair, edge_index, size=size)`, for a `SAGEConv`.
-
+# The layers of `gb.nn` read a sampled layer as it is. For one of your own, `gb.aggregate(layer, x)` gives the mean of
+# each column's neighbours, and PyG's layers take `layer.to_sparse()` in place of `edge_index`.
 
 # %%
-class SAGELayer(torch.nn.Module):
-    def __init__(self, inputs, outputs, activation):
-        super().__init__()
-        self.own, self.neighbours = torch.nn.Linear(inputs, outputs), torch.nn.Linear(inputs, outputs, bias=False)
-        self.activation = activation
-
-    def forward(self, layer, x):
-        (rows, columns), (sources, destinations), _ = layer.to_pyg(x)
-        own = self.own(columns)
-        total = torch.zeros_like(own).index_add(0, destinations, self.neighbours(rows)[sources])
-        degrees = layer.sampled_csc.indptr.diff().clamp(min=1)
-        return self.activation(own + total / degrees[:, None])
-
-
-hidden = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout(0.5))
 model = torch.nn.ModuleList(
-    [SAGELayer(feature.size()[0], 64, hidden), SAGELayer(64, int(labels.max()) + 1, torch.nn.Identity())]
+    [
+        gb.nn.SAGEConv(feature.size()[0], 64, "mean", activation=F.relu),
+        gb.nn.SAGEConv(64, int(labels.max()) + 1, "mean", feat_drop=0.5),
+    ]
 )
 
 # %% [markdown]

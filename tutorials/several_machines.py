@@ -101,15 +101,12 @@ def loader(ids, fanouts):
 class Sage(torch.nn.Module):
     def __init__(self, *widths):
         super().__init__()
-        self.layers = torch.nn.ModuleList(torch.nn.Linear(a, 2 * b) for a, b in itertools.pairwise(widths))
+        self.layers = torch.nn.ModuleList(gb.nn.SAGEConv(a, b, "mean") for a, b in itertools.pairwise(widths))
 
     def forward(self, batch):
         x = batch.node_features["x"]
-        for depth, (linear, layer) in enumerate(zip(self.layers, batch.sampled_subgraphs)):
-            own, messages = linear(x.relu() if depth else x).chunk(2, dim=1)
-            (_, own), (sources, targets), _ = layer.to_pyg(own)
-            total = torch.zeros_like(own).index_add(0, targets, messages[sources])
-            x = own + total / layer.sampled_csc.indptr.diff().clamp(min=1)[:, None]
+        for depth, (conv, layer) in enumerate(zip(self.layers, batch.sampled_subgraphs)):
+            x = conv(layer, x.relu() if depth else x)
         return x
 
 

@@ -96,10 +96,7 @@ class RelationalLayer(torch.nn.Module):
         out = {name: self.own[name](x[name][: len(ids)]) for name, ids in layer.original_column_node_ids.items()}
         for name, csc in layer.sampled_csc.items():
             source, _, destination = gb.etype_str_to_tuple(name)
-            messages = self.relations[name](x[source])
-            out[destination] = out[destination] + F.embedding_bag(
-                csc.indices.long(), messages, csc.indptr[:-1].long(), mode="mean"
-            )
+            out[destination] = out[destination] + self.relations[name](gb.aggregate(csc, x[source]))
         return out
 
 

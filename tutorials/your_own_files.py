@@ -77,14 +77,12 @@ class GraphSAGE(nn.Module):
     def __init__(self, num_words, num_classes):
         super().__init__()
         self.embed = nn.Linear(num_words, 64)
-        self.layers = nn.ModuleList([nn.Linear(128, 64), nn.Linear(128, num_classes)])
+        self.layers = nn.ModuleList([gb.nn.SAGEConv(64, 64, "mean"), gb.nn.SAGEConv(64, num_classes, "mean")])
 
     def forward(self, batch):
         x = self.embed(batch.node_features["words"])
-        for linear, layer in zip(self.layers, batch.sampled_subgraphs):
-            x, csc = x.relu(), layer.sampled_csc
-            mean = functional.embedding_bag(csc.indices.long(), x, csc.indptr[:-1].long(), mode="mean")
-            x = linear(torch.cat([x[: len(mean)], mean], dim=1))
+        for conv, layer in zip(self.layers, batch.sampled_subgraphs):
+            x = conv(layer, x.relu())
         return x
 
 
