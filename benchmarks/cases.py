@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
+import relational
 import torch
 from graphs import LATEST, destinations
 
@@ -24,10 +25,14 @@ class Case:
     disjoint: bool = False
     strict: bool = False
     padded: bool = False
+    on_edges: bool = False
+    against_edges: bool = False
 
     def runs_on(self, library):
         if library == "gbpipes":
             return True
+        if "sales" in self.inputs or library == "kumo":
+            return "sales" in self.inputs and (library == "pyg" or (library == "kumo" and self.last))
         return not self.labor if library == "pyg" else not (self.last or self.disjoint)
 
 
@@ -45,6 +50,9 @@ CASES = {
     "weighted": Case(**_SHALLOW, weighted=True),
     "temporal": Case(**_SHALLOW, temporal=True),
     "last k": Case(**_SHALLOW, temporal=True, last=True),
+    "relational": Case(("sales",)),
+    "relational, last k": Case(("sales",), last=True),
+    "relational, against times on edges": Case(("sales",), against_edges=True),
     "slashdot": Case(("slashdot",)),
 }
 
@@ -62,6 +70,8 @@ def make_items(case, arrays):
 
 def graphbolt_pipe(gb, case, arrays, old=False):
     """The pipe for gbpipes or either GraphBolt: the same program, but for the dialect."""
+    if "sales" in case.inputs:
+        return relational.gbpipes_pipe(gb, case, arrays)
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     parts = {"edge_attributes": {name: tensors[name] for name in ("weights", "times") if name in tensors} or None}
     seeds, times = make_items(case, arrays)
@@ -112,6 +122,8 @@ def pyg_loader(case, arrays):
     from torch_geometric.data import Data, HeteroData
     from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
+    if "sales" in case.inputs:
+        return relational.pyg_loader(case, arrays)
     count = len(arrays["indptr"]) - 1
     edge_index = torch.from_numpy(np.stack([arrays["indices"], destinations(arrays["indptr"])])).long()
     seeds, times = make_items(case, arrays)

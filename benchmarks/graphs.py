@@ -8,6 +8,7 @@ import numpy as np
 PRODUCTS_NODES = 2_449_029
 COMMUNITY = 5_000
 FEATURES = 100
+SALES = 5_000_000
 LATEST = 1_000_000
 
 
@@ -65,6 +66,14 @@ def _attributed(scale):
     return {"indptr": indptr, "indices": indices, "weights": 1 - rng.random(len(indices), np.float32), "times": times}
 
 
+def _sales(scale):
+    """A table of sales in no order, each with a customer, a product and a time. A few products have most of them."""
+    rng, count = np.random.default_rng(4), int(SALES * scale)
+    products = rng.permutation(count // 200)[((count // 200) ** rng.random(count)).astype(np.int64) - 1]
+    columns = {"customer": rng.integers(count // 20, size=count), "product": products}
+    return {name: ids.astype(np.int32) for name, ids in columns.items()} | {"time": rng.integers(LATEST, size=count)}
+
+
 def _slashdot(data):
     with gzip.open(Path(data) / "soc-Slashdot0902" / "soc-Slashdot0902.txt.gz") as file:
         sources, targets = np.loadtxt(file, np.int32).T
@@ -72,7 +81,7 @@ def _slashdot(data):
     return {"indptr": indptr, "indices": sources[np.argsort(targets, kind="stable")]}
 
 
-_MAKERS = {"products": _products, "features": _features, "typed": _typed, "attributed": _attributed}
+_MAKERS = {"products": _products, "features": _features, "typed": _typed, "attributed": _attributed, "sales": _sales}
 
 
 def prepare(cache, name, scale, data=None):

@@ -12,6 +12,7 @@ import warnings
 
 import cases
 import graphs
+import relational
 
 
 def endless(loader):
@@ -63,7 +64,7 @@ def take_turns(loader, size_of, seconds, further_figures=dict):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", choices=["gbpipes", "gb21", "gb23", "pyg"])
+    parser.add_argument("library", choices=["gbpipes", "gb21", "gb23", "pyg", "kumo"])
     parser.add_argument("case", choices=cases.CASES)
     parser.add_argument("inputs", nargs="+", help="folders of arrays")
     parser.add_argument("--seconds", type=float, default=3)
@@ -74,6 +75,8 @@ def main():
     case, arrays = cases.CASES[args.case], graphs.load(*args.inputs)
     if args.library == "pyg":
         loader, size_of = cases.pyg_loader(case, arrays), cases.pyg_size
+    elif args.library == "kumo":
+        loader, size_of = relational.KumoLoader(case, arrays, args.inputs[0]), relational.kumo_size
     else:
         gb = importlib.import_module("gbpipes" if args.library == "gbpipes" else "dgl.graphbolt")
         pipe = cases.graphbolt_pipe(gb, case, arrays, old=args.library == "gb21")
@@ -84,8 +87,8 @@ def main():
         return
     result = steady_state(loader, size_of, args.seconds)
     result |= {"waste": pipe.stats.waste} if case.padded else {}
-    if case.padded or case.strict:
-        plain = cases.graphbolt_pipe(gb, dataclasses.replace(case, padded=False, strict=False), arrays)
+    if case.padded or case.strict or case.against_edges:
+        plain = cases.graphbolt_pipe(gb, dataclasses.replace(case, padded=False, strict=False, on_edges=True), arrays)
         result["slowdown"] = slowdown(loader, gb.DataLoader(plain, args.workers), args.seconds)
     print(json.dumps(result))
 

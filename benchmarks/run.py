@@ -1,6 +1,8 @@
 """Times sampling in gbpipes beside whichever peers are given, taking turns on the same input.
 
 python benchmarks/run.py --peer gb21=ENV/bin/python --peer gb23=ENV/bin/python --peer pyg=ENV/bin/python
+
+The case "relational, last k" also takes --peer kumo=ENV/bin/python, an environment with kumo-engine.
 """
 
 import argparse
@@ -17,7 +19,7 @@ import graphs
 from cases import CASES
 
 HERE = Path(__file__).resolve().parent
-PEERS = {"gb21": "GraphBolt 2.1", "gb23": "GraphBolt 2.3", "pyg": "PyG"}
+PEERS = {"gb21": "GraphBolt 2.1", "gb23": "GraphBolt 2.3", "pyg": "PyG", "kumo": "Kumo"}
 TINY = 0.004
 TURNS = 9
 ENVIRONMENT = {**os.environ, "DGLBACKEND": "pytorch", "PYTHONPATH": str(HERE.parent)}
@@ -126,9 +128,10 @@ def main():
         if "slashdot" in case.inputs and not args.data:
             continue
         inputs = inputs_of(case, args)
-        if case.padded or case.strict:
+        if case.padded or case.strict or case.against_edges:
             ours = run_json(sys.executable, "measure.py", "gbpipes", name, *inputs, "--seconds", seconds)
-            results, note = {"gbpipes": ours}, f"{ours['slowdown'] - 1:+.0%} on the plain case"
+            base = "times on edges" if case.against_edges else "the plain case"
+            results, note = {"gbpipes": ours}, f"{ours['slowdown'] - 1:+.0%} on {base}"
             note += f"; {ours['waste']:.1%} of slots are padding" if case.padded else ""
         else:
             able = {library: python for library, python in libraries.items() if case.runs_on(library)}

@@ -9,7 +9,7 @@ import pytest
 
 PROJECT = Path(__file__).resolve().parents[1]
 COMMANDS = {
-    "run.py": ["--cache", "inputs", "--case", "fetch, padded", "--case", "typed"],
+    "run.py": ["--cache", "inputs", "--case", "fetch, padded", "--case", "typed", "--case", "relational"],
     "passes.py": ["--cache", "inputs", "--case", "temporal"],
     "limits.py": ["--cache", "inputs"],
     "training.py": ["--cache", "inputs", "--case", "small", "--case", "typed"],

@@ -49,6 +49,8 @@ class Limits(NamedTuple):
 
 def checked_times(name: str, value: Any) -> Times:
     """A vector of numbers or dates."""
+    if type(value) is torch.Tensor and value.dtype is torch.int64 and value.ndim == 1 and value.layout is torch.strided:
+        return Times(value.contiguous())
     if type(value) is not torch.Tensor and (dates := as_dates(name, value)) is not None:
         return checked_times(name, dates.view(np.int64))._replace(unit=unit_of(dates))
     floats = isinstance(value, (list, tuple)) and any(type(time) is float for time in value)
@@ -95,7 +97,7 @@ class Clock(NamedTuple):
             if rest is None and not whole.is_floating_point():  # above 2**53, an integer lies between two floats
                 rounded = exact.clamp(max=_MOST_FLOAT).long()
                 above = rounded <= whole if inclusive else rounded < whole
-            before = exact.nextafter(exact.new_tensor(math.inf)).where(above, exact)
+            before = exact.nextafter(torch.full_like(exact, math.inf)).where(above, exact)
             return Limits(before, None if window is None else exact - window)
         before = whole
         if inclusive or rest is not None:
@@ -168,6 +170,8 @@ class Clock(NamedTuple):
 
 def clock_of(csc: Csc, node_times: str | None, edge_times: str | None) -> Clock:
     """The clock of these attributes, which must agree."""
+    if node_times is None and edge_times is not None:
+        return _clock(csc, "edge", edge_times)
     clocks = {
         _clock(csc, kind, name) for kind, name in (("node", node_times), ("edge", edge_times)) if name is not None
     }

@@ -349,3 +349,27 @@ def test_the_simulated_gpu_notices_a_missing_wait(simulator):
         ones.sum()
     simulator.current_stream().wait_stream(stream)
     assert ones.sum().item() == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
+@pytest.mark.parametrize("options", [{"strategy": "last", "window": 7.5}, {"disjoint": True, "inclusive": True}])
+def test_times_on_some_types(cuda, dtype, options):
+    rng, names = np.random.default_rng(0), ("a:r:a", "b:r:a", "c:r:a")
+    of_nodes, of_edges = (torch.from_numpy(rng.integers(-4, 9, size)).to(dtype) for size in (5, 15))
+    graph = gb.from_edges(
+        {name: rng.integers(5, size=(2, 15)) for name in names},
+        dict.fromkeys("abc", 5),
+        node_attributes={"t": {"b": of_nodes}},
+        edge_attributes={"t": {"a:r:a": of_edges}},
+        sort_by="t",
+    )
+    items = gb.ItemSet((torch.tensor([[0, 1], [2, 3]]), torch.tensor([4, 7])), ("seeds", "timestamp"))
+    timed = {"node_timestamp_attr_name": "t", "edge_timestamp_attr_name": "t"}
+    carried = {"ages": True, "node_attributes": ["t"], "edge_attributes": ["t"], "share_sources": True}
+
+    def batches(device):
+        placed, pipe = graph.to(device), gb.ItemSampler(gb.HeteroItemSet({"a:r:a": items}), 2, seed=0).copy_to(device)
+        pipe = pipe.sample_uniform_negative(placed, 2, historical=0.5, fixed_seed=0, on_no_candidate="mask", **timed)
+        return list(pipe.temporal_sample_neighbor(placed, [4], **timed, **carried, **options))
+
+    assert_same_batches(batches("cuda"), batches("cpu"))

@@ -78,10 +78,18 @@ def time_ranges(
     return torch.from_numpy(narrowed)
 
 
+@kernel
+def _keep_last(ranges: Array, count: int, last: Array) -> None:
+    for i in range(ranges.shape[1]):
+        last[0, i], last[1, i] = max(ranges[0, i], ranges[1, i] - count), ranges[1, i]
+
+
 def last_of(ranges: torch.Tensor, count: int) -> torch.Tensor:
     """The last ``count`` edges of each range."""
-    starts, ends = ranges.numpy()
-    return torch.from_numpy(np.stack([np.maximum(starts, ends - count), ends]))
+    given = ranges.numpy()
+    last = empty_array(given.size, np.int64).reshape(2, -1)
+    _keep_last(given, count, last)
+    return torch.from_numpy(last)
 
 
 @kernel

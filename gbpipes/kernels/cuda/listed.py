@@ -69,7 +69,8 @@ def _filter(
         if filters.after is not None:
             in_time &= own > filters.after[column]
         if untimed_types and filters.type_per_edge is not None:
-            untimed = torch.isin(take_rows(filters.type_per_edge, edges).long(), edges.new_tensor(untimed_types))
+            kinds = take_rows(filters.type_per_edge, edges)
+            untimed = torch.stack([kinds == kind for kind in untimed_types]).any(0)
             oldest = -math.inf if own.is_floating_point() else -(2**63)
             own = own.masked_fill(untimed, oldest) if times is None else times.where(untimed, own)
             in_time |= untimed
