@@ -66,7 +66,7 @@ def sample_hop(
     ``draw.stream`` is the hop's number, and its fanout is not read. The result has every edge type, in ID order.
     """
     schema, (indptr, indices, _, type_per_edge, *_) = csc.schema, csc.parts
-    picked = {}
+    picked: dict[TypeName, SampledEdges] = {}
     for node_type, nodes in frontier.items():
         kernels, edge_types = backend(nodes), schema.edges_into[node_type]
         whole = kernels.column_ranges(indptr, nodes, *schema.nodes[node_type], indices.shape[0])

@@ -32,7 +32,8 @@ class Pools:
         if past_only and isinstance(weights, str) and power < 0:
             raise BadValueError(f"power must not be negative for degrees that grow over time, but is {power}.")
         self.csc: Csc = csc
-        self.times, self.past_only = times, past_only
+        self.times: TimeNames = times
+        self.past_only: bool = past_only
         self.power: float = float(power)
         self.by_degree: bool = isinstance(weights, str)
         given = (

@@ -256,7 +256,8 @@ class Scan:
 
     def attribute_info(self) -> dict[str, dict[str, Any]] | None:
         """The graph's `Parts.attribute_info`: the types whose files lack times or weights, and the unit of dates."""
-        origins, entries = sorted_by_name(origins_of(self.relations, self.undirected)).values(), {}
+        origins = sorted_by_name(origins_of(self.relations, self.undirected)).values()
+        entries: dict[str, dict[str, Any]] = {}
         readers = [file.time_reader for files in self._files.values() for file in files if file.time_reader]
         units = {reader.unit for reader in readers}
         for key in (key for key in self._attribute_names if key in (WEIGHT, TIMESTAMP)):
