@@ -21,6 +21,7 @@ def as_dates(name: str, value: Any) -> np.ndarray[Any, Any] | None:
     It may come from NumPy, pandas, Polars or Arrow, or be Python's dates. One without a zone is taken as UTC.
     """
     if isinstance(value, (list, tuple)):
+        value = [date.as_py() for date in value] if value and hasattr(value[0], "as_py") else value  # Arrow's scalars
         if not (value and isinstance(value[0], _DATE_TYPES)):
             return None
         dates = np.array(value, None if isinstance(value[0], np.datetime64) else object)

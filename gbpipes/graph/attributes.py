@@ -55,7 +55,9 @@ def join_attribute(kind: str, name: str, pieces: dict[TypeName, Any], counts: di
         if numbers := [key for key in pieces if key not in dates and counts[key]]:
             raise BadGraphError(f"{what} has dates for {list(dates)} but numbers for {numbers}. Make them all dates.")
         pieces = pieces | {key: in_unit(what, own, unit) for key, own in dates.items()}
-    tensors = {key: as_attribute(kind, name, pieces[key], count) for key, count in counts.items() if key in pieces}
+    tensors = {
+        key: as_attribute(kind, name, _unrounded(pieces[key]), count) for key, count in counts.items() if key in pieces
+    }
     filled = [tensor for tensor in tensors.values() if len(tensor)] or list(tensors.values())[:1]
     if len({(_family(tensor), tensor.shape[1:]) for tensor in filled}) > 1:
         raise BadGraphError(
@@ -74,6 +76,13 @@ def join_attribute(kind: str, name: str, pieces: dict[TypeName, Any], counts: di
         if count
     ]
     return Joined(torch.cat(rows), pieces.keys(), unit)
+
+
+def _unrounded(piece: Any) -> Any:
+    """A list of floats as float64 if they are as large as Unix times, which torch's float32 would round by seconds."""
+    if isinstance(piece, (list, tuple)) and any(type(value) is float and 2**24 < abs(value) < 2**63 for value in piece):
+        return torch.tensor(piece, dtype=torch.float64, device="cpu")
+    return piece
 
 
 def _family(tensor: torch.Tensor) -> Any:

@@ -61,6 +61,11 @@ def checked_times(name: str, value: Any) -> Times:
         )
     if times.is_floating_point() and (empty := times.isnan()).any():
         raise BadValueError(f"{name} holds NaN in row {int(empty.nonzero()[0, 0])}. Fill it in, or remove the row.")
+    if times.dtype is torch.float32 and ((times.abs() > 2**24) & (times.abs() < 2**63)).any():
+        gb_warning(
+            f"{name} is float32, which rounds times this large by whole units, so later edges may be sampled. "
+            "Pass integers, dates, or an array of float64."
+        )
     times = times.detach().double() if times.is_floating_point() else times.long()
     return Times(times.reshape(-1).contiguous())
 

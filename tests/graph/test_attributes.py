@@ -80,6 +80,11 @@ def test_dates_become_counts_since_1970(dates, unit, ticks):
     assert (graph.time_unit("edge", "t"), graph.edge_attribute("t").tolist()) == (unit, [ticks])
 
 
+def test_a_list_of_unix_times_keeps_its_fractions():
+    graph = gb.from_edges(([0], [1]), edge_attributes={"t": [1.7e9 + 0.5], "w": [0.1]})
+    assert (graph.edge_attribute("t").tolist(), graph.edge_attribute("w").dtype) == ([1.7e9 + 0.5], torch.float32)
+
+
 def test_types_share_the_finest_unit_and_the_widest_dtype():
     dates = {"a": np.array([1, 2], "datetime64[s]"), "b": np.array([3, 4], "datetime64[ms]")}
     numbers = {"a": np.array([1, 2], np.int32), "b": np.array([3, 2**40])}

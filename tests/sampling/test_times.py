@@ -6,6 +6,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
@@ -106,6 +107,15 @@ def test_times_that_cannot_be_compared_are_refused(times, seeds, options, messag
 def test_numbers_are_in_the_graphs_unit():
     assert taken(DATES, np.array([DATES.astype(int)[1], 0, 2**63 - 1])) == [[0], [], [0, 1]]
     assert taken(DATES, np.array([10**18])) == taken(DATES, np.array([2**40])) == [[0, 1]]
+
+
+def test_seeds_times_may_come_from_arrow():
+    assert taken(DATES, pa.array(DATES)) == [[], [0]]
+
+
+def test_large_float32_times_of_seeds_are_warned_of():
+    with pytest.warns(gb.GBWarning, match="float32"):
+        taken(WHOLE, np.array([1.7e9], np.float32))
 
 
 def test_node_and_edge_times_must_count_alike():

@@ -93,9 +93,7 @@ class Scan:
         self.num_added = {name: self._numberings[name].count - count for name, count in self._counts_in_edges.items()}
         """How many nodes only ``nodes`` brought in."""
         if self.attribute_dtypes.get(TIMESTAMP) == np.float64:
-            notes.doubt(
-                "Some times have fractions, so all are float64. Temporal sampling needs time_unit='ms' or 'us'."
-            )
+            notes.doubt("Some times have fractions, so all are float64. For integers, pass time_unit='ms' or 'us'.")
         self.names = {name: numbering.names for name, numbering in self._numberings.items()}
 
     def by_node_type(self, option: str, value: Any, known: list[TypeName] | None) -> dict[TypeName, Any]:
