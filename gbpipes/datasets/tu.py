@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import gzip
 import io
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gbpipes.core.errors import BadTypeError, as_path, describe
+from gbpipes.datasets.notes import Notes
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.packing.graph_set import GraphSet
 from gbpipes.storage.folder import BadFileError, PathLike
@@ -102,12 +101,13 @@ def _required(prefix: Path, part: str, width: int) -> Array:
 
 
 def _table(prefix: Path, part: str, dtype: Any) -> Array | None:
+    from gbpipes.datasets.readers.streams import whole_text
+
     path = next((p for p in (Path(f"{prefix}_{part}.txt{ending}") for ending in ("", ".gz")) if p.is_file()), None)
     if path is None:
         return None
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = whole_text(path, None, Notes())
         if not text.strip():
             return np.empty((0, 1), dtype)
         if re.search(r",[ \t]*,", text):
@@ -115,7 +115,7 @@ def _table(prefix: Path, part: str, dtype: Any) -> Array | None:
         table = np.loadtxt(io.StringIO(text.replace(",", " "), newline=None), np.float64, ndmin=2)
         if dtype == np.int64 and (not (np.abs(table) < 2**53).all() or (table % 1).any()):
             raise ValueError("it must hold whole numbers")
-    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+    except ValueError as error:
         raise BadFileError(f"{path} cannot be read as rows of numbers: {error}") from None
     return table.astype(dtype)
 

@@ -91,7 +91,7 @@ class ListsTable(Table):
             owners, heads = pc.list_parent_indices(rows).to_numpy(), rows.offsets.to_numpy()[:-1]
             is_target = pc.not_equal(rows.values, "").to_numpy(zero_copy_only=False).copy()
             is_target[heads] = False
-            ends = rows.values.take(heads[owners[is_target]]), rows.values.filter(is_target)
+            ends = rows.values.take(heads[owners[is_target]]), rows.values.filter(pa.array(is_target))
             self.nodes += self._cells([0], [rows.values.take(heads)], numbers)
             yield prepare(self._cells(columns, [ends[column] for column in columns], numbers[owners[is_target]]))
 
@@ -192,7 +192,8 @@ class MatrixTable(Table):
 
 def _corner(table: Table) -> list[list[str]]:
     first = table.first_cells(table.columns[:_CORNER])
-    if any(pa.types.is_nested(cells.values.type) for cells in first.values()):
+    kinds = pa.types.is_string, pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
+    if not all(any(is_a(cells.values.type) for is_a in kinds) for cells in first.values()):
         return []
     columns = [as_text(dataclasses.replace(c, values=c.values[:_CORNER])).to_pylist() for c in first.values()]
     return [[{"true": "1", "false": "0"}.get(cell.lower(), cell) for cell in row] for row in zip(*columns)]

@@ -70,7 +70,7 @@ class EdgeFile:
         self.num_rows = self.num_flagged = 0
         """Once the chunks are read: the number of rows, and of those that ``hints.watch`` is about."""
         self._market: arrays.MatrixMarket | None = None
-        table = self._open(options)
+        table = self._open(options, is_whole=constants is None)
         self.hints = hints = tools.hints_for(table, tools.EDGE_TOOLS if self.shape is None else ())
         if isinstance(table, TextTable) and self._market is None:
             self._report_header(table)
@@ -109,7 +109,7 @@ class EdgeFile:
             )
         self._refuse_brackets()
 
-    def _open(self, options: Mapping[str, Any]) -> Table:
+    def _open(self, options: Mapping[str, Any], is_whole: bool) -> Table:
         text, kind = take_text_options(options, (*COLUMN_OPTIONS, "time_unit", "layout")), format_of(self.path)
         layout = options.get("layout") and check_choice("layout", options["layout"], LAYOUTS)
         if kind == "matrix market" and text.skip_rows and first_lines(self.path, text, self._notes)[0][:2] != "%%":
@@ -136,7 +136,7 @@ class EdgeFile:
         if layout == "matrix":
             return MatrixTable(table, self._notes)
         may_be_square = kind == "parquet" or (isinstance(table, TextTable) and len(table.rows) <= table.width + 1)
-        return self._matrix_or(table) if guess and may_be_square and table.width > 2 else table
+        return self._matrix_or(table) if guess and is_whole and may_be_square and table.width > 2 else table
 
     def _open_text(self, text: TextOptions, wanted: list[Any], layout: str | None, guess: bool) -> Table:
         """A table of edges; or adjacency lists, if they are asked for or the rows are uneven in their way."""

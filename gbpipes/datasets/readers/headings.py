@@ -32,7 +32,7 @@ _OTHER_WORDS = {"parent", "child", "person", "friend", "page", "entity", "accoun
 _OTHER_WORDS |= {"predicate"}
 _ROLES = {word for pair in (*_PAIRS, *_WEAK_PAIRS) for side in pair for word in side}
 _ROLES |= {"friend", "parent", "child", "neighbor", "neighbour", "other", "first", "second", "left", "right", "contact"}
-_LISTS = {"features", "feats", "list", "vector", "embedding", "embeddings", "attributes", "values"}
+_LISTS = {"features", "feat", "feats", "list", "vector", "embedding", "embeddings", "attributes", "values"}
 _KNOWN = {
     word
     for group in (*itertools.chain(*_PAIRS), _FILLERS, WEIGHT, TIME, LABEL, _THINGS, _OTHER_WORDS, {"start", "end"})

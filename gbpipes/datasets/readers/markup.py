@@ -99,7 +99,7 @@ def _load(path: Path, kind: str, options: TextOptions, notes: Notes) -> Any:
     except ImportError as error:
         raise MissingExtraError(f"{path} is a {kind} file. {error}") from error
     if kind in ("GML", "Pajek"):
-        contents: Any = whole_text(path, options.encoding, notes)
+        contents: Any = re.sub(r"\r\n?", "\n", whole_text(path, options.encoding, notes))
     else:
         with unpacked(path) as (stream, _):
             contents = stream.read()

@@ -189,7 +189,7 @@ def _shares(columns: list[Cells]) -> tuple[Array, Array]:
     with contextlib.suppress(pa.ArrowInvalid):  # the usual case, and far quicker
         if pc.all(pc.is_finite(cells.values.cast(pa.float64())), min_count=0).as_py():
             return np.ones(len(columns), bool), np.zeros(len(columns), bool)
-    numbers = matches(cells.values, r"(?i)^([-+]?[\d.,' ]*\d[.,]?(e[-+]?\d+)?|true|false)$").reshape(shape)
+    numbers = matches(cells.values, r"(?i)^([-+]?[\d.,'\pZ]*\d[.,]?(e[-+]?\d+)?|true|false)$").reshape(shape)
     several = matches(cells.values, r"[\[({]|[\s,;|].*[\s,;|]|\d[\s;|]|\..*,.*\.|,[-+]|\.\d*,|,\d{1,2}\.").reshape(
         shape
     )
@@ -260,10 +260,10 @@ def _kinds(first: dict[int, Cells]) -> tuple[set[int], dict[int, int]]:
     others = sorted(first.keys() - set(text))
     numeric |= {column for column in others if _is_numeric(first[column])}
     widths = {}
-    for column in [*lists, *(column for column in others if is_list(first[column]))]:
+    for column in [*lists, *(column for column in others if column in numeric and is_list(first[column]))]:
         cells = vectors.as_lists(first[column])
         lengths = np.unique(vectors.lengths_of(cells)[~cells.empty()])
-        are_indices = len(lengths) > 1 and column in numeric and integers(vectors.flattened(cells))[1].all()
+        are_indices = len(lengths) > 1 and integers(vectors.flattened(cells))[1].all()
         widths[column] = 0 if are_indices else max(1, int(vectors.lengths_of(cells)[(~cells.empty()).argmax()]))
         if len(lengths) > 1 and not are_indices and cells is not first[column]:
             numeric.discard(column)
@@ -275,7 +275,7 @@ def _is_caption(table: Table, column: int, likely: bool, notes: Notes) -> bool:
     cells = table.first_cells([column]).get(column)
     if cells is None or not (cells.is_text or (likely and pa.types.is_integer(cells.values.type))):
         return False
-    values = cells.values.filter(~cells.missing())
+    values = cells.values.filter(pa.array(~cells.missing()))
     if 10 * len(pc.unique(values)) < 8 * len(values) or len(values) < (2 if likely else 20):
         return False
     if _is_numeric(cells) and not (likely and integers(cells)[1].all()):

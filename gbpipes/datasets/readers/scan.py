@@ -286,8 +286,8 @@ def _open_files(paths: Any, options: Mapping[str, Any], notes: Notes) -> dict[Ty
             own = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
             path = as_path(f"The file of edges{of_type(name)}", own.pop("path", None))
             parts = [
-                EdgeFile(part, {**options, **own}, notes, part == path, constants)
-                for part, constants in (parts_of(path) if path.is_dir() else [(path, {})])
+                EdgeFile(part, {**options, **own}, notes, constants is None, constants)
+                for part, constants in (parts_of(path) if path.is_dir() else [(path, None)])
             ]
             _check_time_unit(own, parts)
             files[name] += parts

@@ -258,7 +258,7 @@ def _find_start(
             # In a graph of words, "from,to" can be an edge: a header has few rows right above it.
             run = sum(j in like_rows and rows[j].line == row.line - (i - j) for j in range(i))
             narrow = len(row.cells) <= layout.width or layout.delimiter != WHITESPACE
-            if run <= 2 and narrow and _names_columns(row.cells, wanted):
+            if run <= 2 and narrow and (_names_columns(row.cells, wanted) or _ends_in_a_list(row, layout)):
                 return i + 1, row, False
 
     # A header shows as words above a column of numbers or dates.
@@ -291,6 +291,13 @@ def _find_start(
         notes.doubt(f"{layout.path}, line {first.line} was taken for the header. If it is a row, pass header=False.")
         return start + 1, first, False
     return start, None, not like_data
+
+
+def _ends_in_a_list(row: Row, layout: Layout) -> bool:
+    """Whether a row is a header whose last name, such as ``features``, stands for all the remaining columns."""
+    cells = row.cells
+    is_short = 2 < len(cells) < layout.width and headings.names_a_list(cells[-1])
+    return is_short and not any(map(looks_like_value, cells)) and headings.is_header(cells)
 
 
 def _is_short_header(row: Row, data: list[Row], valued: set[int], layout: Layout, header: bool | None) -> bool:
@@ -440,9 +447,9 @@ def _names(header: Row, data: list[Row], layout: Layout, stated: bool, notes: No
         if one_short and not stated:
             row = next(row for row in data if len(row.cells) == layout.width)
             raise splitting.uneven_row(dataclasses.replace(layout, width=len(cells)), row.line, row.text, layout.width)
-        notes.doubt(
+        (notes.fact if stated else notes.doubt)(
             f"The header of {layout.path} has {len(cells)} names for {layout.width} columns, and was taken to name the "
-            f"first ones. If it does not, pass skip_rows={header.line} and choose the columns by position."
+            f"first ones. Pass header=True to confirm, or else skip_rows={header.line} and the columns' positions."
         )
         return cells + [f"column_{i}" for i in range(len(cells), layout.width)]
     return _padded(cells, layout.width)

@@ -1,11 +1,12 @@
 """Cutting lines of text into cells, a block at a time.
 
-A clean block goes through Arrow's CSV parser. Any other is cut line by line, by Arrow's string functions or, where
-there are quotes, by the ``csv`` module. That is slower, but can say which line is at fault.
+A clean block goes through Arrow's CSV parser. Any other is cut line by line, by Arrow's string functions and, where
+quotes enclose a delimiter, by the ``csv`` module. That is slower, but can say which line is at fault.
 """
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import dataclasses
 import itertools
@@ -85,13 +86,22 @@ def split(lines: Any, delimiter: str, quote: str = '"') -> Any:
     if delimiter == WHITESPACE:
         lines = pc.utf8_trim_whitespace(pc.replace_substring(lines, "\t", " "))
     lines, masked = _with_groups_masked(lines, delimiter)
-    if pc.any(pc.match_substring(lines, quote)).as_py():
-        rows = pa.array([_fields(line, delimiter, quote) for line in _for_csv(lines)], pa.list_(pa.string()))
-        rows = pa.ListArray.from_arrays(rows.offsets, pc.replace_substring(rows.values, _BREAK, "\n"))
-    else:
-        rows = pc.ascii_split_whitespace(lines) if delimiter == WHITESPACE else pc.split_pattern(lines, delimiter)
-    cells = pc.replace_substring(rows.values, _CUT, delimiter) if masked else rows.values
-    return pa.ListArray.from_arrays(rows.offsets, pc.utf8_trim_whitespace(cells))
+    has_quotes = pc.any(pc.match_substring(lines, quote)).as_py()
+    if has_quotes and len(delimiter) == 1:
+        end = _escaped(delimiter)
+        protecting = matches(lines, rf"(^|{end})\s*{quote}([^{quote}]|{quote}{quote})*{end}")
+        if protecting.any():
+            parsed = _parsed(_for_csv(lines.filter(pa.array(protecting))), delimiter, quote)
+            lines, masked = pc.replace_with_mask(lines, pa.array(protecting), pa.array(parsed, lines.type)), True
+    rows = pc.ascii_split_whitespace(lines) if delimiter == WHITESPACE else pc.split_pattern(lines, delimiter)
+    cells = pc.utf8_trim_whitespace(rows.values)
+    if has_quotes:
+        inner = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), 2 * quote, quote)
+        is_quoted = pc.match_substring_regex(cells, f"^{quote}.*{quote}$")
+        cells = pc.if_else(is_quoted, pc.utf8_trim_whitespace(pc.replace_substring(inner, _BREAK, "\n")), cells)
+    if masked:
+        cells = pc.utf8_trim_whitespace(pc.replace_substring(cells, _CUT, delimiter))
+    return pa.ListArray.from_arrays(rows.offsets, cells)
 
 
 def _with_groups_masked(lines: Any, delimiter: str) -> tuple[Any, bool]:
@@ -117,25 +127,26 @@ def _for_csv(lines: Any) -> list[str]:
     return lines.to_pylist()  # type: ignore[no-any-return]
 
 
-def _fields(line: str, delimiter: str, quote: str) -> list[str]:
-    """One line's cells. Where its quoting breaks the rules, only the quotes round a whole cell are removed."""
-    plain = (line.split() or [""]) if delimiter == WHITESPACE else line.split(delimiter)
-    if quote not in line:
-        return plain
-    if len(delimiter) == 1:
-        if delimiter != "\t" and "\t" in line:
-            line = re.sub(rf"(^|{re.escape(delimiter)})\s+(?={quote})", r"\1", line)
-        for strict in (True, False):
-            try:
-                cells = next(
-                    csv.reader([line], delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict)
-                )
-            except csv.Error:
-                continue
-            if strict or (len(cells) < len(plain) and delimiter != WHITESPACE and line.count(quote) % 2 == 0):
-                return cells
-    cells = [cell.strip(" \t") for cell in plain]
-    return [c[1:-1].replace(2 * quote, quote) if len(c) > 1 and c[0] == c[-1] == quote else c for c in cells]
+def _parsed(lines: list[str], delimiter: str, quote: str) -> list[str]:
+    """The lines as the ``csv`` module cuts them: every cell in quotes, with `_CUT` for the delimiters within it."""
+
+    def reader(some: list[str], strict: bool) -> Any:
+        return csv.reader(some, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict)
+
+    def rewritten(cells: list[str]) -> str:
+        inner = "\0".join(cells).replace(quote, 2 * quote).replace(delimiter, _CUT)
+        return quote + inner.replace("\0", quote + delimiter + quote) + quote
+
+    if delimiter != "\t":  # the module skips spaces before a quote, but not tabs
+        padded = re.compile(rf"(^|{re.escape(delimiter)})\s+(?={quote})")
+        lines = [padded.sub(r"\1", line) if "\t" in line else line for line in lines]
+    with contextlib.suppress(csv.Error):
+        if len(rows := list(reader(lines, True))) == len(lines):
+            return list(map(rewritten, rows))
+    for i, line in enumerate(lines):  # some have stray quotes, or padding after one
+        with contextlib.suppress(csv.Error):
+            lines[i] = rewritten(next(reader([line], delimiter == WHITESPACE or line.count(quote) % 2 == 1)))
+    return lines
 
 
 def whole_records(blocks: Iterable[Block], layout: Layout, partial: bool = False) -> Iterator[Block]:
@@ -273,7 +284,9 @@ def _parse_clean(data: bytes, num_lines: int, layout: Layout, columns: Sequence[
 
 
 def _may_split_groups(data: bytes, delimiter: str) -> bool:
-    return re.search(re.escape(delimiter.encode()) + rb"\s*\[[-+.\d\s]", data) is not None
+    """Whether a bracket outside quotes is still open at a delimiter."""
+    end = re.escape(delimiter.encode()[:1])
+    return re.search(rb'\[(?<!"\[)[^][\n%b]*%b' % (end, end), data) is not None
 
 
 def _parse_any(lines: Any, numbers: Any, layout: Layout, columns: Sequence[int]) -> tuple[list[Any], Any]:

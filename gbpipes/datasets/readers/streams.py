@@ -38,6 +38,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x04\x22\x4d\x18": lambda raw: pa.CompressedInputStream(raw, "lz4"),
 }
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_SEPARATOR = r"[\n\r\t ,;|:]"
 _NOT_TEXT = (b"\x00", b"\x1e", b"\x1f")  # the last two stand in for line breaks and delimiters while splitting
 
 
@@ -155,8 +156,10 @@ def _encoding_of(data: bytes) -> str:
     found = from_bytes(sample[0], cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)  # type: ignore[index]
 
     def rank(match: Any) -> tuple[bool, ...]:  # the library's own order suits prose, and misreads short lists of names
-        has_fields = bool(wide) and "\0" not in str(match) and bool(re.search(r"[\n\r\t ,;|:]", str(match)))
-        return has_fields, match.bom, match.encoding == "utf_8", match.encoding == "cp1252"
+        text = str(match)
+        separators = len(re.findall(_SEPARATOR, text))  # a stray zero byte can make UTF-8 valid as UTF-16, without any
+        is_wide = bool(wide) and "\0" not in text and 4 * separators > len(re.findall(_SEPARATOR.encode(), match.raw))
+        return match.bom and "\0" not in text, is_wide, match.encoding == "utf_8", match.encoding == "cp1252"
 
     return max(found, key=rank).encoding if found else "utf_8"
 

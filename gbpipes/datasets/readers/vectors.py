@@ -36,7 +36,7 @@ def holds_vectors(cells: Cells) -> bool:
 def may_hold_vectors(cells: Cells) -> bool:
     """Whether some cells are meant as vectors, even if they cannot be read, as when NumPy has printed ``...``."""
     if not cells.is_text:
-        return bool(pa.types.is_struct(cells.values.type))
+        return pa.types.is_struct(cells.values.type) and cells.values.type.get_field_index("values") >= 0  # Spark's
     return bool(matches(cells.values, rf"(?i){_OPENING}{_NUMBER}[\s,;:]|^{_BARE}[,;|]{_BARE}[,;|]{_BARE}$").any())
 
 

@@ -142,7 +142,8 @@ def test_a_matrix_that_is_longer_than_the_sample(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"header": True}])
 def test_jodie(tmp_path, num_features, options):
     rows = "".join(f"{i},{i % 2},{3 * i}.0,0{',0.5' * num_features}\n" for i in range(4))
-    path = write(tmp_path, "user_id,item_id,timestamp,state_label,comma_separated_list_of_features\n" + rows)
+    header = "user_id,item_id,timestamp,state_label,comma_separated_list_of_features\n"
+    path = write(tmp_path, "Edits,2024-01-31,,,,,\n" * (num_features == 3) + header + rows)
     edges = gb.read_edges({"user:edits:item": path}, attributes=["comma_separated_list_of_features"], **options)
     assert sorted(edges.graph.edge_attributes["timestamp"].tolist()) == [0, 3, 6, 9]
     assert len(edges.graph.edge_attributes) == 2 + num_features
@@ -246,7 +247,7 @@ def test_files_that_networkx_parses(tmp_path, monkeypatch, form, kind):
 
 def test_the_sections_of_a_pajek_file(tmp_path):
     pytest.importorskip("networkx")
-    path = write(tmp_path, "% remark\n*Vertices 4\n*Arcs\n1 2\n*Edges\n2 3\n*Arcslist\n1 3 4\n")
+    path = write(tmp_path, "% remark\n*Vertices 4\r*Arcs\r1 2\r*Edges\n2 3\n*Arcslist\n1 3 4\n")
     assert sorted(rows_of(gb.read_edges(path))) == [(1, 2), (1, 3), (1, 4), (2, 3), (3, 2)]
     with pytest.raises(ValueError, match="edges.csv cannot be read as Pajek: '1 9'"):
         gb.read_edges(write(tmp_path, "*Vertices 2\n*Arcs\n1 9\n"))
@@ -326,6 +327,27 @@ def test_a_wide_table_reads_as_a_narrow_one_does(tmp_path, delimiter, half):
     assert gb.read_nodes(table("4"), fill=9).features.tolist() == [[0.5] * 69 + [9], [2] * 70, [3] * 69 + [4]]
     with pytest.raises(ValueError, match="line 4, column 'g69': 'x'"):
         gb.read_nodes(table("x"))
+
+
+def test_a_stray_zero_byte_does_not_make_text_utf_16(tmp_path):
+    for padding in ("", "x"):
+        with pytest.raises(ValueError, match="line 2 holds the control byte"):
+            gb.read_edges(write(tmp_path, f"from,to\nAnn{padding}\0 Lee,bo\nbo,cy\ncy,di{padding}\n"))
+
+
+def test_digits_grouped_by_narrow_spaces_are_features(tmp_path):
+    assert gb.read_nodes(write(tmp_path, "id,x\n0,1\u202f000.5\n1,2\xa0000\n")).features.tolist() == [[1000.5], [2000]]
+
+
+def test_parquet_columns_of_other_types_are_passed_over(tmp_path):
+    odd = {
+        "blob": [b"\xff", b"a"],
+        "tags": [["a"], []],
+        "map": pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int8())),
+    }
+    pq.write_table(pa.table({"src": [0, 1], "dst": [1, 2], **odd}), tmp_path / "e.parquet")
+    assert rows_of(gb.read_edges(tmp_path / "e.parquet")) == PATH
+    assert gb.read_nodes(tmp_path / "e.parquet").feature_names == ["src", "dst"]
 
 
 def test_limits(tmp_path, monkeypatch):
