@@ -154,7 +154,10 @@ class Scan:
             )
         lacking = {key: int(key == WEIGHT) for key in self._attribute_names if key not in file.attribute_names}
         for key, fill in lacking.items():
-            self._notes.doubt(f"{file.path} has no {key} as other files do, so that of its edges is {fill}.")
+            if key == TIMESTAMP and all(key not in other.attribute_names for other in self._files[name]):
+                self._notes.fact(f"{file.path} has no times, so temporal samplers can always take its edges.")
+            else:
+                self._notes.doubt(f"{file.path} has no {key} as other files do, so that of its edges is {fill}.")
         chunks = file.chunks(self.undirected and source is target, progress.part(file.path.stat().st_size))
         with contextlib.closing(chunks):  # type: ignore[type-var]
             for ends, attributes, relation_names in chunks:
