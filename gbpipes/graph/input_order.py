@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gbpipes.core.csc import Csc
-from gbpipes.core.errors import BadValueError
+from gbpipes.core.errors import BadTypeError, BadValueError, describe
 from gbpipes.core.types import ORIGINAL_EDGE_ID, type_name
 from gbpipes.sampling.reverse import edge_ranges, listed_edges, on_host
 
@@ -23,6 +23,8 @@ class InputEdges(NamedTuple):
 
 def input_edges(csc: Csc, edge_type: Any) -> InputEdges:
     """``graph.edges``. The type may be left out if there is only one."""
+    if not isinstance(edge_type, (str, tuple, type(None))):
+        raise BadTypeError(f"edge_type must be a string or a tuple of three, but is {describe(edge_type)}.")
     names = list(csc.schema.edges)
     if edge_type is None and len(names) != 1:
         raise BadValueError(f"The graph has the edge types {names}. Name one, as in graph.edges(type).")

@@ -208,6 +208,7 @@ VALID_FOR = {
     },
     "graph.sample_neighbors graph.sample_layer_neighbors": lambda: {"seeds": torch.tensor([1, 0]), "fanouts": [2]},
     "graph.node_attribute": lambda: {"name": "born"},
+    "graph.attribute_types graph.time_unit": lambda: {"domain": "edge", "name": "t"},
     "graph.edge_attribute": lambda: {"name": "t"},
     "graph.add_edge_attribute": lambda: {"tensor": torch.zeros(6)},
     "graph.copy_to_shared_memory": lambda: {"shared_memory_name": shared_name()},
