@@ -37,11 +37,14 @@ class AttributeInfo(NamedTuple):
     """The IDs of the types that lack it. Their rows hold a filler."""
     unit: str | None = None
     """If it holds dates, the unit in which it counts from 1970."""
+    rounded: bool = False
+    """Whether it holds times that were rounded down, so that each stands for some moment before the next."""
 
 
 def with_info(parts: Parts, kind: str, name: str, info: AttributeInfo) -> Parts:
     """``parts`` with ``info`` about one attribute."""
-    entries = {**(parts.attribute_info or {}), f"{kind}/{name}": {"absent": list(info.absent), "unit": info.unit}}
+    entry = {"absent": list(info.absent), "unit": info.unit} | ({"rounded": True} if info.rounded else {})
+    entries = {**(parts.attribute_info or {}), f"{kind}/{name}": entry}
     return parts._replace(attribute_info={key: own for key, own in entries.items() if any(own.values())} or None)
 
 

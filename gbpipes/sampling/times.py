@@ -92,10 +92,12 @@ class Clock(NamedTuple):
     floats: bool = False
     recent: bool = False
     """Whether they are dates of our era, beside which a number in another unit stands out."""
+    rounded: bool = False
+    """Whether they were rounded down. Seeds' times then are too, since the rest of their tick may hold later rows."""
 
     def limits(self, times: Times, window: Any = None, inclusive: bool = False) -> Limits:
         """The limits of seeds at ``times``. ``window`` is from `width`, or a tensor with a width for each seed."""
-        whole, rest = self._split(times)
+        whole, rest = self._ticks(times)
         if self.floats:
             exact = whole.double() if rest is None else whole + rest
             above = torch.full_like(exact, inclusive, dtype=torch.bool)
@@ -120,7 +122,7 @@ class Clock(NamedTuple):
         """``times`` as numbers in the graph's unit. Dates between two ticks get the tick that admits the same times."""
         if times.unit is None:
             return times.values
-        whole, rest = self._split(times)
+        whole, rest = self._ticks(times)
         if rest is None or (inclusive and not self.floats):
             return whole
         return whole + (rest if self.floats else rest > 0)
@@ -139,6 +141,10 @@ class Clock(NamedTuple):
         if not 0 <= float(window) < 2**63:
             raise BadValueError(f"window must be at least 0 and below 2**63, but is {window}.")
         return float(window)
+
+    def _ticks(self, times: Times) -> tuple[torch.Tensor, torch.Tensor | None]:
+        whole, rest = self._split(times)
+        return whole, None if self.rounded else rest
 
     def _split(self, times: Times) -> tuple[torch.Tensor, torch.Tensor | None]:
         """``times`` in the graph's unit, as whole ticks and what remains of the next. Floats stay, if it has floats."""
@@ -181,12 +187,12 @@ def clock_of(csc: Csc, node_times: str | None, edge_times: str | None) -> Clock:
         _clock(csc, kind, name) for kind, name in (("node", node_times), ("edge", edge_times)) if name is not None
     }
     if len({clock[:2] for clock in clocks}) > 1:
-        told = sorted(f"{'floats' if floats else 'integers'} in {unit or 'no unit'}" for unit, floats, _ in clocks)
+        told = sorted(f"{'floats' if floats else 'integers'} in {unit or 'no unit'}" for unit, floats, *_ in clocks)
         raise BadDtypeError(
             f"The node times {node_times!r} and the edge times {edge_times!r} must count alike, but are "
             f"{' and '.join(told)}. Give both as dates of one unit, as integers or as floats."
         )
-    return max(clocks, default=Clock())
+    return max(clocks, default=Clock())._replace(rounded=any(clock.rounded for clock in clocks))
 
 
 def warn_of_empty_times(csc: Csc, node_times: str | None, edge_times: str | None) -> None:
@@ -198,11 +204,11 @@ def warn_of_empty_times(csc: Csc, node_times: str | None, edge_times: str | None
 
 
 def _clock(csc: Csc, kind: str, name: str) -> Clock:
-    values, unit = csc.attribute(kind, name), csc.info(kind, name).unit
+    values, (_, unit, rounded) = csc.attribute(kind, name), csc.info(kind, name)
     if unit is None or not len(values):
-        return Clock(unit, values.is_floating_point())
+        return Clock(unit, values.is_floating_point(), rounded=rounded)
     latest = csc.derived(("latest", kind, name, version_of(values)), lambda: float(values.max()))
-    return Clock(unit, values.is_floating_point(), latest > _RECENT[0] * TICKS[unit])
+    return Clock(unit, values.is_floating_point(), latest > _RECENT[0] * TICKS[unit], rounded)
 
 
 def _in_finer_unit(times: Times, unit: str) -> torch.Tensor:

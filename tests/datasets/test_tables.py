@@ -408,3 +408,18 @@ def test_the_dataset_shares_no_memory_with_its_tables():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         gb.from_tables(clinic(), **(SCHEMA | options))
+
+
+@pytest.mark.parametrize("as_date", [True, False])
+@pytest.mark.parametrize(("fraction", "seen"), [(700, [0]), (0, [0, 1])])
+def test_rounding_lets_no_later_row_into_a_batch(tmp_path, as_date, fraction, seen):
+    start = np.datetime64("2024-01-01T00:00:10", "ms")
+    visits = pa.table({"who": [1, 1], "at": start + np.array([-1000, fraction], "timedelta64[ms]")})
+    roles = {"keys": {"person": "id"}, "links": {"visit.who": "person"}, "times": {"visit": "at"}}
+    gb.from_tables({"person": pa.table({"id": [1]}), "visit": visits}, **roles).graph.save(tmp_path / "graph")
+    time = np.array([start + 500])
+    items = gb.ItemSet((torch.tensor([0]), time if as_date else time.astype(np.int64) / 1000), ("seeds", "timestamp"))
+    (batch,) = gb.ItemSampler(gb.HeteroItemSet({"person": items}), 1).temporal_sample_neighbor(
+        gb.load_graph(tmp_path / "graph"), [-1], node_timestamp_attr_name="timestamp"
+    )
+    assert sorted(batch.input_nodes["visit"].tolist()) == seen

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gbpipes.core.csc import with_info
 from gbpipes.core.dates import TICKS
 from gbpipes.core.errors import BadTypeError, BadValueError, UnknownNameError
 from gbpipes.core.types import TypeName, reverse_type
@@ -24,6 +25,7 @@ from gbpipes.datasets.relational.sources import Source, is_file, open_table
 from gbpipes.datasets.relational.times import NOT_A_TIME, Times
 from gbpipes.datasets.time_splits import NEVER
 from gbpipes.graph.edges import from_edges
+from gbpipes.graph.fused import csc_of
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.jit import Array
 
@@ -71,6 +73,9 @@ def build_dataset(
         node_attributes={TIMESTAMP: times} if times else None,
         sort_by=TIMESTAMP if times else None,
     )
+    if any(table.times is not None and table.times.rounded for table in tables.values()):
+        csc = csc_of(graph)
+        csc.assign(with_info(csc.parts, "node", TIMESTAMP, csc.info("node", TIMESTAMP)._replace(rounded=True)))
 
     features: dict[Any, Any] = {}
     categories: dict[str, dict[str, NodeNames]] = {}
