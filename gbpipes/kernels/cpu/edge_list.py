@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -12,33 +13,48 @@ from gbpipes.kernels.cpu.intrinsics import prefetch_once
 from gbpipes.kernels.cpu.jit import Array, kernel, u64
 
 _BLOCK = 2048  # edges that are read twice while they are in the first cache
+_EDGES_PER_THREAD = 1 << 21
 _AHEAD = 96
 _NO_IDS = np.empty(0, np.int32)
 
 
 @kernel
-def _mark_ends(destinations: Array, ends: Array) -> bool:
-    """Set ``ends[v]`` to the position after the last edge into ``v``. False if the order or a node is wrong."""
-    count = len(destinations)
-    if count and not (destinations[0] >= 0 and destinations[count - 1] < len(ends)):
+def _mark_ends(destinations: Array, start: int, low: int, high: int, ends: Array) -> bool:
+    """Set ``ends[v]`` to the position after the last edge into ``v``, for the edges from position ``start``.
+
+    Returns whether they ascend within ``range(low, high)``.
+    """
+    if len(destinations) and destinations[0] < low:
         return False
-    for first in range(0, count, _BLOCK):
+    for first in range(0, len(destinations), _BLOCK):
         block, falls = destinations[first : first + _BLOCK + 1], False
         for i in range(1, len(block)):
             falls |= block[u64(i)] < block[u64(i - 1)]
-        if falls or block[len(block) - 1] >= len(ends):
+        if falls or block[len(block) - 1] >= high:
             return False
         for i in range(len(block)):
-            ends[u64(block[i])] = first + i + 1
+            ends[u64(block[i])] = start + first + i + 1
     return True
 
 
 def offsets_if_sorted(destinations: torch.Tensor, num_columns: int) -> torch.Tensor | None:
-    """The CSC offsets of edges whose contiguous ``destinations`` ascend within ``range(num_columns)``, or ``None``."""
-    indptr = np.zeros(num_columns + 1, np.int32 if len(destinations) < 2**31 else np.int64)
-    if not _mark_ends(destinations.numpy(), indptr[1:]):
-        return None
-    return torch.from_numpy(np.maximum.accumulate(indptr, out=indptr))
+    """The CSC offsets of edges whose contiguous ``destinations`` ascend within ``range(num_columns)``, or ``None``.
+
+    Many edges are read on as many threads as torch uses, each of which takes a range of columns.
+    """
+    nodes, count = destinations.numpy(), destinations.shape[0]
+    indptr = np.zeros(num_columns + 1, np.int32 if count < 2**31 else np.int64)
+    parts = max(min(torch.get_num_threads(), count // _EDGES_PER_THREAD), 1)
+    inner = np.sort(nodes[[count * i // parts for i in range(1, parts)]])
+    bounds, starts = [0, *inner.clip(0, num_columns).tolist(), num_columns], [0, *nodes.searchsorted(inner), count]
+
+    def mark(i: int) -> bool:
+        start, end = int(starts[i]), int(starts[i + 1])
+        return start <= end and _mark_ends(nodes[start:end], start, bounds[i], bounds[i + 1], indptr[1:])
+
+    with ThreadPoolExecutor(parts) as threads:
+        is_sorted = all((threads.map if parts > 1 else map)(mark, range(parts)))
+    return torch.from_numpy(np.maximum.accumulate(indptr, out=indptr)) if is_sorted else None
 
 
 @kernel
