@@ -50,6 +50,7 @@ class ItemSet:
                     f"There are {len(columns)} columns, so as many different names are needed, "
                     f"but names is {own}. Pass several columns as a tuple."
                 )
+            columns = tuple(_times(column) if name == "timestamp" else column for name, column in zip(own, columns))
         self._columns, self._names = columns, own
         self._length = lengths[0] if len(lengths) == len(columns) else None
 
@@ -261,6 +262,12 @@ def _column(items: Any) -> Any:
     if isinstance(items, list) and set(map(type, items)) == {int, float}:  # or a batch's dtype would be left to luck
         return [*map(float, items)]
     return items
+
+
+def _times(column: Any) -> Any:
+    """Python's floats as float64. Collating makes float32, which rounds today's Unix times to 128 seconds."""
+    floats = isinstance(column, (list, tuple)) and set(map(type, column)) == {float}
+    return torch.tensor(column, dtype=torch.float64, device="cpu") if floats else column
 
 
 def _length_of(column: Any) -> int | None:

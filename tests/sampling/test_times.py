@@ -113,6 +113,10 @@ def test_seeds_times_may_come_from_arrow():
     assert taken(DATES, pa.array(DATES)) == [[], [0]]
 
 
+def test_a_list_of_floats_keeps_its_precision():
+    assert taken(np.array([1.7e9 + 70, 1.7e9 + 90]), [1.7e9 + 80.5, 1_700_000_065]) == [[0], []]
+
+
 def test_large_float32_times_of_seeds_are_warned_of():
     with pytest.warns(gb.GBWarning, match="float32"):
         taken(WHOLE, np.array([1.7e9], np.float32))
