@@ -111,7 +111,7 @@ class EdgeFile:
 
     def _open(self, options: Mapping[str, Any], is_whole: bool) -> Table:
         text, kind = take_text_options(options, (*COLUMN_OPTIONS, "time_unit", "layout")), format_of(self.path)
-        layout = options.get("layout") and check_choice("layout", options["layout"], LAYOUTS)
+        layout = None if options.get("layout") is None else check_choice("layout", options["layout"], LAYOUTS)
         if kind == "matrix market" and text.skip_rows and first_lines(self.path, text, self._notes)[0][:2] != "%%":
             kind = "text"  # the caller has chosen to pass over an unusual banner
         text.doubt_unused(self.path, kind, self._notes)

@@ -49,7 +49,12 @@ def words(name: str) -> list[str]:
 
 def is_one_of(name: str, phrases: set[str]) -> bool:
     """Whether a name is among ``phrases``, in any spelling and with or without a unit in brackets."""
-    return " ".join(words(re.sub(r"\s[(\[].*[)\]]$", "", name) if name.endswith((")", "]")) else name)) in phrases
+    return _phrase(name) in phrases
+
+
+@functools.lru_cache(1 << 16)
+def _phrase(name: str) -> str:
+    return " ".join(words(re.sub(r"\s[(\[].*[)\]]$", "", name) if name.endswith((")", "]")) else name))
 
 
 def is_row_number(name: str) -> bool:

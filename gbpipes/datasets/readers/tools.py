@@ -133,7 +133,7 @@ def _dict_values(key: str, dicts: Any) -> Any:
 
 def gephi(table: Table) -> Hints | None:
     """A column ``Type`` that says ``Undirected``; and among nodes ``Id`` and ``Label``, which is a caption."""
-    named = {table.name(column): column for column in table.columns}
+    named = {table.name(column): column for column in table.columns[:100]}
     if "Label" in named and named.keys() & {"Id", "ID", "id"} and "Source" not in named:
         return Hints(captions=[named["Label"]])
     column = next((column for name, column in named.items() if name.casefold() == "type"), None)
