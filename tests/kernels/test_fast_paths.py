@@ -131,6 +131,6 @@ def test_attributes_that_are_columns_of_a_table_are_read_in_place(options):
 
     graph, batches = sample(lambda values: values)
     assert_same(batches, sample(torch.Tensor.contiguous)[1])
-    assert [held.data_ptr() for _, held in csc_of(graph).cache.values()] == [
-        by_edge[options["edge_timestamp_attr_name"]].data_ptr()
-    ]
+    given = [by_edge[options["edge_timestamp_attr_name"]], by_node.get(options.get("node_timestamp_attr_name"))]
+    held = [tensor.data_ptr() for _, tensor in csc_of(graph).cache.values()]
+    assert held == [tensor.data_ptr() for tensor in given if tensor is not None]
