@@ -51,17 +51,19 @@ from gbpipes.graph.folder import load_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph, SamplingGraph, fused_csc_sampling_graph
 from gbpipes.graph.shared_memory import load_from_shared_memory
 from gbpipes.interop.dgl import from_dglgraph
-from gbpipes.interop.graphbolt_utils import built_with_cuda as built_with_cuda
-from gbpipes.interop.graphbolt_utils import check_sha1 as check_sha1
-from gbpipes.interop.graphbolt_utils import download as download
-from gbpipes.interop.graphbolt_utils import extract_archive as extract_archive
-from gbpipes.interop.graphbolt_utils import gb_warning_format as gb_warning_format
-from gbpipes.interop.graphbolt_utils import get_attributes as get_attributes
-from gbpipes.interop.graphbolt_utils import get_nonproperty_attributes as get_nonproperty_attributes
-from gbpipes.interop.graphbolt_utils import is_listlike as is_listlike
-from gbpipes.interop.graphbolt_utils import is_wsl as is_wsl
-from gbpipes.interop.graphbolt_utils import recursive_apply as recursive_apply
-from gbpipes.interop.graphbolt_utils import recursive_apply_reduce_all as recursive_apply_reduce_all
+from gbpipes.interop.graphbolt_utils import (
+    built_with_cuda,
+    check_sha1,
+    download,
+    extract_archive,
+    gb_warning_format,
+    get_attributes,
+    get_nonproperty_attributes,
+    is_listlike,
+    is_wsl,
+    recursive_apply,
+    recursive_apply_reduce_all,
+)
 from gbpipes.interop.networkx import from_networkx
 from gbpipes.interop.ogb import from_ogb
 from gbpipes.interop.pyg import from_pyg
@@ -230,17 +232,21 @@ __all__ = [
     "add_reverse_edges_2",
     "aggregate",
     "batch_generator",
+    "built_with_cuda",
     "bytes_to_number_of_items",
     "capture",
+    "check_sha1",
     "compact_csc_format",
     "convert_files",
     "cpu_cached_feature",
     "dense_adjacency",
+    "download",
     "edge_softmax",
     "etype_str_to_tuple",
     "etype_tuple_to_str",
     "exclude_seed_edges",
     "expand_indptr",
+    "extract_archive",
     "from_dglgraph",
     "from_edges",
     "from_networkx",
@@ -251,9 +257,14 @@ __all__ = [
     "functional_datapipe",
     "fused_csc_sampling_graph",
     "gb_warning",
+    "gb_warning_format",
+    "get_attributes",
+    "get_nonproperty_attributes",
     "gpu_cached_feature",
     "index_select",
     "indptr_edge_ids",
+    "is_listlike",
+    "is_wsl",
     "isin",
     "layerwise_inference",
     "load_dataset",
@@ -273,6 +284,8 @@ __all__ = [
     "read_edges",
     "read_nodes",
     "read_tu",
+    "recursive_apply",
+    "recursive_apply_reduce_all",
     "replace_graphbolt",
     "seed",
     "seed_type_str_to_ntypes",

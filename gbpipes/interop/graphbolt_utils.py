@@ -17,7 +17,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from gbpipes.core.errors import BadValueError, GBWarning, as_path, check_choice, check_flag, check_int, describe
+from gbpipes.core.errors import (
+    BadTypeError,
+    BadValueError,
+    GBWarning,
+    as_path,
+    check_choice,
+    check_flag,
+    check_int,
+    describe,
+)
 from gbpipes.core.progress import Progress
 from gbpipes.datasets import download as downloads
 from gbpipes.datasets.ondisk_sources import file_digest
@@ -34,6 +43,8 @@ def built_with_cuda() -> bool:
 
 def is_wsl(v: str | None = None) -> bool:
     """Whether the kernel's release, or the release ``v``, is one of the Windows Subsystem for Linux."""
+    if v is not None and not isinstance(v, str):
+        raise BadTypeError(f"v must be a string or None, but is {describe(v)}.")
     return "microsoft" in (platform.release() if v is None else v).lower()
 
 
@@ -59,7 +70,7 @@ def recursive_apply(data: Any, fn: Callable[..., Any], *args: Any, **kwargs: Any
     if is_listlike(data):
         results = [recursive_apply(item, fn, *args, **kwargs) for item in data]
         return tuple(results) if isinstance(data, tuple) else results
-    return fn(data, *args, **kwargs)
+    return _function(fn)(data, *args, **kwargs)
 
 
 def recursive_apply_reduce_all(data: Any, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +78,13 @@ def recursive_apply_reduce_all(data: Any, fn: Callable[..., Any], *args: Any, **
     if isinstance(data, Mapping) or is_listlike(data):
         items = data.values() if isinstance(data, Mapping) else data
         return all(recursive_apply_reduce_all(item, fn, *args, **kwargs) for item in items)
-    return fn(data, *args, **kwargs)
+    return _function(fn)(data, *args, **kwargs)
+
+
+def _function(fn: Any) -> Any:
+    if not callable(fn):
+        raise BadTypeError(f"fn must be a function, but is {describe(fn)}.")
+    return fn
 
 
 def get_attributes(_obj: Any) -> list[str]:
@@ -88,6 +105,8 @@ def _is_data(holder: Any, name: str) -> bool:
 def check_sha1(filename: StrPath, sha1_hash: str) -> bool:
     """Whether the file has this SHA-1, given in hexadecimal."""
     path = as_path("filename", filename)
+    if not isinstance(sha1_hash, str):
+        raise BadTypeError(f"sha1_hash must be a string, but is {describe(sha1_hash)}.")
     with Progress(f"Checking {path.name}", path.stat().st_size, "B", False) as bar:
         return file_digest(path, hashlib.sha1(), bar) == sha1_hash.lower()
 

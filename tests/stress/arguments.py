@@ -14,6 +14,7 @@ import inspect
 import io
 import itertools
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -48,6 +49,8 @@ NOT_CALLED = {
     "BuiltinDataset": "would download whatever it is given",
     "ShardedFeature": "needs a process group",
     "gb_warning": "is warnings.warn",
+    "gb_warning_format": "is warnings.formatwarning",
+    "download": "would download whatever it is given",
     "functional_datapipe": "changes every pipe",
     "batch_generator": "has no arguments",
     "layer.to_pyg_hetero": "is called on a typed layer",
@@ -271,6 +274,10 @@ VALID_FOR = {
     },
     "aggregate": lambda: {"layer": VALID["csc_formats"]()},
     "edge_softmax": lambda: {"layer": VALID["csc_formats"](), "scores": torch.ones(2)},
+    "recursive_apply recursive_apply_reduce_all is_listlike": lambda: {"data": [1]},
+    "get_attributes get_nonproperty_attributes": lambda: {"_obj": VALID["csc_formats"]()},
+    "check_sha1": lambda: {"filename": text_file("e.csv", "0,1\n"), "sha1_hash": "0" * 40},
+    "extract_archive": lambda: {"file": shutil.make_archive("archive", "zip", tu_folder()), "target_dir": "unpacked"},
     "nn.SAGEConv": lambda: {"aggregator_type": "mean"},
     "nn.HeteroGraphConv": lambda: {"mods": {"r": gb.nn.GraphConv(2, 2)}},
     "nn.HeteroEmbedding": lambda: {"num_embeddings": {"a": 2}},
