@@ -288,7 +288,9 @@ def load(name, form, folder):
         return pickle.loads(content)
     if form == "torch":
         return torch.load(PICKLES / f"{name}.pt", weights_only=False)
-    with torch.serialization.safe_globals(PUBLIC_CLASSES):
+    # On exit the context forgets all that it was given, even what importing gbpipes had allowed.
+    allowed = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([kind for kind in PUBLIC_CLASSES if kind not in allowed]):
         return torch.load(PICKLES / f"{name}.pt", weights_only=True)
 
 
