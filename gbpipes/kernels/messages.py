@@ -27,19 +27,31 @@ def reduce_rows(
     """
     if not x.is_cpu:
         return portable_reduce(indptr, indices, x, weights, reduce, with_own)
-    result: Tensor = _Reduce.apply(indptr, indices, x, weights, reduce, with_own)
-    return result
+    return apply_or(_Reduce, portable_reduce, indptr, indices, x, weights, reduce, with_own)
 
 
 def softmax_by_column(indptr: Tensor, scores: Tensor) -> Tensor:
     """The softmax of (edges, heads) float32 or float64 ``scores`` over each column's edges."""
-    result: Tensor = _Softmax.apply(indptr, scores) if scores.is_cpu else portable_softmax(indptr, scores)
-    return result
+    return apply_or(_Softmax, portable_softmax, indptr, scores) if scores.is_cpu else portable_softmax(indptr, scores)
 
 
 def columns_of(indptr: Tensor, num_edges: int) -> Tensor:
     """(edges,) int64: the column of each edge."""
-    return torch.repeat_interleave(indptr.diff().long(), output_size=num_edges)
+    if not indptr.is_cpu:
+        return torch.repeat_interleave(indptr.diff().long(), output_size=num_edges)
+    columns: Tensor = _edge_columns(indptr, num_edges)
+    return columns
+
+
+def apply_or(function: Any, portable: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Apply an autograd function, or under a ``torch.func`` transform, which refuses it, ``portable``."""
+    try:
+        result: Tensor = function.apply(*arguments)
+        return result
+    except RuntimeError as error:  # torch has no public way to ask, and ``setup_context`` would slow every call
+        if "setup_context" not in str(error):
+            raise
+    return portable(*arguments)
 
 
 # With torch's operations
@@ -106,6 +118,11 @@ _weight_gradient = _operator(
     cpu.weight_gradient,
     f"({_ROWS}, bool mean, Tensor? winners, Tensor grad) -> Tensor",
     lambda indptr, indices, x, mean, winners, grad: grad.new_empty((indices.shape[0], grad.shape[1])),
+)
+_edge_columns = _operator(
+    cpu.edge_columns,
+    "(Tensor indptr, SymInt num_edges) -> Tensor",
+    lambda indptr, num_edges: indptr.new_empty((num_edges,), dtype=torch.int64),
 )
 _softmax = _operator(
     cpu.softmax, "(Tensor indptr, Tensor scores) -> Tensor", lambda indptr, scores: scores.new_empty(scores.shape)

@@ -70,5 +70,6 @@ def check_in_degrees(edges: Adjacency) -> None:
     if (empty if edges.columns_mask is None else empty & edges.columns_mask).any():
         raise BadGraphError(
             "There are 0-in-degree nodes in this layer, whose output would not depend on their features. Add "
-            "self-loops to the graph, or pass allow_zero_in_degree=True."
+            "self-loops to the graph, or pass allow_zero_in_degree=True. A DGL block does not say which of its nodes "
+            "are padding, so after padding pass batch.sampled_subgraphs in place of batch.blocks."
         )

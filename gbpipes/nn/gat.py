@@ -10,7 +10,7 @@ from torch import nn
 from gbpipes.core.errors import BadValueError, check_flag, check_probability, describe
 from gbpipes.kernels.messages import columns_of
 from gbpipes.nn.checks import check_in_degrees, check_size, is_pair, optional_function, rows_and_columns, widths
-from gbpipes.nn.linear import cheaper_to_project_first, linear
+from gbpipes.nn.linear import cheaper_to_project_first, is_plain, linear
 from gbpipes.training.adjacency import Adjacency, adjacency_of
 from gbpipes.training.messages import at_edges_from, reduce_along, softmax_along
 
@@ -89,16 +89,27 @@ class GATConv(nn.Module):
         if not self._allow_zero_in_degree:
             check_in_degrees(edges)
         source, destination = (self.fc, self.fc) if self._shares_fc else (self.fc_src, self.fc_dst)
-        # A score is linear in the features, so it needs no projected rows.
-        left, right = self._scores(x, source.weight, self.attn_l), self._scores(own, destination.weight, self.attn_r)
-        scores = at_edges_from(edges.indices, left) + at_edges_from(columns_of(edges.indptr, len(edges.indices)), right)
+        projected = None
+        if is_plain(source) and is_plain(destination):  # a score is linear in the features, so none is projected
+            left = self._scores(x, source.weight, self.attn_l)
+            right = self._scores(own, destination.weight, self.attn_r)
+        else:
+            projected = source(x).unflatten(-1, self._heads)
+            at_columns = destination(own).unflatten(-1, self._heads) if is_pair(feat) or not self._shares_fc else None
+            left = (projected * self.attn_l).sum(-1)
+            right = ((projected[: edges.num_columns] if at_columns is None else at_columns) * self.attn_r).sum(-1)
+        columns = columns_of(edges.indptr, edges.indices.shape[0])
+        scores = at_edges_from(edges.indices, left) + at_edges_from(columns, right)
         attention = self.attn_drop(softmax_along(edges, self.leaky_relu(scores)))
         if edge_weight is not None:
             factors = edges.at_edges("edge_weight", edge_weight)
             if factors.numel() != factors.shape[0]:
                 raise BadValueError(f"edge_weight must have one number for each edge, but is {describe(factors)}.")
             attention = attention * factors.view(-1, *[1] * (attention.ndim - 1)).to(attention.dtype)
-        out = self._attend(edges, x, source.weight, attention)
+        if projected is None:
+            out = self._attend(edges, x, source.weight, attention)
+        else:
+            out = reduce_along(edges, projected, "sum", attention)
         out = out if self.res_fc is None else out + self.res_fc(own).unflatten(-1, self._heads)
         out = out if self.bias is None else out + self.bias.view(self._heads).to(out.dtype)
         out = out if self.activation is None else self.activation(out)

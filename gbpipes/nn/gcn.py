@@ -86,7 +86,7 @@ class GraphConv(nn.Module):
         if self._norm in ("left", "both"):
             shares = _out_degrees(edges, x).pow(-1.0 if self._norm == "left" else -0.5)
             factors = shares if factors is None else factors * shares.view(-1, *[1] * (factors.ndim - 1))
-        out = reduce_along(edges, x, "mean" if self._norm == "right" else "sum", factors)
+        out = reduce_along(edges, x, "mean" if self._norm == "right" else "sum", factors, wide=True)
         if self._norm == "both":
             out = out * edges.indptr.diff().clamp(min=1).to(out.dtype).rsqrt().view(-1, *[1] * (out.ndim - 1))
         return out.to(x.dtype)

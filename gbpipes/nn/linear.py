@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from gbpipes.core.types import is_compiling
 from gbpipes.kernels.cpu import heap, matmul
+from gbpipes.kernels.messages import apply_or
 from gbpipes.training.adjacency import Adjacency
 
 _MANY_ROWS = 1024
@@ -22,10 +23,20 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     probe = functional.linear(x[:0], weight, bias)  # checks the shapes, and has autocast's dtype
     heap.reuse_blocks_of(x.shape[0] * weight.shape[0] * probe.element_size())
     plain = type(probe) is torch.Tensor and probe.dtype == x.dtype == torch.float32
-    if not (plain and matmul.faster_than_torch() and _fits(weight.T)):
+    broadcasts = bias is not None and bias.shape != weight.shape[:1]
+    if broadcasts or not (plain and matmul.faster_than_torch() and _fits(weight.T)):
         return functional.linear(x, weight, bias)
-    result: torch.Tensor = _Linear.apply(x, weight, bias)
-    return result
+    return apply_or(_Linear, functional.linear, x, weight, bias)
+
+
+def is_plain(part: torch.nn.Module) -> bool:
+    """Whether a linear part's parameters say all that it does. After pruning, quantising or adapting they do not."""
+    return type(part) is torch.nn.Linear and isinstance(part.weight, torch.nn.Parameter)
+
+
+def through(part: Any, x: torch.Tensor) -> torch.Tensor:
+    """``part(x)``, by `linear` if it `is_plain`."""
+    return linear(x, part.weight, part.bias) if is_plain(part) else part(x)
 
 
 def cheaper_to_project_first(edges: Adjacency, num_rows: int, width: int, projected: int) -> bool:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from gbpipes.core.errors import BadValueError, UnknownNameError, check_flag, check_probability, describe
 from gbpipes.kernels.messages import columns_of, reduce_rows
 from gbpipes.nn.checks import check_size, optional_function, rows_and_columns, widths
-from gbpipes.nn.linear import linear
+from gbpipes.nn.linear import is_plain, linear, through
 from gbpipes.training.adjacency import Adjacency, adjacency_of
 from gbpipes.training.messages import at_edges_from, reduce_along
 
@@ -78,12 +78,18 @@ class SAGEConv(nn.Module):
         x, own = rows_and_columns(edges, feat, self._widths, self.feat_drop)
         weights = None if edge_weight is None else edges.at_edges("edge_weight", edge_weight)
         if self._aggregator == "gcn":
-            total = reduce_along(edges, x, "sum", weights) + (x[: edges.num_columns] if own is None else own)
-            counts = (edges.indptr.diff() + 1).view(-1, *[1] * (x.ndim - 1))
-            out = linear((total / counts).to(x.dtype), self.fc_neigh.weight, self.bias)
+            total = reduce_along(edges, x, "sum", weights, wide=True) + (x[: edges.num_columns] if own is None else own)
+            means = (total / (edges.indptr.diff() + 1).view(-1, *[1] * (x.ndim - 1))).to(x.dtype)
+            if is_plain(self.fc_neigh):
+                out = linear(means, self.fc_neigh.weight, self.bias)
+            else:
+                out = self.fc_neigh(means) + (0 if self.bias is None else self.bias)
         else:
-            weight = torch.cat([self.fc_self.weight, self.fc_neigh.weight], 1)
-            out = linear(self._side_by_side(edges, x, own, weights).to(x.dtype), weight, self.fc_self.bias)
+            both = self._side_by_side(edges, x, own, weights).to(x.dtype)
+            if is_plain(self.fc_self) and is_plain(self.fc_neigh):
+                out = linear(both, torch.cat([self.fc_self.weight, self.fc_neigh.weight], 1), self.fc_self.bias)
+            else:
+                out = self.fc_self(both[..., : self._widths[1]]) + self.fc_neigh(both[..., self._widths[1] :])
         out = out if self.activation is None else self.activation(out)
         return out if self.norm is None else self.norm(out)
 
@@ -94,7 +100,7 @@ class SAGEConv(nn.Module):
         if self._aggregator == "mean":
             neighbours = reduce_along(edges, x, "mean", weights)
         elif self._aggregator == "pool":
-            neighbours = reduce_along(edges, linear(x, self.fc_pool.weight, self.fc_pool.bias).relu_(), "max", weights)
+            neighbours = reduce_along(edges, through(self.fc_pool, x).relu_(), "max", weights)
         else:
             neighbours = self._last_states(edges, x, weights)
         return torch.cat([x[: edges.num_columns] if own is None else own, neighbours], -1)

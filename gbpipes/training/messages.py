@@ -73,8 +73,13 @@ def aggregate_along(edges: Adjacency, x: Any, reduce: str, edge_weight: Any = No
     return reduce_along(edges, edges.at_rows("x", x), reduce, weights)
 
 
-def reduce_along(edges: Adjacency, x: torch.Tensor, reduce: str, weights: torch.Tensor | None) -> torch.Tensor:
-    """`aggregate_along`, for a checked ``x`` and for weights in the CSC's order."""
+def reduce_along(
+    edges: Adjacency, x: torch.Tensor, reduce: str, weights: torch.Tensor | None, wide: bool = False
+) -> torch.Tensor:
+    """`aggregate_along`, for a checked ``x`` and for weights in the CSC's order.
+
+    With ``wide``, sums of 16-bit floats stay in 32, where they do not overflow before the caller divides them.
+    """
     rows, count = x.shape[0], edges.indices.shape[0]
     heads = () if weights is None else _heads(x, weights)
     rest, dtype = x.shape[1 + len(heads) :], x.dtype
@@ -87,7 +92,7 @@ def reduce_along(edges: Adjacency, x: torch.Tensor, reduce: str, weights: torch.
     x = x if shared else x.expand(rows, *heads, *rest)
     flat = x.reshape(rows, 1 if shared else math.prod(heads), math.prod(rest))
     out = reduce_rows(edges.indptr, edges.indices, flat, weights, reduce)
-    return out.view(edges.num_columns, *heads, *rest).to(dtype)
+    return out.view(edges.num_columns, *heads, *rest).to(out.dtype if wide else dtype)
 
 
 def at_edges_from(rows: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,11 @@
 """What the layers do beyond agreeing with DGL's: compiling, autocast and errors."""
 
+import copy
 import pickle
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import gbpipes as gb
 from gbpipes.nn import GATConv, GraphConv, HeteroGraphConv, HeteroLinear, SAGEConv
@@ -83,6 +85,68 @@ def test_layerwise_inference_equals_one_pass_over_the_whole_graph(name):
     liked, near, likes = (conv(gb.from_edges(pairs, 30), x) for pairs in edges)
     out = gb.layerwise_inference(typed, inputs, [hetero], batch_size=7)
     torch.testing.assert_close(out, {"user": liked, "item": near + likes})
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_torch_func_gives_the_gradients_of_each_input(name):
+    torch.manual_seed(0)
+    conv, batch = LAYERS[name](), sampled()
+    layer, inputs = batch.sampled_subgraphs[0], torch.randn(2, len(batch.input_nodes), 5)
+
+    def loss(parameters, x):
+        return torch.func.functional_call(conv, parameters, (layer, x)).sin().sum()
+
+    found = torch.func.vmap(torch.func.grad(loss), (None, 0))(dict(conv.named_parameters()), inputs)
+    for i, x in enumerate(inputs):
+        wanted = step(conv, conv, layer, x)[1]
+        torch.testing.assert_close([part[i] for part in found.values()], wanted, atol=1e-4, rtol=1e-4)
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return torch.nn.functional.linear(x, 2 * self.weight, self.bias)
+
+
+@pytest.mark.parametrize("change", ["replace", "prune"])
+@pytest.mark.parametrize("make", [LAYERS["sage"], LAYERS["pool"], LAYERS["gat"], lambda: SAGEConv(5, 4, "gcn")])
+def test_a_linear_part_that_is_more_than_its_weight_is_called(make, change):
+    torch.manual_seed(0)
+    conv, batch = make(), sampled()
+    layer, x, doubled = batch.sampled_subgraphs[0], torch.randn(len(batch.input_nodes), 5), copy.deepcopy(conv)
+    for name, part in conv.named_children():
+        if isinstance(part, torch.nn.Linear):
+            getattr(doubled, name).weight.data *= 2
+            if change == "replace":
+                part.__class__ = Doubled
+            else:
+                prune.identity(part, "weight").weight_orig.data *= 2
+    for feat in (x, (x, torch.randn(len(layer.original_column_node_ids), 5))):
+        torch.testing.assert_close(conv(layer, feat), doubled(layer, feat), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("make", [lambda: GraphConv(1, 1), lambda: SAGEConv(1, 1, "gcn")])
+def test_a_hub_does_not_overflow_float16(make):
+    torch.manual_seed(0)
+    hub = gb.CSCFormatBase(torch.tensor([0, 70_000]).int(), torch.arange(70_000).int())
+    conv, x = make(), torch.ones(70_000, 1)
+    wanted = conv(hub, (x, x[:1])).half()
+    torch.testing.assert_close(conv.half()(hub, (x.half(), x[:1].half())), wanted, atol=0, rtol=0.01)
+
+
+@pytest.mark.parametrize("conv", [GATConv(2, 2, 1), GraphConv(2, 2), SAGEConv(2, 2, "lstm"), SAGEConv(2, 2, "mean")])
+def test_offsets_that_fall_are_refused(conv):
+    csc, x = gb.CSCFormatBase(torch.tensor([0, 50_000_000, 3]).int(), torch.tensor([0, 1, 1]).int()), torch.ones(2, 2)
+    with pytest.raises(ValueError, match="indptr must rise"):
+        conv(csc, (x, x))
+    with pytest.raises(ValueError, match="indptr must rise"):
+        torch.func.grad(lambda x: gb.aggregate(csc, x).sum())(x)
+
+
+def test_a_bias_of_one_number_serves_every_output_of_many_rows(monkeypatch):
+    monkeypatch.setattr("gbpipes.kernels.cpu.matmul.faster_than_torch", lambda: True)
+    loops, conv = gb.CSCFormatBase(torch.arange(1025).int(), torch.arange(1024).int()), GraphConv(2, 1, weight=False)
+    torch.nn.init.ones_(conv.bias)
+    assert (conv(loops, torch.ones(1024, 2), weight=torch.ones(2, 64)) == 3).all()
 
 
 def test_mistakes_are_named():

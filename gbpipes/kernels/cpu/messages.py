@@ -246,6 +246,12 @@ def softmax_gradient(indptr: Tensor, shares: Tensor, grad: Tensor) -> Tensor:
     return out
 
 
+def edge_columns(indptr: Tensor, num_edges: int) -> Tensor:
+    """The column of each edge. Given offsets that fall, torch's operation would write past the end of its result."""
+    _checked_offsets(indptr, num_edges)
+    return torch.repeat_interleave(indptr.diff().long(), output_size=num_edges)
+
+
 def _work(indices: Tensor, rows: Tensor) -> int:
     return (indices.shape[0] + rows.shape[0]) * rows.shape[1] * rows.shape[2]
 
