@@ -62,7 +62,7 @@ def portable_reduce(
 ) -> Tensor:
     """`reduce_rows` on any device. It makes a row for each edge."""
     shape, count, dtype = result_shape(indptr, x, weights), indices.shape[0], sum_dtype(x)
-    columns, messages = columns_of(indptr, count), x.to(dtype).index_select(0, indices)
+    columns, messages = columns_of(indptr, count), x.to(dtype).index_select(0, indices.long())
     messages = messages if weights is None else messages * weights[:, :, None]
     if reduce in ("max", "min"):
         spread, values = columns[:, None, None].expand(messages.shape), messages.detach()
@@ -143,6 +143,7 @@ class _Reduce(torch.autograd.Function):
             out, winners = _sum_rows(indptr, indices, x, weights, reduce == "mean", with_own), None
         ctx.save_for_backward(indptr, indices, x, weights, winners)
         ctx.reduce, ctx.with_own = reduce, with_own
+        ctx.wanted = x.requires_grad, weights is not None and weights.requires_grad  # needs_input_grad, traceably
         return out
 
     @staticmethod
@@ -157,12 +158,12 @@ class _Reduce(torch.autograd.Function):
             out = portable_reduce(indptr, indices, x, weights, ctx.reduce, ctx.with_own)
             for_x, for_weights = (
                 torch.autograd.grad(out, given, grad, create_graph=True)[0] if wanted and given is not None else None
-                for given, wanted in zip((x, weights), ctx.needs_input_grad[2:4])
+                for given, wanted in zip((x, weights), ctx.wanted)
             )
             return None, None, for_x, for_weights, None, None
-        if ctx.needs_input_grad[2]:
+        if ctx.wanted[0]:
             for_x = _row_gradient(indptr, indices, x, weights, mean, winners, grad).to(x.dtype)
-        if weights is not None and ctx.needs_input_grad[3]:
+        if ctx.wanted[1]:
             for_weights = _weight_gradient(indptr, indices, x, mean, winners, grad)
         return None, None, for_x, for_weights, None, None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,7 +19,7 @@ whole_out_degrees = contextvars.ContextVar("whole_out_degrees", default=None)
 """During layer-wise inference: from a batch's ``indices``, the out-degree of each edge's source over all batches."""
 
 
-class Adjacency(NamedTuple):
+class Adjacency:
     """The edges of one type, from rows (sources) to columns (destinations).
 
     Attributes:
@@ -30,21 +30,22 @@ class Adjacency(NamedTuple):
         columns_mask: After padding, ``True`` for real columns.
     """
 
-    indptr: torch.Tensor
-    indices: torch.Tensor
-    num_rows: int | None = None
-    columns_come_first: bool = False
-    edge_numbers: torch.Tensor | None = None
-    columns_mask: torch.Tensor | None = None
-
-    @property
-    def num_columns(self) -> int:
-        return self.indptr.shape[0] - 1
+    def __init__(
+        self,
+        indptr: torch.Tensor,
+        indices: torch.Tensor,
+        num_rows: int | None = None,
+        columns_come_first: bool = False,
+        edge_numbers: torch.Tensor | None = None,
+        columns_mask: torch.Tensor | None = None,
+    ) -> None:
+        self.indptr, self.indices, self.num_rows, self.num_columns = indptr, indices, num_rows, indptr.shape[0] - 1
+        self.columns_come_first, self.edge_numbers, self.columns_mask = columns_come_first, edge_numbers, columns_mask
 
     def at_rows(self, name: str, value: Any) -> torch.Tensor:
         """``value``, if it is a float tensor with an entry for each row."""
         tensor = self._tensor(name, value)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
             raise BadTypeError(f"{name} must hold floats of 16 bits or more, but is {describe(tensor)}.")
         if self.num_rows is not None and tensor.shape[0] != self.num_rows:
             raise BadValueError(
