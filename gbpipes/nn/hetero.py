@@ -61,7 +61,7 @@ class HeteroGraphConv(nn.Module):
             pair, options = (rows[source], columns[destination]), _entry(mod_kwargs, etype, {})
             result = self.mods[key](block[etype], pair, *_entry(mod_args, etype, ()), **options)
             results.setdefault(destination, []).append(result)
-        return {name: self._combine(parts, name) for name, parts in results.items()}
+        return {name: self._combine(results[name], name) for name in block.dsttypes if name in results}
 
     def _combine(self, parts: list[torch.Tensor], node_type: str) -> Any:
         if callable(self._aggregate):

@@ -148,3 +148,13 @@ def test_new_weights_are_drawn_as_dgl_draws_them(name):
         states.append(getattr(nn, kind)(100, 100, *arguments[2:], **options).state_dict())
     spreads = [{key: value.std() for key, value in state.items()} for state in states]
     torch.testing.assert_close(*spreads, rtol=0.25, atol=0)
+
+
+def test_typed_results_come_in_the_same_order():
+    original, ours = twins(
+        lambda nn: nn.HeteroGraphConv({name.split(":")[1]: nn.SAGEConv(5, 4, "mean") for name in EDGE_TYPES})
+    )
+    batch = sampled(typed=True)
+    x = {name: table(len(ids), 5) for name, ids in batch.input_nodes.items()}
+    for graph in (batch.sampled_subgraphs[0], batch.blocks[0]):
+        assert list(ours(graph, x)) == list(original(batch.blocks[0], x)) == ["item", "user"]
