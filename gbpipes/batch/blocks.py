@@ -88,6 +88,8 @@ def _dgl_block(dgl: Any, layer: SampledSubgraph) -> Any:
         return "csc", (csc.indptr.to(dtype).contiguous(), csc.indices.to(dtype).contiguous(), positions)
 
     if None in edges:
-        return dgl.create_block(relation(edges[None]), num_rows[None], num_columns[None])
+        block = dgl.create_block(relation(edges[None]), num_rows[None], num_columns[None])
+        block.columns_mask = getattr(layer, "columns_mask", None)  # so that `gbpipes.nn` knows the padding
+        return block
     relations = {etype_str_to_tuple(str(name)): relation(csc) for name, csc in edges.items()}
     return dgl.create_block(relations, num_rows, num_columns)

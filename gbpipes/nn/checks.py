@@ -67,7 +67,7 @@ def check_in_degrees(edges: Adjacency) -> None:
     if is_compiling() or edges.indptr.is_meta or (edges.indptr.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     empty = edges.indptr.diff() == 0
-    if (empty if edges.columns_mask is None else empty & edges.columns_mask).any():
+    if (empty if edges.columns_mask is None else empty & edges.columns_mask.to(empty.device)).any():
         raise BadGraphError(
             "There are 0-in-degree nodes in this layer, whose output would not depend on their features. Add "
             "self-loops to the graph, or pass allow_zero_in_degree=True. A DGL block does not say which of its nodes "

@@ -114,7 +114,8 @@ def _of_layer(layer: SampledSubgraph, name: TypeName, csc: Any) -> Adjacency:
 def _of_dgl(graph: Any, etype: tuple[str, str, str]) -> Adjacency:
     indptr, indices, numbers = graph.adj_tensors("csc", etype)
     same = etype[0] == etype[2]
-    return Adjacency(indptr, indices, graph.num_src_nodes(etype[0]), same, numbers if len(numbers) else None)
+    numbers, mask = numbers if len(numbers) else None, getattr(graph, "columns_mask", None)
+    return Adjacency(indptr, indices, graph.num_src_nodes(etype[0]), same, numbers, mask)
 
 
 def _of_csc(csc: Any) -> Adjacency:

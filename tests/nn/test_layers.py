@@ -69,7 +69,7 @@ def test_dropout_is_for_training_only():
 def test_only_a_real_column_without_edges_is_refused(conv):
     ring, seeds = gb.from_edges(([0, 1, 2], [1, 2, 0]), 4), gb.ItemSet(torch.tensor([0, 3]), names="seeds")
     first, second = gb.ItemSampler(seeds, 1).sample_neighbor(ring, [1]).pad_to_fixed_size(gb.FixedSizes([9, 6], [2]))
-    assert conv(first.sampled_subgraphs[0], torch.ones(9, 1)).shape[0] == 6
+    assert len(conv(first.sampled_subgraphs[0], torch.ones(9, 1))) == len(conv(first.blocks[0], torch.ones(9, 1))) == 6
     with pytest.raises(ValueError, match="allow_zero_in_degree=True"):
         conv(second.sampled_subgraphs[0], torch.ones(9, 1))
 

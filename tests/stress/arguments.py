@@ -367,7 +367,7 @@ def _call(name, find, changes):
     }
     with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
         warnings.simplefilter("ignore")
-        result = function(**{key: value for key, value in (arguments | changes).items() if key[0] != "_"})
+        result = function(**{key: value for key, value in (arguments | changes).items() if key != "_keep"})
         if isinstance(result, _ITERATED) and name not in ("Waiter", "FutureWaiter"):  # those want futures
             with contextlib.suppress(NotImplementedError):  # a base class
                 list(itertools.islice(result, 2))
