@@ -9,8 +9,20 @@ stream it was queued on, and raises where a GPU could go wrong:
 
 A graph is the list of operations that ran while it was recorded, with their tensors. Recording leaves no trace in
 older memory, and a replay runs none of the caller's Python.
+
+``counts`` holds what the GPU was asked for since it was last cleared. A graph's work counts at each replay.
+
+==============  ====================================================================================================
+kernels         Launches, Triton's and torch's. ``kernels`` on the simulator has them by name
+uploads         Tensors copied from the host
+downloads       Tensors copied to the host
+copies          Tensors copied within the GPU, outside graphs
+read_backs      Times that the host waited for a whole stream, as ``int(tensor)`` does
+event_waits     Times that the host waited for an event
+==============  ====================================================================================================
 """
 
+import collections
 import contextlib
 import threading
 import types
@@ -72,7 +84,12 @@ class Stream:
 
     def record_event(self):
         clock = dict(self.clock)
-        return types.SimpleNamespace(clock=clock, synchronize=lambda: self.gpu.host.learn(clock))
+
+        def synchronize():
+            self.gpu.counts["event_waits"] += 1
+            self.gpu.host.learn(clock)
+
+        return types.SimpleNamespace(clock=clock, synchronize=synchronize)
 
     def wait_event(self, event):
         self.learn(event.clock)
@@ -94,10 +111,12 @@ class Stream:
 class Graph:
     def __init__(self, gpu):
         self.gpu, self.steps, self.read, self.written, self.saved = gpu, [], [], [], {}
+        self.kernels = []
 
     def replay(self):
         with self.gpu.lock, unobserved():
             self.gpu.replays += 1
+            self.gpu.launched(*self.kernels)
             self.gpu.current_stream().use(self.read, self.written)
             for step in self.steps:
                 step()
@@ -109,6 +128,18 @@ class SimulatedGpu:
     def __init__(self, launch):
         self.host, self.default, self.lock = Stream(self), Stream(self), threading.RLock()
         self.local, self.launch, self.strict, self.replays = threading.local(), launch, False, 0
+        self.counts, self.kernels = collections.Counter(), collections.Counter()
+
+    def clear_counts(self):
+        self.counts.clear()
+        self.kernels.clear()
+
+    def launched(self, *names):
+        if graph := getattr(self.local, "graph", None):
+            graph.kernels += names
+        else:
+            self.kernels.update(names)
+            self.counts["kernels"] += len(names)
 
     def is_available(self):
         return True
@@ -159,6 +190,7 @@ class SimulatedGpu:
         """The host waits for the current stream."""
         if self.strict or getattr(self.local, "graph", None):
             raise RuntimeError(f"called a synchronizing CUDA operation: {cause}")
+        self.counts["read_backs"] += 1
         self.host.learn(self.current_stream().clock)
 
     def queue(self, step, read, written, before):
@@ -183,6 +215,7 @@ class SimulatedGpu:
                 self.launch(function, programs, *args, **constants)
 
             step()
+            self.launched(function.fn.__name__)
             changed = [(tensor, contents) for tensor, contents in before if not raw(tensor).equal(contents)]
             self.queue(step, given, [tensor for tensor, _ in changed], changed)
 
@@ -212,10 +245,19 @@ class SimulatedGpu:
                     if any(old is tensor for tensor in new) and "empty" not in name:
                         old.copy_(fresh)
 
+            self._count(name, args)
             self.queue(step, given, written + new, before)
             if waits:
                 self.wait(func)
             return result
+
+    def _count(self, name, args):
+        if name == "copy_" and not all(map(on_gpu, args[:2])):
+            self.counts["uploads" if on_gpu(args[0]) else "downloads"] += 1
+        elif "empty" not in name and name != "_local_scalar_dense":
+            self.launched(*[name] * (2 if name == "cumsum" else 1))  # a scan first clears its scratch
+            if name in ("copy_", "clone", "_foreach_copy_") and not getattr(self.local, "graph", None):
+                self.counts["copies"] += len(tensors(args[0]))
 
     def _check(self, name, args, named, given):
         """Refuse an operation across devices, and say whether the host waits for this one."""
