@@ -4,7 +4,6 @@ import doctest
 import importlib
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +16,7 @@ import gbpipes
 
 PROJECT = Path(__file__).resolve().parents[1]
 EXTRAS = "dgl|torch_geometric|torchdata|torchmetrics|matplotlib|scipy"
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [page for pattern in ("*.md", "docs/**/*.md", "tutorials/*.md") for page in sorted(PROJECT.glob(pattern))]
 SOURCES = [path for path in sorted((PROJECT / "gbpipes").rglob("*.py")) if ">>>" in path.read_text(encoding="utf-8")]
 
 
@@ -76,7 +75,15 @@ def test_a_tutorial_runs_and_prints_its_result(script):
     assert done.stdout.strip()
 
 
-def test_the_api_reference_is_up_to_date():
-    pytest.importorskip("torch_geometric")
-    builder = runpy.run_path(str(PROJECT / "docs" / "build_reference.py"))
-    assert builder["PAGE"].read_text(encoding="utf-8") == builder["build"](), "run docs/build_reference.py"
+@pytest.mark.parametrize("name", ["gbpipes", "gbpipes.nn", "gbpipes.pyg", "gbpipes.testing"])
+def test_the_reference_lists_every_public_name_once(name):
+    if name == "gbpipes.pyg":
+        pytest.importorskip("torch_geometric")
+    page = PROJECT / "docs" / "reference" / f"{name.removeprefix('gbpipes.')}.md"
+    listed = re.findall(r"^::: (\S+)$", page.read_text(encoding="utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(f"{name}.{public}" for public in importlib.import_module(name).__all__)
+
+
+def test_every_tutorial_is_listed():
+    listed = re.findall(r"\]\((\w+\.py)\)", (PROJECT / "tutorials" / "README.md").read_text(encoding="utf-8"))
+    assert sorted(listed) == sorted(script.name for script in (PROJECT / "tutorials").glob("*.py"))

@@ -33,8 +33,9 @@ class DataLoader(Pipe):
         num_workers: The number of threads. ``None`` uses the cores that the process may use, divided among
             the ranks on this host, unless batches are so cheap that the calling thread is faster alone, or the loop
             trains on those cores and fewer threads keep up with it. 0 uses no thread.
-        persistent_workers, max_uva_threads, overlap_feature_fetch, overlap_graph_fetch, num_gpu_cached_edges,
-            gpu_cache_threshold: These tuned GraphBolt's internals, and have no effect.
+        persistent_workers, max_uva_threads, overlap_feature_fetch, overlap_graph_fetch: These tuned GraphBolt's
+            internals, and have no effect.
+        num_gpu_cached_edges, gpu_cache_threshold: Likewise.
     """
 
     _changes_batches = False

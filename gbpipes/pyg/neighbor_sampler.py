@@ -42,8 +42,8 @@ class NeighborSampler(BaseSampler):
     the edges' own IDs, so ``edge_permutation`` is ``None``.
 
     Args:
-        data, num_neighbors, subgraph_type, replace, disjoint, temporal_strategy, time_attr, weight_attr, is_sorted,
-            directed: As for `NeighborLoader`.
+        data, num_neighbors, subgraph_type, replace, disjoint, directed: As for `NeighborLoader`.
+        temporal_strategy, time_attr, weight_attr, is_sorted: Likewise.
         share_memory: Has no effect. Workers that are forked share the graph as it is.
         sample_direction: ``"backward"`` follows the edges that leave a node, and not those that reach it.
     """

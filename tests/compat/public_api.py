@@ -6,13 +6,30 @@ python -m tests.compat.public_api
 import enum
 import importlib
 import inspect
-import runpy
 from pathlib import Path
 
 PIN = Path(__file__).with_suffix(".txt")
 MODULES = ["", ".nn", ".pyg", ".testing", ".base", ".internal", ".impl", ".impl.sampled_subgraph_impl"]
-_reference = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "build_reference.py"))
-is_ours, signature = _reference["is_ours"], _reference["signature"]
+
+
+def is_ours(value):
+    return str(getattr(value, "__module__", "")).startswith("gbpipes.")
+
+
+def signature(function):
+    """Without annotations, and with defaults spelled the same in every process."""
+    parts, starred = [], False
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.name in ("self", "cls"):
+            continue
+        if parameter.kind is parameter.KEYWORD_ONLY and not starred:
+            parts.append("*")
+        starred |= parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_POSITIONAL)
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        default = parameter.default
+        shown = getattr(default, "__name__", None) or getattr(default, "name", None) or repr(default)
+        parts.append(stars + parameter.name + ("" if default is parameter.empty else f"={shown}"))
+    return f"({', '.join(parts)})"
 
 
 def described(value):
