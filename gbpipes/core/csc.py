@@ -70,6 +70,10 @@ class Csc:
         indices: (edges,) the fused ID of each edge's source.
     """
 
+    is_whole = True
+    first_column = 0
+    """In one rank's share of a graph, the fused ID of the first column that ``indptr`` has."""
+
     def __init__(self, parts: Parts) -> None:
         self.assign(parts)
 
@@ -117,6 +121,20 @@ class Csc:
             raise UnknownNameError(f"The graph has no {kind} attribute {name!r}. It has {list(attributes)}.")
         count = self.schema.num_nodes if nodes else self.indices.shape[0]
         return checked_attribute(kind, name, attributes[name], count)  # the user can write to the dict
+
+    def sampled_attribute(self, name: str) -> torch.Tensor:
+        """The table of an edge attribute that the positions of sampled edges index."""
+        return self.attribute("edge", name)
+
+    def offsets_of(self, node_type: Any) -> torch.Tensor:
+        """The stretch of ``indptr`` that bounds the columns of one node type."""
+        first, size = self.schema.nodes[node_type]
+        return self.indptr[max(first - self.first_column, 0) : max(first + size - self.first_column, 0) + 1]
+
+    def max_degrees(self) -> dict[Any, int]:
+        """The most in-edges of any node, by node type."""
+        degrees = {name: self.offsets_of(name).diff() for name in self.schema.nodes}
+        return {name: int(own.max()) if len(own) else 0 for name, own in degrees.items()}
 
     def edge_counts(self) -> dict[Any, int]:
         """The number of edges of each type."""

@@ -13,12 +13,9 @@ from gbpipes.core.errors import BadTypeError, BadValueError, as_path, check_devi
 from gbpipes.core.types import as_id_vector, as_tensor
 from gbpipes.features.base import Feature, is_built_in, requires_grad
 from gbpipes.features.memory import BasicFeatureStore, TorchBasedFeature
-from gbpipes.kernels.cpu.paging import request_rows
+from gbpipes.kernels.cpu.paging import disk_reads, request_rows
 from gbpipes.storage.mapping import torch_can_share
 from gbpipes.storage.npy import map_npy, read_tensor
-
-if os.name == "posix":
-    import resource
 
 _Feature = TypeVar("_Feature", bound="DiskBasedFeature")
 
@@ -69,13 +66,12 @@ class DiskBasedFeature(Feature):
     def _gather(self, ids: torch.Tensor) -> torch.Tensor:
         if os.name != "posix":
             return self._table.read(ids)
-        # Left to page faults, the disk works on one row at a time and reads far ahead of each. But a request
-        # costs a system call a row, so requests stop once a read has needed no disk.
-        before = _disk_reads()
+        # A request costs a system call a row, so requests stop once a read has needed no disk.
+        before = disk_reads()
         if self._cold:
             request_rows(self._table._tensor, ids)
         rows = self._table.read(ids)
-        self._cold = _disk_reads() != before
+        self._cold = disk_reads() != before
         return rows
 
     def _converted(self, rows: torch.Tensor) -> torch.Tensor:
@@ -137,11 +133,6 @@ class DiskBasedFeature(Feature):
     def __repr__(self) -> str:
         shape = (self.count(), *self.size())
         return f"{type(self).__name__}({self._path!r}, shape={shape}, metadata={self.metadata()})"
-
-
-def _disk_reads() -> tuple[int, int]:
-    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
-    return usage.ru_inblock, usage.ru_majflt
 
 
 class MappedFeature(DiskBasedFeature):

@@ -31,6 +31,8 @@ class DrawOptions(NamedTuple):
     """Take the most recent edges, and the later of two with the same time."""
     split_parallel: bool = False
     """In LABOR, give a source's second, third and later edges into a column random numbers of their own."""
+    numbers: torch.Tensor | None = None
+    """(columns,) int64: the columns' places in a larger frontier, which key their draws. Only on the CPU."""
 
 
 class Filters(NamedTuple):

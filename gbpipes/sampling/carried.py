@@ -11,7 +11,7 @@ from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadTypeError, check_flag, describe
 from gbpipes.core.sample import INPUT_NODES, LAYERS, Attribute, Layer, Path
 from gbpipes.core.types import Tensors, ends_of
-from gbpipes.kernels import backend
+from gbpipes.sampling.hop import rows_at
 
 
 class Carried(NamedTuple):
@@ -93,12 +93,12 @@ class Carrier(NamedTuple):
     def _at_edges(self, name: str | None, positions: Tensors) -> Tensors:
         if name is None:
             return {}
-        table, absent = self.csc.attribute("edge", name), self.csc.info("edge", name).absent
+        table, absent = self.csc.sampled_attribute(name), self.csc.info("edge", name).absent
         return {key: _take(table, own) for key, own in positions.items() if self.csc.schema.edges[key].id not in absent}
 
 
 def _take(table: Any, rows: torch.Tensor) -> torch.Tensor:
-    return backend(rows).take_rows(table.detach(), rows)
+    return rows_at(table.detach(), rows)
 
 
 def _ages(now: torch.Tensor, times: torch.Tensor) -> torch.Tensor:

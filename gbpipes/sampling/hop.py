@@ -13,6 +13,7 @@ from gbpipes.core.errors import BadValueError, check_int, describe
 from gbpipes.core.schema import EdgeType
 from gbpipes.core.types import ORIGINAL_EDGE_ID, Tensors, TypeName, as_id_vector, as_ids, of_type, type_name
 from gbpipes.kernels import backend
+from gbpipes.kernels.cpu.paging import reads_cold_files, request_rows
 from gbpipes.kernels.rules import STREAMS_PER_HOP, DrawOptions, Filters
 from gbpipes.kernels.vectors import with_owners
 from gbpipes.sampling.time_search import are_in_time, filters_for, narrow
@@ -40,6 +41,8 @@ class Hop(NamedTuple):
     edges: dict[TypeName, SampledEdges]
     attributes: Mapping[str, Tensors] = {}
     """By name and edge type, tensors with a row for each edge, which become attributes of the layer."""
+    edge_ids: Tensors | None = None
+    """By edge type, if they came with the edges and cannot be looked up by position."""
 
 
 class Eligibility(NamedTuple):
@@ -60,16 +63,21 @@ def sample_hop(
     fanouts: Fanouts,
     draw: DrawOptions,
     eligible: Eligibility | None = None,
+    numbers: Tensors | None = None,
 ) -> Hop:
     """Sample the edges into ``frontier``, which has graph IDs of every node type, in the dtype of ``indices``.
 
     ``draw.stream`` is the hop's number, and its fanout is not read. The result has every edge type, in ID order.
+    If these nodes are part of a larger frontier, and must draw as they would there, ``numbers`` has their places in it.
     """
     schema, (indptr, indices, _, type_per_edge, *_) = csc.schema, csc.parts
     picked: dict[TypeName, SampledEdges] = {}
     for node_type, nodes in frontier.items():
         kernels, edge_types = backend(nodes), schema.edges_into[node_type]
-        whole = kernels.column_ranges(indptr, nodes, *schema.nodes[node_type], indices.shape[0])
+        first, size = schema.nodes[node_type]
+        whole = kernels.column_ranges(indptr, nodes, first - csc.first_column, size, indices.shape[0])
+        if numbers is not None:
+            draw = draw._replace(numbers=numbers[node_type])
         parts = (
             [whole] if type_per_edge is None else kernels.type_ranges(whole, type_per_edge, [e.id for e in edge_types])
         )
@@ -160,7 +168,14 @@ def edge_ids_at(csc: Csc, positions: Tensors) -> Tensors:
     if not csc.has_edge_ids:
         return positions
     ids = csc.attribute("edge", ORIGINAL_EDGE_ID)
-    return {name: backend(places).take_rows(ids, places) for name, places in positions.items()}
+    return {name: rows_at(ids, places) for name, places in positions.items()}
+
+
+def rows_at(attribute: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """Some rows of one of the graph's attributes."""
+    if reads_cold_files.get() and attribute.layout is torch.strided:
+        request_rows(attribute, places)
+    return backend(places).take_rows(attribute, places)
 
 
 def node_ids(csc: Csc, node_type: TypeName, ids: Any) -> torch.Tensor:

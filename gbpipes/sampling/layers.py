@@ -17,6 +17,7 @@ from gbpipes.core.types import ORIGINAL_EDGE_ID, Tensors, TypeName, ends_of
 from gbpipes.kernels import backend
 from gbpipes.kernels.cpu.gather import take_rows
 from gbpipes.kernels.cpu.hops import sample_hops
+from gbpipes.kernels.cpu.paging import reads_cold_files
 from gbpipes.kernels.rules import DrawOptions, Filters
 from gbpipes.sampling.carried import NOTHING_CARRIED, Carried, Carrier
 from gbpipes.sampling.hop import (
@@ -147,9 +148,9 @@ def with_attribute(sample: Sample, name: str, attribute: Attribute) -> Sample:
 
 
 def _in_one_call(sample: Sample, columns: Tensors, csc: Csc, options: SamplingOptions, key: int) -> tuple[Layer, ...]:
-    """All layers from one kernel, if the batch is untyped, on the CPU, small and valid. Otherwise none."""
+    """All layers from one kernel, if the batch is untyped, on the CPU, small, valid and in memory. Otherwise none."""
     seeds, dialect = columns.get(None), sample.dialect
-    if seeds is None or not seeds.is_cpu:
+    if seeds is None or not seeds.is_cpu or not csc.is_whole or reads_cold_files.get():
         return ()
     table = csc.attribute("edge", ORIGINAL_EDGE_ID) if csc.has_edge_ids else None
     has_ids = table is not None or dialect.positions_as_ids or options.keep_edge_ids
@@ -224,7 +225,7 @@ class _HopLoop:
         edges = self._relabel(picked, owners or {})
         ids = None
         if self.has_ids and not method.by_walks:
-            ids = edge_ids_at(self.csc, {name: own.positions for name, own in picked.edges.items()})
+            ids = picked.edge_ids or edge_ids_at(self.csc, {name: own.positions for name, own in picked.edges.items()})
         if any(self.options.carried):
             self.positions.append({name: own.positions for name, own in picked.edges.items()})
         flags = ids is not None and self.ids_are_positions, self.options.outward and not method.by_walks

@@ -75,10 +75,9 @@ class InEdges(Method):
         return sample_hop(csc, frontier, fanouts, DrawOptions(0, draw.replace, draw.key, hop, *draw[4:]), eligible)
 
     def edge_bounds(self, csc: Csc, fanouts: Fanouts) -> dict[EdgeType, EdgeBound]:
-        degrees, counts, bounds = csc.indptr.diff(), csc.edge_counts(), {}
+        degrees, counts, bounds = csc.max_degrees(), csc.edge_counts(), {}
         for name, edge_type in csc.schema.edges.items():
-            first, size = csc.schema.nodes[edge_type.destination]
-            degree = min(int(degrees[first : first + size].max()), counts[name]) if size else 0
+            degree = min(degrees[edge_type.destination], counts[name])
             fanout = fanouts[edge_type.id if len(fanouts) > 1 else 0]
             if self.replace and fanout > 0 and degree > 0:
                 bounds[edge_type] = EdgeBound(fanout)

@@ -67,8 +67,7 @@ def _is_sorted(csc: Csc, edge_type: EdgeType, times: torch.Tensor, sources: torc
     versions = version_of(times), None if sources is None else version_of(sources)
     key = "sorted", times.data_ptr(), times.stride(), versions, edge_type.id
     if key not in csc.cache:
-        first, size = csc.schema.nodes[edge_type.destination]
-        indptr, types = csc.indptr[first : first + size + 1], csc.parts.type_per_edge
+        indptr, types = csc.offsets_of(edge_type.destination), csc.parts.type_per_edge
         # The times are held, so that no others get their address.
         csc.cache[key] = is_sorted_by_time(indptr, types, edge_type.id, times, sources), times
     return csc.cache[key][0]

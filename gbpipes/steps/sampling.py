@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import os
 
 import torch
 
@@ -13,6 +15,7 @@ from gbpipes.core.options import only
 from gbpipes.core.sample import NO_SEEDS, SEEDS, TIMESTAMP, Attribute, Fill, Sample
 from gbpipes.core.types import as_tensor, of_type
 from gbpipes.engine.step import Step
+from gbpipes.kernels.cpu.paging import Pager
 from gbpipes.sampling.exclusion import without_seed_edges, without_seed_edges_in_place
 from gbpipes.sampling.hop import Eligibility, attribute_filters, node_ids
 from gbpipes.sampling.layers import SamplingOptions, sample_layers, with_attribute
@@ -20,6 +23,7 @@ from gbpipes.sampling.seed_edges import ExclusionOptions
 from gbpipes.sampling.seeds import ignored_negatives, seed_nodes
 from gbpipes.sampling.walks import WalkOptions, random_walks
 from gbpipes.steps.base import SampleStep, Warnings
+from gbpipes.storage.mapping import is_mapped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +53,17 @@ class SampleLayers(SampleStep):
                     f"The node type {name!r} has no {'out' if options.outward else 'in'}-edges, so its seeds get no "
                     "neighbours. Add reverse edge types, as from_edges(..., undirected=True) does.",
                 )
-        return sample_layers(value, seeds, csc, options, options.method.draw(context))
+        draw, pager = options.method.draw(context), self._pager
+        if pager is None or not pager.is_due():
+            return sample_layers(value, seeds, csc, options, draw)
+        with pager.watching():
+            return sample_layers(value, seeds, csc, options, draw)
+
+    @functools.cached_property
+    def _pager(self) -> Pager | None:
+        """The graph's, if it is mapped from files."""
+        mapped = os.name == "posix" and is_mapped(self.csc.indices)
+        return self.csc.derived("pager", Pager) if mapped else None
 
     def __str__(self) -> str:
         fanouts = [fanout[0] if len(fanout) == 1 else list(fanout) for fanout in self.options.fanouts]

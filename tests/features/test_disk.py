@@ -94,7 +94,7 @@ def test_bad_ids_and_files_are_refused(path):
 def test_rows_are_requested_ahead_only_while_reads_reach_the_disk(path, monkeypatch):
     requests, counts = [], iter([0, 5, 5, 5, 5, 9, 9, 9])
     monkeypatch.setattr(disk, "request_rows", lambda table, ids: requests.append(int(ids)))
-    monkeypatch.setattr(disk, "_disk_reads", lambda: next(counts))
+    monkeypatch.setattr(disk, "disk_reads", lambda: next(counts))
     feature = gb.DiskBasedFeature(path)
     for row in range(4):
         feature.read(torch.tensor([row]))

@@ -161,9 +161,9 @@ def _rank_sources(nodes: Array, key: int, second_key: int, stream: int, share: f
 
 
 @kernel
-def _rank_edges(ends: Array, first: int, key: int, stream: int, ranks: Array) -> None:
+def _rank_edges(ends: Array, numbers: Array, key: int, stream: int, ranks: Array) -> None:
     for i in range(len(ends) - 1):
-        state, column = random_word(random_word(key, stream), first + i), ranks[ends[i] : ends[i + 1]]
+        state, column = random_word(random_word(key, stream), numbers[i]), ranks[ends[i] : ends[i + 1]]
         for j in range(len(column)):
             column[j] = random_rank(state, np.int32(j))
 
@@ -188,13 +188,13 @@ def _count_eligible(ends: Array, fanout: int, replace: bool, offsets: Array) -> 
 
 @kernel
 def _choose_uniform(
-    ends: Array, offsets: Array, chosen: Array, replace: bool, first: int, key: int, stream: int, table: Array
+    ends: Array, offsets: Array, chosen: Array, replace: bool, numbers: Array, key: int, stream: int, table: Array
 ) -> None:
     bitmap = table[:BITMAP_WORDS].view(np.uint64)
     for i in range(len(ends) - 1):
         if _needs_choice(ends, offsets, i, replace):
             state, n, k = (
-                random_word(random_word(key, stream), first + i),
+                random_word(random_word(key, stream), numbers[i]),
                 ends[i + 1] - ends[i],
                 offsets[i + 1] - offsets[i],
             )
@@ -203,12 +203,12 @@ def _choose_uniform(
 
 @kernel
 def _choose_weighted_draws(
-    ends: Array, offsets: Array, chosen: Array, weights: Array, first: int, key: int, stream: int, table: Array
+    ends: Array, offsets: Array, chosen: Array, weights: Array, numbers: Array, key: int, stream: int, table: Array
 ) -> None:
     for i in range(len(ends) - 1):
         if _needs_choice(ends, offsets, i, True):
             state, n, k = (
-                random_word(random_word(key, stream), first + i),
+                random_word(random_word(key, stream), numbers[i]),
                 ends[i + 1] - ends[i],
                 offsets[i + 1] - offsets[i],
             )
@@ -361,6 +361,8 @@ class _Picker:
         """For each column that cannot take its whole list, the places of its choices in it."""
         draw, edges = self.draw, self.edges[: ends[-1]]
         lists = ends, offsets, empty_array(int(offsets[-1]), np.int64)
+        last = first + len(ends) - 1
+        numbers = np.arange(first, last, dtype=np.int64) if draw.numbers is None else draw.numbers.numpy()[first:last]
         if draw.fanout <= 0:
             pass
         elif draw.latest:
@@ -378,12 +380,12 @@ class _Picker:
             else:
                 _choose_by_rank(*lists, ranks, self.weights if self.weighted else np.empty(0), keys, places)
         elif not self.weighted:
-            _choose_uniform(*lists, draw.replace, first, draw.key, draw.stream, self.table)
+            _choose_uniform(*lists, draw.replace, numbers, draw.key, draw.stream, self.table)
         elif draw.replace:
-            _choose_weighted_draws(*lists, self.weights, first, draw.key, draw.stream, self.table)
+            _choose_weighted_draws(*lists, self.weights, numbers, draw.key, draw.stream, self.table)
         else:
             ranks, keys, places = self.ranks
-            _rank_edges(ends, first, draw.key, draw.stream, ranks)
+            _rank_edges(ends, numbers, draw.key, draw.stream, ranks)
             _choose_by_rank(*lists, ranks, self.weights, keys, places)
         return lists[2]
 

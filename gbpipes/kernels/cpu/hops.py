@@ -65,7 +65,7 @@ def _sample_hops(
         places, rows = node_memory[node_at : node_at + edges], node_memory[node_at + edges :]
         if longest >= 2**31:
             return False
-        pick_few(ranges, fanout, key, hop * STREAMS_PER_HOP, scratch, offsets, positions)
+        pick_few(ranges, scratch[:0], fanout, key, hop * STREAMS_PER_HOP, scratch, offsets, positions)
         if read_sources(positions, indices, 0, nodes, places) >= 0:
             return False
         if len(hashed):

@@ -11,6 +11,7 @@ from gbpipes.kernels.cpu.filtered import pick_filtered
 from gbpipes.kernels.cpu.gather import read_sources
 from gbpipes.kernels.cpu.intrinsics import prefetch_once
 from gbpipes.kernels.cpu.jit import Array, kernel, u64
+from gbpipes.kernels.cpu.paging import reads_cold_files, request_ranges, request_rows
 from gbpipes.kernels.cpu.random import random_below_32, random_rank, random_word
 from gbpipes.kernels.cpu.ranges import to_positions
 from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, smallest_uniform, uniform_choice
@@ -20,6 +21,7 @@ _LANES = 128
 FEW = 32  # the largest fanout for which the quadratic work of `pick_few` is the quicker
 FEW_SCRATCH = (FEW + 4) * _LANES // 2
 """The int64 entries that `pick_few` works in."""
+_IN_ORDER = np.empty(0, np.int64)  # as the columns' numbers: 0, 1, 2 and so on
 
 
 @kernel
@@ -35,7 +37,9 @@ def count_picks(ranges: Array, fanout: int, replace: bool, indptr: Array) -> tup
 
 
 @kernel
-def pick_few(ranges: Array, k: int, key: int, stream: int, scratch: Array, indptr: Array, positions: Array) -> None:
+def pick_few(
+    ranges: Array, numbers: Array, k: int, key: int, stream: int, scratch: Array, indptr: Array, positions: Array
+) -> None:
     """Floyd's algorithm on many columns at once, one in each vector lane. It chooses as `uniform_choice` does.
 
     Row j holds each column's j-th smallest choice so far. A draw is carried up through the rows, sorting itself
@@ -49,6 +53,8 @@ def pick_few(ranges: Array, k: int, key: int, stream: int, scratch: Array, indpt
         for lane in range(len(starts)):
             spares[lane] = max(ends[lane] - starts[lane] - k, 0)  # with none, all are chosen
             keys[lane] = random_word(state, first + lane)
+        for lane in range(len(starts) if len(numbers) else 0):
+            keys[lane] = random_word(state, numbers[u64(first + lane)])
         for step in range(k):
             carried = rows[step]
             for lane in range((len(starts) + 15) & -16):
@@ -68,7 +74,7 @@ def pick_few(ranges: Array, k: int, key: int, stream: int, scratch: Array, indpt
 
 @kernel
 def _pick_many(
-    ranges: Array, replace: bool, key: int, stream: int, scratch: Array, indptr: Array, positions: Array
+    ranges: Array, numbers: Array, replace: bool, key: int, stream: int, scratch: Array, indptr: Array, positions: Array
 ) -> None:
     most = (len(scratch) - BITMAP_WORDS - 1) // 4
     bitmap, chosen = scratch[:BITMAP_WORDS].view(np.uint64), scratch[BITMAP_WORDS : BITMAP_WORDS + most]
@@ -78,7 +84,8 @@ def _pick_many(
         start, degree = ranges[0, i], ranges[1, i] - ranges[0, i]
         column = positions[indptr[i] : indptr[i + 1]]
         if len(column) and (replace or len(column) < degree):
-            uniform_choice(random_word(state, i), degree, len(column), replace, bitmap, table, chosen)
+            own = random_word(state, numbers[i] if len(numbers) else i)
+            uniform_choice(own, degree, len(column), replace, bitmap, table, chosen)
             for j in range(len(column)):
                 column[j] = start + chosen[j]
         else:
@@ -136,6 +143,14 @@ def _localise(sources: Array, positions: Array, first: int, count: int) -> None:
         raise bad_source(int(positions[bad]), int(sources[bad]) + first, first, count)
 
 
+def _request_candidates(ranges: torch.Tensor, indices: torch.Tensor, draw: DrawOptions, filters: Filters) -> None:
+    """Ask for the pages of the arrays that are read at every candidate edge."""
+    by_source = draw.labor or filters.node_times is not None
+    for table in (indices if by_source else None, filters.weights, filters.edge_times):
+        if table is not None:
+            request_ranges(table, ranges)
+
+
 def pick_edges(
     ranges: torch.Tensor,
     indices: torch.Tensor,
@@ -167,24 +182,28 @@ def pick_edges(
 
     filtered = filters is not None or (draw.labor and (replace or draw.second_share or draw.split_parallel))
     filtered = filtered or (draw.labor and pieces is not None)
+    if reads_cold_files.get() and fanout and (filtered or draw.labor):
+        _request_candidates(ranges, indices, draw, filters or Filters())
     if draw.labor and fanout >= 0 and not filtered:
         scratch = empty_array(longest + SLACK, np.uint32), empty_array(longest, np.uint32)
         _pick_labor(spans, graph_sources, most, draw.key, draw.stream, *scratch, indptr, positions, sources)
         _localise(sources, positions, first, count)
         return torch.from_numpy(indptr), torch.from_numpy(positions), torch.from_numpy(sources)
 
+    numbers = _IN_ORDER if draw.numbers is None else draw.numbers.numpy()
     if filtered:
         draw = draw._replace(replace=replace)
         pick_filtered(spans, pieces, graph_sources, draw, filters or Filters(), longest, indptr, positions)
         positions, sources = positions[: indptr[-1]], sources[: indptr[-1]]
     elif 0 < fanout <= FEW and fanout < longest < 2**31 and not replace:
-        pick_few(spans, fanout, draw.key, draw.stream, np.empty(FEW_SCRATCH, np.int64), indptr, positions)
+        pick_few(spans, numbers, fanout, draw.key, draw.stream, np.empty(FEW_SCRATCH, np.int64), indptr, positions)
     else:
-        _pick_many(
-            spans, replace, draw.key, draw.stream, np.zeros(BITMAP_WORDS + 4 * most + 1, np.int64), indptr, positions
-        )
+        tables = np.zeros(BITMAP_WORDS + 4 * most + 1, np.int64)
+        _pick_many(spans, numbers, replace, draw.key, draw.stream, tables, indptr, positions)
     if pieces is not None and not filtered:
         to_positions(indptr, positions, pieces, 0)
+    if reads_cold_files.get():
+        request_rows(indices, torch.from_numpy(positions))
     bad = read_sources(positions, graph_sources, first, count, sources)
     if bad >= 0:
         raise bad_source(int(positions[bad]), int(graph_sources[positions[bad]]), first, count)

@@ -11,6 +11,7 @@ import torch
 from gbpipes.kernels.cpu.buffers import empty_array
 from gbpipes.kernels.cpu.intrinsics import choose, prefetch
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
+from gbpipes.kernels.cpu.paging import reads_cold_files, request_ranges, request_rows
 from gbpipes.kernels.rules import bad_edge_type, bad_id, bad_offsets
 
 
@@ -34,6 +35,8 @@ def column_ranges(indptr: torch.Tensor, nodes: torch.Tensor, first: int, count: 
     """All edges into ``nodes``, which are graph IDs of the type that has ``count`` fused IDs from ``first``."""
     ids = nodes.numpy()
     ranges = empty_array(2 * len(ids), np.int64).reshape(2, -1)
+    if reads_cold_files.get():
+        request_rows(indptr, torch.from_numpy(np.add(ids, first, dtype=np.int64)))
     bad = read_offsets(indptr.numpy(), ids, first, count, num_edges, ranges)
     if bad >= 0:
         node = int(ids[bad])
@@ -74,6 +77,8 @@ def _cut_by_type(ranges: Array, types: Array, wanted: Array, bounds: Array) -> i
 def type_ranges(ranges: torch.Tensor, type_per_edge: torch.Tensor, edge_types: Sequence[int]) -> list[torch.Tensor]:
     """The part of ``ranges`` that each of the ascending ``edge_types`` has. No other type may occur."""
     bounds = empty_array((len(edge_types) + 1) * ranges.shape[1], np.int64).reshape(len(edge_types) + 1, -1)
+    if reads_cold_files.get():
+        request_ranges(type_per_edge, ranges, searched=True)
     bad = _cut_by_type(ranges.numpy(), type_per_edge.numpy(), np.array(edge_types, np.int64), bounds)
     if bad >= 0:
         raise bad_edge_type(bad, int(type_per_edge[bad]))

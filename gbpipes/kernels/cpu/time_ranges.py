@@ -13,6 +13,7 @@ import torch
 from gbpipes.kernels.cpu.buffers import empty_array
 from gbpipes.kernels.cpu.intrinsics import choose, prefetch
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
+from gbpipes.kernels.cpu.paging import reads_cold_files, request_ranges
 
 _GROUP = 128
 _NO_SOURCES = np.empty(0, np.int32)
@@ -71,6 +72,8 @@ def time_ranges(
     given, scratch = ranges.numpy(), np.empty((3, _GROUP), np.int64)
     tables = times.numpy(), _NO_SOURCES if sources is None else sources.numpy()
     narrowed = empty_array(given.size, np.int64).reshape(2, -1)
+    if reads_cold_files.get():
+        request_ranges(times if sources is None else sources, ranges, searched=True)
     _search(given, *tables, before.numpy(), False, narrowed[1], scratch)
     narrowed[0] = given[0]
     if after is not None:
