@@ -42,6 +42,7 @@ nav:
       - docs/reference/pyg.md
       - docs/reference/testing.md
   - Development:
+      - CONTRIBUTING.md
       - docs/architecture.md
 
 validation:

@@ -5,7 +5,8 @@ import re
 import griffe
 
 EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
-NAME = re.compile(r"(?<!`)`(?:gbpipes\.)?([\w.]+)`(?!`)")
+NAME = re.compile(r"(?<!`)`([\w.]+)`(?!`)")
+SHARED_ENTRY = re.compile(r"^    \w+(?:, [\w*]+)+:", re.MULTILINE)
 
 
 def objects_in(parent):
@@ -26,21 +27,31 @@ def adopt_private_bases(cls, public):
                     cls.set_member(name, griffe.Alias(name, member))
 
 
+def prepared(item, links):
+    """Its docstring, with doctests fenced and with links for the public names in single backticks."""
+    arguments = getattr(item, "parameters", ())
+
+    def link(match):
+        return f"[{match[0]}][{links[match[1]]}]" if match[1] in links and match[1] not in arguments else match[0]
+
+    text = EXAMPLE.sub(r"```pycon\n\g<0>\n```", NAME.sub(link, item.docstring.value))
+    # Griffe would take whatever follows a plain space for a type.
+    return SHARED_ENTRY.sub(lambda match: match[0].replace(", ", ",\N{NO-BREAK SPACE}"), text)
+
+
 class Docstrings(griffe.Extension):
-    """Fences doctests, links public names in single backticks, and lists methods that come from private bases."""
-
     def on_package(self, *, pkg, **_):
-        modules = [pkg, pkg["nn"], pkg["pyg"], pkg["testing"]]
+        modules = [pkg["pyg"], pkg["testing"], pkg["nn"], pkg]
         exported = [module[str(name)] for module in modules for name in module.exports]
-        links = {alias.name: alias.path for alias in reversed(exported)}
+        links = {name: alias.path for alias in exported for name in (alias.name, alias.path)}
+        in_pyg = links | {alias.name: alias.path for alias in exported if alias.parent is pkg["pyg"]}
+        for item in objects_in(pkg):
+            if item.docstring:
+                item.docstring.value = prepared(item, in_pyg if item.path.startswith("gbpipes.pyg.") else links)
+            if item.labels == {"instance-attribute"}:
+                item.value = None  # the code that computes it
+
         public = {alias.final_target.path: alias.final_target for alias in exported}
-
-        def link(match):
-            return f"[{match[0]}][{links[match[1]]}]" if match[1] in links else match[0]
-
-        for each in objects_in(pkg):
-            if each.docstring:
-                each.docstring.value = EXAMPLE.sub(r"```pycon\n\g<0>\n```", NAME.sub(link, each.docstring.value))
-        for each in public.values():
-            if each.is_class:
-                adopt_private_bases(each, public)
+        for item in public.values():
+            if item.is_class:
+                adopt_private_bases(item, public)
