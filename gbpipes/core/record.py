@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -22,8 +22,8 @@ class Record:
     Attributes whose names are in ``_static`` are part of the tree's structure, not leaves.
     """
 
-    _static: tuple[str, ...] = ()
-    _carried: tuple[str, ...] = ()
+    _static: ClassVar[tuple[str, ...]] = ()
+    _carried: ClassVar[tuple[str, ...]] = ()
     """Names in ``__slots__``, which are no part of the tree, that a copy keeps."""
 
     def __init_subclass__(cls, **options: Any) -> None:
