@@ -38,19 +38,56 @@ from gbpipes.kernels.cuda import jit
 GPU = torch.device("cuda", 0)
 _HUGE = 1 << 28  # entries of a tensor that kernels only read
 _READS_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal", "is_nonzero"}
+_VIEWS_OR_COPIES = {"to", "contiguous", "reshape"}  # these arrive whole inside an operator, and in inference mode
 _INDEXING = {"index", "index_put_", "index_put", "_index_put_impl_"}
+
+
+_registered = {}  # the size of each range of host memory that was pinned in place, by its address
 
 
 class Memory:
     """What is known of one storage."""
 
-    def __init__(self, place="host"):
-        self.place, self.written, self.read, self.kept_for = place, {}, {}, set()
+    def __init__(self):
+        self.address, self._place, self.written, self.read, self.kept_for = 0, "host", {}, {}, set()
+
+    @property
+    def place(self):
+        """As in torch, a storage is pinned if its first byte is."""
+        ranges = _registered.copy().items() if self._place == "host" else ()
+        return "pinned" if any(0 <= self.address - start < size for start, size in ranges) else self._place
+
+    @place.setter
+    def place(self, place):
+        self._place = place
 
 
 def memory(tensor):
     with torch._C.DisableTorchFunction():
-        return vars(tensor.untyped_storage()).setdefault("simulated", Memory())
+        storage = tensor.untyped_storage()
+        known = vars(storage).setdefault("simulated", Memory())
+        known.address = storage.data_ptr()  # sharing a storage moves it
+        return known
+
+
+class Runtime:
+    """Stands in for ``torch.cuda.cudart()``. As in CUDA, the next kernel reports a failure again."""
+
+    def __init__(self):
+        self.calls, self.refuses, self.last_error = [], False, 0
+
+    def cudaHostRegister(self, address, size, flags):
+        if self.refuses or any(-size < address - start < length for start, length in _registered.copy().items()):
+            self.last_error = 712
+            return self.last_error
+        self.calls.append(("register", address))
+        _registered[address] = size
+        return 0
+
+    def cudaHostUnregister(self, address):
+        self.calls.append(("unregister", address))
+        del _registered[address]
+        return 0
 
 
 def on_gpu(value):
@@ -129,12 +166,28 @@ class SimulatedGpu:
         self.host, self.default, self.lock = Stream(self), Stream(self), threading.RLock()
         self.local, self.launch, self.strict, self.replays = threading.local(), launch, False, 0
         self.counts, self.kernels = collections.Counter(), collections.Counter()
+        self.runtime = Runtime()
 
     def clear_counts(self):
         self.counts.clear()
         self.kernels.clear()
 
+    def cudart(self):
+        return self.runtime
+
+    def synchronize(self, _=None):
+        assert not self.is_current_stream_capturing(), "the device cannot be waited for during a recording"
+        self.runtime.calls.append(("synchronize", None))
+        for stream in [self.default, *(own for roles in streams._streams.values() for own in roles.values())]:
+            self.host.learn(stream.clock)
+
+    def is_current_stream_capturing(self):
+        return getattr(self.local, "graph", None) is not None
+
     def launched(self, *names):
+        error, self.runtime.last_error = self.runtime.last_error, 0
+        if error:
+            raise RuntimeError(f"CUDA error {error}")
         if graph := getattr(self.local, "graph", None):
             graph.kernels += names
         else:
@@ -224,6 +277,12 @@ class SimulatedGpu:
         given = tensors(args, kwargs)
         named = {**dict(zip((a.name for a in func._schema.arguments), args)), **kwargs}
         written = tensors([named.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write])
+        if func.namespace == "gbpipes" and any(map(on_gpu, given)):
+            with Disguise(self), self.observer():
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
+        if name in _VIEWS_OR_COPIES and any(map(on_gpu, given)):
+            with self.observer():
+                return func.decompose(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if not any(map(on_gpu, given)) and (target != "gpu" or given):
@@ -331,7 +390,9 @@ class Disguise(TorchFunctionMode):
         return memory(tensor).place == "pinned"
 
     def _pin_memory(self, tensor):
-        pinned = tensor.clone()
+        if self._is_pinned(tensor):
+            return tensor
+        pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
         memory(pinned).place = "pinned"
         return pinned
 
@@ -354,6 +415,8 @@ def simulated(monkeypatch, launch):
     class Observer(TorchDispatchMode):  # a mode belongs to one thread
         def __torch_dispatch__(self, *args, **kwargs):
             return gpu.dispatch(*args, **kwargs)
+
+    gpu.observer = Observer
 
     def run_with_gpu(thread):
         with Disguise(gpu), Observer():
