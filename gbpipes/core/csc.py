@@ -151,10 +151,9 @@ class Csc:
                 self.cache[name] = version, build()
             return self.cache[name][1]
 
-    def to(self, device: torch.device | str) -> Csc:
-        """A copy on ``device``, or in page-locked host memory for ``"pinned"``."""
-        pinned, parts = device == "pinned", self.current_parts()
-        return Csc(map_tensors(lambda tensor: tensor.cpu().pin_memory() if pinned else tensor.to(device), parts))
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Csc:
+        """The graph of ``function`` of each array, such as its copy on another device."""
+        return Csc(map_tensors(function, self.current_parts()))
 
 
 def _attribute_at(parts: Parts, key: str) -> torch.Tensor | None:

@@ -12,7 +12,7 @@ from gbpipes.core.errors import BadTypeError, BadValueError, check_int, describe
 from gbpipes.core.types import as_id_vector
 from gbpipes.features.base import Feature, is_built_in, requires_grad
 from gbpipes.features.memory import ROW_ID
-from gbpipes.kernels import backend
+from gbpipes.kernels import gather_backend
 
 MOST_KEYS = 2**63 - 1
 _FEW_ROWS = 1 << 20
@@ -109,7 +109,7 @@ class CachedFeature(Feature):
 
     def _keys(self, ids: torch.Tensor) -> torch.Tensor:
         ids = as_id_vector("ids", ids)
-        backend(ids).check_ids(ids, self._num_keys, ROW_ID)
+        gather_backend(ids).check_ids(ids, self._num_keys, ROW_ID)
         return ids
 
     def size(self) -> torch.Size:

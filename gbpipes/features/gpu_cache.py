@@ -14,7 +14,7 @@ from gbpipes.core.errors import BadTypeError, TooLargeError, check_int, describe
 from gbpipes.core.finished import as_requested
 from gbpipes.core.positions import flag_in_place_of
 from gbpipes.core.types import as_id_vector
-from gbpipes.features.base import Feature
+from gbpipes.features.base import Feature, is_built_in
 from gbpipes.features.cached import (
     MOST_KEYS,
     CachedFeature,
@@ -25,10 +25,14 @@ from gbpipes.features.cached import (
     sample_row,
     wrap_with_cached_feature,
 )
-from gbpipes.kernels import backend, streams
+from gbpipes.features.memory import ROW_ID, TorchBasedFeature
+from gbpipes.kernels import gather_backend, gpu_kernels, has_gpu_kernels, streams
+from gbpipes.kernels.bounds import Bounds, current_bounds, fault_word
+from gbpipes.kernels.rules import bad_id
 
 _WAYS = 16
 _MOST_BYTES = 2**48  # below this, torch itself says that the GPU is too small
+_KEY = "Cache key"
 _EMPTY = -1
 _NEVER = torch.iinfo(torch.int64).max
 
@@ -55,11 +59,13 @@ class GPUFeatureCache(RowCache):
         self._device = streams.resolve(torch.device("cuda"))
         self._sets = max(-(-self._shape[0] // _WAYS), 1)
         with torch.inference_mode(False):
-            self._rows = torch.zeros((max(self._shape[0], 1), *self._shape[1:]), dtype=dtype, device=self._device)
             # Way w of set s is row w * sets + s. Ways beyond the last row are never the least recently used.
-            self._keys = torch.full((self._sets, _WAYS), _EMPTY, dtype=torch.int64, device=self._device)
+            # A spare row and a spare set take the writes that are not wanted, so the host need not count the others.
+            self._rows = torch.zeros((self._shape[0] + 1, *self._shape[1:]), dtype=dtype, device=self._device)
+            self._keys = torch.full((self._sets + 1, _WAYS), _EMPTY, dtype=torch.int64, device=self._device)
             beyond = self._shape[0] <= torch.arange(_WAYS * self._sets, device=self._device).view(_WAYS, -1).T
-            self._used = torch.zeros_like(self._keys).masked_fill_(beyond, _NEVER)
+            self._used = torch.zeros_like(self._keys)
+            self._used[:-1].masked_fill_(beyond, _NEVER)
         self._clock = self._updates = 0
         self._lock = threading.Lock()
         self._last_use = streams.current(self._device).record_event()
@@ -70,15 +76,7 @@ class GPUFeatureCache(RowCache):
 
         ``values[missing_index]`` is arbitrary. With ``async_op`` the result comes from the ``wait()`` of an object.
         """
-        keys = as_id_vector("keys", keys).to(self._device)
-        shifted = self._shifted(keys, offset)
-        with self._exclusive():
-            sets, ways, found = self._find(shifted)
-            values, missing = self._rows[ways * self._sets + sets], (~found).nonzero().view(-1)
-            self._used.view(-1).scatter_reduce_(0, sets * _WAYS + ways, found * self._clock, "amax")
-            self.total_queries += len(keys)
-            self.total_miss += len(missing)
-        return as_requested((values, missing, keys[missing]), async_op)
+        return as_requested(self._query(as_id_vector("keys", keys), offset, _most_keys(offset), _KEY), async_op)
 
     def replace(self, keys: torch.Tensor, values: torch.Tensor, offset: int = 0) -> None:
         """Store ``values`` under ``keys``. Of a repeated key the last value counts."""
@@ -93,10 +91,34 @@ class GPUFeatureCache(RowCache):
     ) -> torch.Tensor:
         """The rows of ``keys``, on their device. Missing ones come from ``reader_fn(missing_keys)``, and are kept."""
         self._check_reader(reader_fn)
-        keys, updates = as_id_vector("keys", keys), self._updates
-        values, missing, missing_keys = self.query(keys, offset)
+        return self._read(as_id_vector("keys", keys), reader_fn, offset, _most_keys(offset), _KEY)
+
+    def _query(
+        self, keys: torch.Tensor, offset: int, count: int, what: str
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """`query`, for keys that must be in ``range(count)``. It waits for the GPU once."""
+        keys = streams.uploaded(keys, self._device) if keys.is_cpu else keys.to(self._device)
+        wide = keys.long()
+        outside = (wide < 0) | (wide >= count)
+        with self._exclusive():
+            sets, ways, found = self._find(wide + offset)
+            hits, bad = torch.stack([found, outside]).sum(1).tolist()
+            if bad:
+                raise bad_id(what, int(wide[outside][0]), count)
+            values = self._rows[ways * self._sets + sets]
+            self._used.view(-1).scatter_reduce_(0, sets * _WAYS + ways, found * self._clock, "amax")
+            self.total_queries += len(keys)
+            self.total_miss += len(keys) - hits
+        missing = found.byte().argsort(stable=True)[: len(keys) - hits]
+        return values, missing, keys[missing]
+
+    def _read(
+        self, keys: torch.Tensor, reader: Callable[[torch.Tensor], torch.Tensor], offset: int, count: int, what: str
+    ) -> torch.Tensor:
+        updates = self._updates
+        values, missing, missing_keys = self._query(keys, offset, count, what)
         if len(missing):
-            values[missing] = fetched = self._checked(reader_fn(missing_keys), len(missing))
+            values[missing] = fetched = self._checked(reader(missing_keys), len(missing))
             with self._exclusive():
                 if self._updates == updates:  # or else these rows may be out of date already
                     self._store(missing_keys.long() + offset, fetched)
@@ -121,28 +143,29 @@ class GPUFeatureCache(RowCache):
         return sets, ways * found, found
 
     def _store(self, keys: torch.Tensor, values: torch.Tensor) -> None:
-        keys, inverse = keys.unique(return_inverse=True)
-        last = torch.zeros_like(keys).scatter_reduce_(
-            0, inverse, torch.arange(len(inverse), device=self._device), "amax"
-        )
+        keys, given = keys.sort(stable=True)
         self._drop(keys)
-        sets, order = (keys % self._sets).sort(stable=True)
+        repeated = torch.zeros_like(keys, dtype=torch.bool)
+        repeated[:-1] = keys[:-1] == keys[1:]  # only the last of equal keys is stored
+        sets, order = (keys % self._sets).masked_fill_(repeated, self._sets).sort(stable=True)
         turn = torch.arange(len(sets), device=self._device) - torch.searchsorted(sets, sets)  # among those of its set
         ways = self._used[sets].argsort(dim=1, stable=True).gather(1, turn.clamp(max=_WAYS - 1)[:, None]).view(-1)
-        fitting = ((turn < _WAYS) & (ways * self._sets + sets < self._shape[0])).nonzero().view(-1)
-        sets, ways, order = sets[fitting], ways[fitting], order[fitting]
-        self._keys[sets, ways], self._used[sets, ways] = keys[order], self._clock
-        self._rows[ways * self._sets + sets] = values[last[order]]
+        rows = ways * self._sets + sets
+        unfit = (sets == self._sets) | (turn >= _WAYS) | (rows >= self._shape[0])
+        places = sets.masked_fill(unfit, self._sets) * _WAYS + ways
+        self._keys.view(-1)[places] = keys[order].masked_fill_(unfit, _EMPTY)
+        self._used.view(-1).index_fill_(0, places, self._clock)
+        self._rows[rows.masked_fill_(unfit, self._shape[0])] = values[given[order]]
 
     def _drop(self, keys: torch.Tensor) -> None:
         sets, ways, found = self._find(keys)
-        places = (sets * _WAYS + ways)[found]
+        places = sets.masked_fill(~found, self._sets) * _WAYS + ways
         self._keys.view(-1).index_fill_(0, places, _EMPTY)
         self._used.view(-1).index_fill_(0, places, 0)
 
     def _shifted(self, keys: torch.Tensor, offset: int) -> torch.Tensor:
         keys = as_id_vector("keys", keys).to(self._device)
-        backend(keys).check_ids(keys, MOST_KEYS - check_int("offset", offset, 0), "Cache key")
+        gather_backend(keys).check_ids(keys, _most_keys(offset), _KEY)
         return keys.long() + offset
 
     def _checked(self, values: Any, count: int) -> torch.Tensor:
@@ -172,6 +195,10 @@ class GPUFeatureCache(RowCache):
 
 
 GPUCache = GPUFeatureCache
+
+
+def _most_keys(offset: int) -> int:
+    return MOST_KEYS - check_int("offset", offset, 0)
 
 
 class GPUCachedFeature(CachedFeature):
@@ -210,6 +237,32 @@ class GPUCachedFeature(CachedFeature):
                 shape = fitting_shape(max_cache_size_in_bytes, row, count_or(fallback_feature, MOST_KEYS))
             cache = GPUFeatureCache(shape, row.dtype)
         super().__init__(fallback_feature, cache, offset)
+
+    def read(self, ids: torch.Tensor | None = None) -> torch.Tensor:
+        """The rows at ``ids``, on their device. The whole table is read past the cache."""
+        cache: GPUFeatureCache = self._feature
+        if ids is None or not is_built_in(cache):
+            return super().read(ids)
+        count = min(self._num_keys, _most_keys(self._offset))
+        return cache._read(as_id_vector("ids", ids), self._read_missing, self._offset, count, ROW_ID)
+
+    def update(self, value: torch.Tensor, ids: torch.Tensor | None = None) -> None:
+        """Update the fallback, and drop the cached copies. A table of another size gets a cache of its own."""
+        self._feature._last_use.synchronize()  # the rows that last missed may still be on their way
+        super().update(value, ids)
+
+    def _read_missing(self, ids: torch.Tensor) -> torch.Tensor:
+        """The fallback's rows. A plain table's are gathered without waiting to check the IDs a second time."""
+        fallback = self._fallback_feature
+        if type(fallback) is not TorchBasedFeature or fallback.count() < self._num_keys or not has_gpu_kernels():
+            return fallback.read(ids)
+        if not (streams.is_readable(fallback._tensor, ids.device) and gpu_kernels().gather.is_plain(fallback._tensor)):
+            return fallback.read(ids)
+        token = current_bounds.set(Bounds(0, 0, fault_word(ids.device)))
+        try:
+            return fallback.read(ids)
+        finally:
+            current_bounds.reset(token)
 
 
 def gpu_cached_feature(fallback_features: Any, max_cache_size_in_bytes: int) -> Any:

@@ -12,10 +12,11 @@ import torch
 from gbpipes.core.errors import BadTypeError, BadValueError, check_choice, check_device, describe
 from gbpipes.core.types import as_id_vector, as_tensor, type_name
 from gbpipes.features.base import Feature, FeatureKey, FeatureStore, is_built_in, unknown_feature
-from gbpipes.kernels import backend, cpu
+from gbpipes.kernels import cpu, gather_backend, streams
 from gbpipes.kernels.cpu import buffers
 from gbpipes.kernels.cpu.cache import exchange_rows
 from gbpipes.kernels.cpu.jit import Array
+from gbpipes.kernels.pinning import pin
 from gbpipes.storage.mapping import is_mapped, keep_mapped, mapped_copy, torch_can_share, view_of_array, view_of_map
 
 _Feature = TypeVar("_Feature", bound="TorchBasedFeature")
@@ -57,15 +58,8 @@ class TorchBasedFeature(Feature):
         ids = as_id_vector("ids", ids)
         if table.is_cpu and ids.is_cpu:
             return buffers.keep_for(self, cpu.take_rows(table, ids, ROW_ID))
-        rows: torch.Tensor
-        if ids.is_cuda and (table.device == ids.device or (table.is_cpu and table.is_pinned())):
-            rows = backend(ids).take_rows(table, ids, ROW_ID)
-        elif table.is_cpu or table.is_cuda:
-            rows = backend(table).take_rows(table, ids.to(table.device), ROW_ID)
-        else:  # a device that we have no kernels for
-            cpu.check_ids(ids.cpu(), len(table), ROW_ID)
-            rows = table[ids.to(table.device)]
-        return buffers.keep_for(self, rows).to(ids.device)
+        here = ids if ids.is_cuda and streams.is_readable(table, ids.device) else ids.to(table.device)
+        return buffers.keep_for(self, gather_backend(here).take_rows(table, here, ROW_ID)).to(ids.device)
 
     def size(self) -> torch.Size:
         """The shape of one row."""
@@ -96,7 +90,8 @@ class TorchBasedFeature(Feature):
         ids = ids.cpu()
         cpu.check_ids(ids, table.shape[0], ROW_ID)
         places = ids.numpy().astype(np.int64)  # a copy, since the IDs too may be a view of the table
-        _write_rows(table, places, value.clone() if _may_overlap(table, value) else value)
+        with streams.writing(table):
+            _write_rows(table, places, value.clone() if _may_overlap(table, value) else value)
 
     def metadata(self) -> dict[str, Any]:
         """The metadata given at construction."""
@@ -104,24 +99,21 @@ class TorchBasedFeature(Feature):
 
     def to(self: _Feature, device: torch.device | str) -> _Feature:
         """A copy of this feature on ``device``, or in pinned memory for ``"pinned"``."""
-        moved = copy.copy(self)
-        moved._move(device)
-        return moved
+        table = self._tensor
+        return copy.copy(self)._moved(pin(table) if device == "pinned" else table.to(check_device(device)))
 
     def pin_memory_(self: _Feature) -> _Feature:
-        """Move the table to pinned memory, from which a GPU reads rows directly."""
-        self._move("pinned")
-        return self
+        """Pin the table's memory, from which a GPU then reads rows directly. A read-only table is copied first."""
+        return self._moved(pin(self._tensor, in_place=not self._read_only))
 
     def is_pinned(self) -> bool:
         """Whether the table is in pinned memory."""
         return self._tensor.is_pinned()
 
-    def _move(self, device: torch.device | str) -> None:
-        table = self._tensor
-        moved = table.cpu().contiguous().pin_memory() if device == "pinned" else table.to(check_device(device))
-        if moved is not table:
-            self._tensor, self._read_only = moved, False
+    def _moved(self: _Feature, table: torch.Tensor) -> _Feature:
+        if table is not self._tensor:
+            self._tensor, self._read_only = table, False
+        return self
 
     @property
     def _thread_safe(self) -> bool:
@@ -228,7 +220,7 @@ class BasicFeatureStore(FeatureStore):
         return moved
 
     def pin_memory_(self: _Store) -> _Store:
-        """Move every feature to pinned memory."""
+        """Pin every feature's memory."""
         for method in self._methods("pin_memory_").values():
             method()
         return self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,7 @@ from gbpipes.graph.input_order import InputEdges, input_edges
 from gbpipes.graph.methods import SamplingMethods
 from gbpipes.graph.parts import check_contents, check_layout
 from gbpipes.kernels.cpu.buffers import release_with
+from gbpipes.kernels.pinning import pin
 
 _T = TypeVar("_T")
 
@@ -153,11 +155,12 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
 
     def to(self, device: torch.device | str | int) -> FusedCSCSamplingGraph:
         """A new graph on ``device``, or in page-locked host memory for ``"pinned"``."""
-        return from_csc(self._csc.to("pinned" if device == "pinned" else check_device(device)), type(self))
+        move = pin if device == "pinned" else operator.methodcaller("to", check_device(device))
+        return from_csc(self._csc.map(move), type(self))
 
     def pin_memory_(self) -> FusedCSCSamplingGraph:
-        """Move to page-locked host memory, which a GPU can sample from directly, and return this graph."""
-        self._csc.assign(self._csc.to("pinned").parts)
+        """Page-lock the graph's memory, which a GPU can then sample from directly, and return this graph."""
+        self._csc.assign(self._csc.map(lambda array: pin(array, in_place=True)).parts)
         return self
 
     def is_pinned(self) -> bool:

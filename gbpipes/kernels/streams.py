@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from gbpipes.core.errors import BadValueError
 _T = TypeVar("_T")
 
 ROLES = ("copy", "load", "record", "step")
+_PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
 _streams: dict[torch.device, dict[str, Any]] = {}
 _recording = threading.RLock()  # recording starts by synchronising the device, which would break another recording
 
@@ -69,6 +71,42 @@ def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
+def register(address: int, size: int) -> Callable[[], None] | None:
+    """Page-lock memory where it is, for every GPU. Returns what undoes that, or ``None`` if CUDA refuses."""
+    cuda, process = torch.cuda, os.getpid()
+    if not cuda.is_available():
+        return None
+    device = resolve(torch.device("cuda"))
+    if int(cuda.cudart().cudaHostRegister(address, size, _PORTABLE_AND_MAPPED)):
+        with contextlib.suppress(RuntimeError):  # CUDA keeps the error for the next kernel, whoever launches it
+            torch.ones(1, device=device)
+        return None
+
+    def unregister() -> None:
+        if os.getpid() == process:
+            with _recording, cuda.device(device):
+                for reader in {device, *_streams}:
+                    cuda.synchronize(reader)
+                cuda.cudart().cudaHostUnregister(address)
+
+    return unregister
+
+
+@contextlib.contextmanager
+def writing(table: torch.Tensor) -> Iterator[None]:
+    """A context in which to change a table. Batches that are under way read it before, and later ones after."""
+    if table.device in _streams:
+        ours, load = current(table.device), side(table.device, "load")
+        ours.wait_stream(load)
+        yield
+        load.wait_stream(ours)
+        return
+    if _streams and table.is_cpu and table.is_pinned():
+        for device in list(_streams):
+            side(device, "load").record_event().synchronize()
+    yield
+
+
 def upload(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     """Queue a copy to the GPU. A host tensor goes through pinned memory of its own, so it is free to change."""
     if source.is_cpu:
@@ -93,6 +131,11 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
 def version(value: Any) -> int:
     """A number that changes when torch writes to ``value``, as far as torch counts."""
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
+def is_capturing() -> bool:
+    """Whether the calling thread's stream is recording a graph."""
+    return torch.cuda.is_current_stream_capturing()
 
 
 def record(work: Callable[[], _T], stream: Any) -> tuple[Callable[[], None], _T]:

@@ -13,6 +13,7 @@ from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName, reverse_type
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.transpose import add_out_degrees, transpose
+from gbpipes.kernels.pinning import pin
 from gbpipes.kernels.rules import DrawOptions
 
 
@@ -32,7 +33,7 @@ def reversed_pairs(pairs: Mapping[TypeName, tuple[Any, Any]]) -> dict[TypeName, 
 
 def on_host(csc: Csc) -> Csc:
     """``csc``, or if it is on a GPU a copy that CPU kernels can read."""
-    return csc if csc.indices.is_cpu else csc.derived("host", lambda: csc.to("cpu"))
+    return csc if csc.indices.is_cpu else csc.derived("host", lambda: csc.map(lambda array: array.cpu()))
 
 
 def edge_ranges(csc: Csc, edge_type: TypeName, nodes: Array | None = None) -> Array:
@@ -100,4 +101,4 @@ def reversed_graph(csc: Csc, attributes: list[str | None]) -> Csc:
     parts = turned.parts._replace(
         node_attributes=parts.node_attributes, edge_attributes=kept, attribute_info=parts.attribute_info
     )
-    return Csc(parts).to("pinned" if pinned else csc.indices.device)
+    return Csc(parts).map(pin if pinned else lambda array: array.to(csc.indices.device))

@@ -16,7 +16,7 @@ from gbpipes.core.types import TypeName, reverse_type, type_name
 from gbpipes.engine.step import Placement
 from gbpipes.features.base import FeatureKey, FeatureStore
 from gbpipes.features.memory import plain_table
-from gbpipes.kernels import gpu_kernels, streams
+from gbpipes.kernels import gpu_kernels, has_gpu_kernels, streams
 from gbpipes.kernels.cpu.buffers import room_to_extend
 from gbpipes.padding.rows import count_real, pad_rows, pad_value
 from gbpipes.steps.base import SampleStep, Warnings
@@ -125,7 +125,7 @@ class FetchFeatures(SampleStep):
         return any(key.domain == "edge" for key in self.keys)
 
     def runs_under_bounds(self, device: torch.device) -> bool:
-        return self.tables(device) is not None
+        return has_gpu_kernels() and self.tables(device) is not None
 
     def tables(self, device: torch.device) -> dict[FeatureKey, torch.Tensor] | None:
         """Each feature's table, if all are plain tensors that kernels on this GPU can read."""

@@ -76,3 +76,33 @@ def test_sizes_and_bad_arguments(cuda):
         gb.GPUFeatureCache((3, 2), torch.float32).replace(torch.tensor([1]), torch.ones(1, 3))
     with pytest.raises(TypeError, match="reader_fn"):
         gb.GPUFeatureCache((3, 2), torch.float32).query_and_replace(torch.tensor([1]), table())
+
+
+@pytest.mark.parametrize("place", ["pinned", "cuda"])
+def test_a_read_that_misses_waits_for_the_gpu_once(simulator, place):
+    cached, ids = gb.GPUCachedFeature(gb.TorchBasedFeature(table()).to(place), 20), torch.arange(60) * 7 % 45
+    cached.read(ids[:9].cuda())
+    given = ids.cuda()
+    simulator.clear_counts()
+    rows = cached.read(given)
+    assert (simulator.counts["read_backs"], simulator.counts["event_waits"]) == (1, 0)
+    assert_same_as_cpu(rows, table()[ids])
+    assert 0.5 < cached.miss_rate < 1
+
+
+@pytest.mark.parametrize("bad", [-1, 100, 2**63 - 1])
+def test_a_bad_id_is_named_and_not_counted(cuda, bad):
+    cached = gb.GPUCachedFeature(feature(), gb.GPUFeatureCache((8, 2), torch.float32), offset=1)
+    with pytest.raises(IndexError, match=f"Feature row {bad} is out of range: valid IDs are 0 to 99"):
+        cached.read(torch.tensor([3, bad]).cuda())
+    with pytest.raises(IndexError, match="Cache key -1"):
+        cached._feature.query(torch.tensor([-1], dtype=torch.int32).cuda())
+    assert cached._feature.total_queries == 0
+
+
+def test_a_fallback_that_shrank_behind_the_cache_still_checks_its_ids(cuda):
+    fallback = feature()
+    cached = gb.GPUCachedFeature(fallback, 8)
+    fallback.update(table(5).cuda())
+    with pytest.raises(IndexError, match="valid IDs are 0 to 4"):
+        cached.read(torch.tensor([9]).cuda())
