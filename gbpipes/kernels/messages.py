@@ -1,4 +1,4 @@
-"""Differentiable message passing along a CSC: the CPU's kernels as operators, and torch's operations elsewhere.
+"""Differentiable message passing along a CSC: our kernels as operators, and torch's operations where there are none.
 
 Shapes and dtypes are those of `gbpipes.kernels.cpu.messages`. Nothing here reads a tensor's values.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gbpipes.kernels import gpu_kernels, has_kernels
 from gbpipes.kernels.cpu import messages as cpu
 from gbpipes.kernels.cpu.messages import result_shape, sum_dtype
 
@@ -25,19 +26,21 @@ def reduce_rows(
 
     With ``with_own``, which is for sums and means, the row of ``x`` with the column's number comes before it.
     """
-    if not x.is_cpu:
+    if not has_kernels(x):
         return portable_reduce(indptr, indices, x, weights, reduce, with_own)
     return apply_or(_Reduce, portable_reduce, indptr, indices, x, weights, reduce, with_own)
 
 
 def softmax_by_column(indptr: Tensor, scores: Tensor) -> Tensor:
     """The softmax of (edges, heads) float32 or float64 ``scores`` over each column's edges."""
-    return apply_or(_Softmax, portable_softmax, indptr, scores) if scores.is_cpu else portable_softmax(indptr, scores)
+    if not has_kernels(scores):
+        return portable_softmax(indptr, scores)
+    return apply_or(_Softmax, portable_softmax, indptr, scores)
 
 
 def columns_of(indptr: Tensor, num_edges: int) -> Tensor:
     """(edges,) int64: the column of each edge."""
-    if not indptr.is_cpu:
+    if not has_kernels(indptr):
         return torch.repeat_interleave(indptr.diff().long(), output_size=num_edges)
     columns: Tensor = _edge_columns(indptr, num_edges)
     return columns
@@ -84,13 +87,17 @@ def portable_softmax(indptr: Tensor, scores: Tensor) -> Tensor:
     return powers / zeros.index_add(0, columns, powers).index_select(0, columns)
 
 
-# With the CPU's kernels
+# With our kernels
 
 
 def _operator(function: Callable[..., Any], schema: str, shaped: Callable[..., Any]) -> Any:
-    """``function`` as an operator, which ``torch.compile`` calls whole. ``shaped`` gives results without values."""
+    """A CPU ``function`` and its namesake for GPUs as an operator, which ``torch.compile`` calls whole.
+
+    ``shaped`` gives results without values.
+    """
     name = _library.define(function.__name__ + schema)
     _library.impl(name, function, "CPU")
+    _library.impl(name, lambda *given: getattr(gpu_kernels().messages, name)(*given), "CUDA")
     _library.impl(name, shaped, "Meta")
     return getattr(torch.ops.gbpipes, name).default
 

@@ -9,6 +9,7 @@ import torch
 
 from gbpipes.core.errors import BadGraphError, BadTypeError, BadValueError, check_fits_memory, check_int, describe
 from gbpipes.core.types import is_compiling
+from gbpipes.kernels import streams
 from gbpipes.training.adjacency import Adjacency
 
 
@@ -64,7 +65,7 @@ def rows_and_columns(edges: Adjacency, feat: Any, in_feats: tuple[int, int], dro
 
 def check_in_degrees(edges: Adjacency) -> None:
     """Refuse a real column without edges. A compiled or captured step cannot look, so there it gets no messages."""
-    if is_compiling() or edges.indptr.is_meta or (edges.indptr.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_compiling() or edges.indptr.is_meta or (edges.indptr.is_cuda and streams.is_capturing()):
         return
     empty = edges.indptr.diff() == 0
     if (empty if edges.columns_mask is None else empty & edges.columns_mask.to(empty.device)).any():

@@ -4,7 +4,7 @@ Tables and graphs may be on the GPU or in pinned host memory. `gbpipes.kernels.b
 functions run without reporting to the host.
 """
 
-from gbpipes.kernels.cuda import padding
+from gbpipes.kernels.cuda import messages, padding
 from gbpipes.kernels.cuda.gather import check_ids, take_rows
 from gbpipes.kernels.cuda.pairs import delete_rows, find_edges
 from gbpipes.kernels.cuda.pick import edges_within, pick_edges
@@ -19,6 +19,7 @@ __all__ = [
     "delete_rows",
     "edges_within",
     "find_edges",
+    "messages",
     "padding",
     "pick_edges",
     "random_integers",
