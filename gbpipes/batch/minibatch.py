@@ -11,7 +11,7 @@ import torch
 from gbpipes.core.errors import BadIdError, BadTypeError, check_int
 from gbpipes.core.lightning import visible_to_lightning
 from gbpipes.core.links import Links, checked_links
-from gbpipes.core.record import Record, become, map_record, mover
+from gbpipes.core.record import Record, become, map_record, mover, storable
 from gbpipes.core.types import TypeName, from_typed, to_typed
 from gbpipes.packing.graph_batch import GraphBatch
 
@@ -87,6 +87,9 @@ class MiniBatch(Record):
         if name == "indexes":
             return self._of_links(Links.indexes, "") if self._has_negatives("") else None
         return self._of_links(lambda links: torch.stack(links.all_pairs(), 1), name.removesuffix("seeds"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return storable(self)
 
     def _printed(self) -> list[str]:
         listed = [*(_FINAL if self.node_pairs is None and self.seed_nodes is None else _OLD), *_SHARED]

@@ -21,7 +21,7 @@ from gbpipes.core.errors import (
 )
 from gbpipes.core.finished import as_requested
 from gbpipes.core.lightning import visible_to_lightning
-from gbpipes.core.record import Record
+from gbpipes.core.record import Record, storable
 from gbpipes.core.types import (
     TypeName,
     as_ids,
@@ -47,6 +47,9 @@ class CSCFormatBase(Record):
         if len(self.indptr) == 0 or self.indptr[-1] != len(self.indices):
             end = f"ends at {int(self.indptr[-1])}" if len(self.indptr) else "is empty"
             raise BadValueError(f"indptr must end at len(indices), which is {len(self.indices)}, but {end}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return storable(self)
 
 
 class PyGLayerData(NamedTuple):
@@ -86,7 +89,7 @@ class SampledSubgraph(Record):
     _static = ("_ids_are_positions", "_out_edges", "_by_walks")  # `Layer`'s flags, where they are true
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__
+        return storable(self)
 
     def exclude_edges(self, edges: Any, assume_num_node_within_int32: bool = True, async_op: bool = False) -> Any:
         """A copy without every edge whose (source, destination), in graph IDs, is listed in ``edges``.

@@ -142,6 +142,24 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return list(found.values())
 
 
+def storable(record: Record) -> dict[str, Any]:
+    """A record's attributes for pickle, with copies of GPU tensors that are part of a larger buffer.
+
+    The tensors of a replayed batch share one, and ``torch.save`` refuses memory that is seen as several dtypes.
+    """
+    state = vars(record)
+    for name, value in vars(record).items():
+        if any(map(_is_part, value.values() if type(value) is dict else value if type(value) is tuple else [value])):
+            state = state | {name: map_leaves(lambda leaf: leaf.clone() if _is_part(leaf) else leaf, value)}
+    return state
+
+
+def _is_part(value: Any) -> bool:
+    if type(value) is not torch.Tensor or not value.is_cuda or value.layout != torch.strided or value.requires_grad:
+        return False
+    return value.untyped_storage().nbytes() > value.nbytes
+
+
 def _flatten(record: Record) -> tuple[list[Any], Any]:
     values, fixed = {name: value for name, value in record.__dict__.items() if value is not None}, record._static
     names = tuple(name for name in sorted(values) if name not in fixed)

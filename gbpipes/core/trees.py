@@ -1,4 +1,4 @@
-"""Pytree nodes that ``torch.export`` can trace, save and load."""
+"""Pytree nodes that ``torch.export`` can trace, save and load, and a quick way to take trees apart."""
 
 from __future__ import annotations
 
@@ -14,6 +14,11 @@ from torch.utils import _pytree as pytree
 from gbpipes.core.errors import BadValueError
 
 _VERSION = 1
+
+Outline = list[tuple[Any, Any, list[int]]]
+"""A pytree without its leaves. For each node, children first, it has the function that builds the node, that
+function's context, and the children: ``i`` for leaf ``i``, and ``~i`` for node ``i``. Equal outlines mean equal trees.
+"""
 
 
 def allow_in_torch_load(*allowed: Any) -> None:
@@ -124,3 +129,40 @@ def with_storable_keys(value: Any) -> Any:
     if type(value) is list and value and type(value[0]) is dict:
         return [*map(with_storable_keys, value)]
     return value
+
+
+def flatten(tree: Any, first: Sequence[torch.Tensor] = ()) -> tuple[list[Any], Outline]:
+    """The leaves and the outline of a tree that is no leaf itself, several times as fast as torch's function.
+
+    A tensor that the tree holds twice is one leaf, and ``None`` is none. The leaves begin with ``first``.
+    """
+    leaves: list[Any] = list(first)
+    outline: Outline = []
+    _take_apart(tree, leaves, {id(tensor): i for i, tensor in enumerate(first)}, outline)
+    return leaves, outline
+
+
+def unflatten(leaves: Sequence[Any], outline: Outline) -> Any:
+    """The inverse of `flatten`."""
+    values = [*leaves, *[None] * len(outline)]
+    for i, (build, context, children) in enumerate(outline):
+        if build is not None:
+            values[~i] = build([*map(values.__getitem__, children)], context)
+    return values[-len(outline)]
+
+
+def _take_apart(value: Any, leaves: list[Any], places: dict[int, int], outline: Outline) -> int:
+    """Add a node or a leaf, and return its number."""
+    node = None if type(value) is torch.Tensor else pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+    if node is not None:
+        children, context = node.flatten_fn(value)
+        outline.append((node.unflatten_fn, context, [_take_apart(own, leaves, places, outline) for own in children]))
+        return -len(outline)
+    if value is None:
+        outline.append((None, None, []))
+        return -len(outline)
+    new = len(leaves)
+    place = places.setdefault(id(value), new) if isinstance(value, torch.Tensor) else new
+    if place == new:
+        leaves.append(value)
+    return place

@@ -17,14 +17,17 @@ import torch
 from gbpipes.core.keys import BatchContext, current_context
 from gbpipes.core.record import tensors_in
 from gbpipes.engine.pace import Pace, process_times, thread_times
+from gbpipes.engine.ranks import free_host_memory
 from gbpipes.engine.step import DROP, BatchStream, Placement, RunOptions, Step
 from gbpipes.engine.threads import Job, Threads
+from gbpipes.kernels import streams
 from gbpipes.kernels.cpu.parallel import may_borrow_threads
 
 Call = Callable[[Any, BatchContext], Any]
 _Gates = dict[int, threading.Event]
 
-_BYTES_IN_FLIGHT = 1 << 30
+_BYTES_IN_FLIGHT = 1 << 30  # on each device, or more if this share of its free memory is more:
+_SHARE_OF_FREE = 8
 _REVIEW_EVERY = 8  # batches, and half as many at first
 
 
@@ -69,7 +72,7 @@ class Pool:
         self._failed = [math.inf]  # no step starts on a batch after the first of these
         self._window = min(options.workers, 2) + 1  # until a batch's size is known
         self._pace = Pace(options.workers, options.times)
-        self._modes = torch_modes()
+        self._modes, self._budgets = torch_modes(), dict[torch.device, int]()
 
     def map(self, stream: BatchStream) -> BatchStream:
         """The steps' result for each batch of ``stream``. An error is raised in its batch's turn."""
@@ -147,23 +150,34 @@ class Pool:
         """Choose from recent batches how many to have in flight, and whether to use threads. No result changes."""
         self._pace.review()
         if batch is not DROP and not self._pace.on_caller:
-            size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
-            most = 2 if self._pace.shares_cores else self._options.workers + 2
-            self._window = max(2, min(most, _BYTES_IN_FLIGHT // (size + 1)))
+            workers, sizes = self._options.workers, collections.Counter[torch.device]()
+            for tensor in tensors_in(batch):
+                sizes[tensor.device] += tensor.numel() * tensor.element_size()
+            window = 2 if self._pace.shares_cores else workers + 2
+            for device, size in sizes.items():
+                if window * size > _BYTES_IN_FLIGHT:
+                    window = min(window, self._budget(device) // size)
+            # One batch is the consumer's. Where the user chose the number of threads, each gets one too.
+            self._window = max(window, workers + 1 if self._options.times is None else 2)
+
+    def _budget(self, device: torch.device) -> int:
+        """How many bytes of batches may be under way on a device."""
+        if device not in self._budgets:
+            free = streams.free_memory(device) if streams.is_gpu(device) else free_host_memory()
+            self._budgets[device] = max(_BYTES_IN_FLIGHT, free // _SHARE_OF_FREE)
+        return self._budgets[device]
 
 
 def torch_modes() -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    """A context manager that gives another thread this thread's grad mode and CUDA stream."""
+    """A context manager that gives another thread this thread's grad mode, and its CUDA device and stream."""
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-    if grad and not inference and stream is None:
-        return contextlib.nullcontext
+    on_stream = streams.inherited() or contextlib.nullcontext
+    if grad and not inference:
+        return on_stream
 
     @contextlib.contextmanager
     def modes() -> Iterator[None]:
-        with torch.inference_mode(inference), torch.set_grad_enabled(grad), contextlib.ExitStack() as stack:
-            if stream is not None:
-                stack.enter_context(torch.cuda.stream(stream))
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad), on_stream():
             yield
 
     return modes

@@ -1,4 +1,4 @@
-"""This process's place among those of a job, and its share of the host's cores."""
+"""This process's place among those of a job, and its share of the host's cores and memory."""
 
 from __future__ import annotations
 
@@ -49,12 +49,25 @@ def join(seed: int, seed_was_given: bool, num_items: int, rank: int | None, worl
 
 def usable_cores(ranks_on_host: int | None = None) -> int:
     """This process's share of the cores that it may run on. ``torchrun`` says how many ranks share them."""
-    stated = os.environ.get("LOCAL_WORLD_SIZE", "")
-    sharing = max(int(stated) if stated.isdecimal() else ranks_on_host or 1, 1)
-    own = _allowed_cores(0)
+    sharing, own = _ranks_sharing(ranks_on_host), _allowed_cores(0)
     # A rank that its launcher has bound to some of the job's cores has its share already.
     job = own if sharing == 1 else max(own, _allowed_cores(os.getppid()))
     return max(1, min(own, min(job, _quota() or job) // sharing))
+
+
+def free_host_memory() -> int:
+    """This process's share of the bytes that the machine, and its container or batch job, have left."""
+    import proclimits
+    import psutil
+
+    free, budget = psutil.virtual_memory().available, proclimits.get_memory_budget()
+    world_size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else None
+    return int(free if budget is None else min(free, budget.available)) // _ranks_sharing(world_size)
+
+
+def _ranks_sharing(otherwise: int | None) -> int:
+    stated = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(int(stated) if stated.isdecimal() else otherwise or 1, 1)
 
 
 def _allowed_cores(process: int) -> int:

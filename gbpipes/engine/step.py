@@ -110,6 +110,10 @@ class Step:
         """Whether it can run on this GPU without reporting to the host (`gbpipes.kernels.bounds`)."""
         return False
 
+    def tensors_read(self) -> list[torch.Tensor]:
+        """The tensors that it reads besides the batch, such as the graph's. A side stream waits for writes to them."""
+        return []
+
 
 @dataclasses.dataclass(frozen=True)
 class Read(Step):

@@ -11,7 +11,7 @@ import torch
 from gbpipes.core.errors import BadTypeError, BadValueError, check_int, describe, gb_warning
 from gbpipes.core.types import as_id_vector
 from gbpipes.features.base import Feature, is_built_in, requires_grad
-from gbpipes.features.memory import ROW_ID
+from gbpipes.features.memory import ROW_ID, BasicFeatureStore, TorchBasedFeature
 from gbpipes.kernels import gather_backend
 
 MOST_KEYS = 2**63 - 1
@@ -228,3 +228,11 @@ def fitting_shape(num_bytes: int, row: torch.Tensor, count: int) -> tuple[int, .
     It is capped for a table of ``count`` rows, since the index of unused room could take far more than the rows.
     """
     return (min(bytes_to_number_of_items(num_bytes, row), max(count, _FEW_ROWS)), *row.shape[1:])
+
+
+def table_behind(store: Any, key: Any) -> torch.Tensor | None:
+    """The tensor that a feature's rows come from, through any caches, if there is one."""
+    feature = store._features.get(key) if isinstance(store, BasicFeatureStore) else None
+    while isinstance(feature, CachedFeature):
+        feature = feature._fallback_feature
+    return feature._tensor if isinstance(feature, TorchBasedFeature) else None

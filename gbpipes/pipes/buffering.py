@@ -15,12 +15,18 @@ from gbpipes.engine.pool import torch_modes
 from gbpipes.engine.run import close
 from gbpipes.engine.step import BatchStream, Boundary, Placement, RunOptions, Step, Upstream
 from gbpipes.engine.threads import Job, Threads
+from gbpipes.kernels.streams import is_gpu
 from gbpipes.pipes.base import Pipe, Stage, as_pipe
 from gbpipes.pipes.chain import (
+    all_pipes,
+    epochs_of,
     placement_of,
     steps_of,
 )
+from gbpipes.pipes.copy_to import CopyTo
 from gbpipes.steps.base import Call
+from gbpipes.steps.plan import plan
+from gbpipes.steps.replay import Replayed
 
 _MOST_AT_ONCE = 256  # a larger buffer fills over several steps, so that a huge one costs a short pipe nothing
 
@@ -46,9 +52,9 @@ class Bufferer(Pipe):
 
     def _open(self, upstream: Upstream, options: RunOptions) -> BatchStream:
         stream = upstream(dataclasses.replace(options, buffered=True))
-        return stream if options.calibrating else self._ahead(stream)
+        return stream if options.calibrating else self._ahead(stream, options)
 
-    def _ahead(self, stream: BatchStream) -> BatchStream:
+    def _ahead(self, stream: BatchStream, options: RunOptions) -> BatchStream:
         held: collections.deque[tuple[BatchContext, Any]] = collections.deque()
         try:
             for pair in stream:
@@ -65,13 +71,18 @@ class Bufferer(Pipe):
 
 
 class Prefetcher(Bufferer):
-    """A `Bufferer` with a thread of its own, unless a stage must stay on the consumer's. Form: ``prefetch``."""
+    """A `Bufferer` with a thread of its own, unless a stage must stay on the consumer's. Form: ``prefetch``.
+
+    A pipe that replays as a CUDA graph stays there, and its GPU works ahead without a thread.
+    """
 
     def __init__(self, datapipe: Iterable[Any], buffer_size: int = 10) -> None:
         super().__init__(datapipe, buffer_size)
 
-    def _ahead(self, stream: BatchStream) -> BatchStream:
-        return super()._ahead(stream) if placement_of(self) is Placement.ON_CALLER else self._in_background(stream)
+    def _ahead(self, stream: BatchStream, options: RunOptions) -> BatchStream:
+        if placement_of(self) is Placement.ON_CALLER or _records_graphs(self.datapipe, options):
+            return super()._ahead(stream, options)
+        return self._in_background(stream)
 
     def _in_background(self, stream: BatchStream) -> BatchStream:
         modes, variables = torch_modes(), contextvars.copy_context()
@@ -99,6 +110,15 @@ class Prefetcher(Bufferer):
         finally:
             if not getattr(stream, "gi_running", False):  # as it is after a fork, or if the thread could not be awaited
                 close(stream)
+
+
+def _records_graphs(pipe: Pipe, options: RunOptions) -> bool:
+    """Whether a pass records CUDA graphs. Meanwhile no other thread may synchronise or use the GPU's generator."""
+    parts = all_pipes(pipe)
+    if not any(isinstance(part, CopyTo) and is_gpu(part.device) for part in parts):
+        return False
+    ends = [pipe, *(inner for part in parts if epochs_of(part) is not None for inner in part._parents())]
+    return any(isinstance(step, Replayed) for end in ends for step in plan(steps_of(end, options), options))
 
 
 class _Awaiting(Stage):

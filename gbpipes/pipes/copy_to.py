@@ -11,6 +11,7 @@ from gbpipes.core.errors import BadTypeError, check_device, check_flag, describe
 from gbpipes.engine.step import RunOptions, Step
 from gbpipes.kernels import streams
 from gbpipes.kernels.bounds import check_fanout
+from gbpipes.kernels.streams import Throttle
 from gbpipes.pipes.base import Pipe, Stage
 from gbpipes.pipes.chain import (
     upstream_pipes,
@@ -24,7 +25,8 @@ class CopyTo(Stage):
     Directly after the item sampler, it moves sampling to that device.
 
     Copies to a GPU go through pinned memory on a stream of their own, and are complete when the batch is handed
-    on. So in a `DataLoader` they overlap with training, and nothing needs to wait for them.
+    on. So in a `DataLoader` they overlap with training, and nothing needs to wait for them. A loop that gets more than
+    three steps ahead of the GPU waits as it takes a batch, since each step that is queued holds its batch's memory.
 
     Args:
         datapipe: The upstream pipe.
@@ -52,7 +54,8 @@ class CopyTo(Stage):
         self.non_blocking = non_blocking is not None and check_flag("non_blocking", non_blocking)
 
     def _step(self, options: RunOptions) -> Step:
-        return MoveToDevice(check_device(self.device), self.non_blocking, self.extra_attrs)
+        runs_ahead, throttle = bool(options.workers) or options.buffered, vars(self).setdefault("_throttle", Throttle())
+        return MoveToDevice(check_device(self.device), self.non_blocking, self.extra_attrs, runs_ahead, throttle)
 
 
 def _names(names: Any) -> tuple[str, ...]:

@@ -24,8 +24,9 @@ from gbpipes.pipes.chain import (
 class DataLoader(Pipe):
     """Runs a pipe on a pool of threads, ahead of the consumer. Batches are the same, in the same order.
 
-    At most ``num_workers + 2`` batches, and about 1 GiB of them, are under way. Leaving the loop ends the
-    threads, and a stage's exception reaches the caller as itself, after the batches before it.
+    At most ``num_workers + 2`` batches are under way. Without ``num_workers`` there are fewer if they would take more
+    than both 1 GiB and an eighth of the free memory. Leaving the loop ends the threads, and a stage's exception
+    reaches the caller as itself, after the batches before it.
     `state_dict` and `load_state_dict` stop and resume it at any batch.
 
     Args:

@@ -104,22 +104,26 @@ class BoundedSteps:
             to_minibatch(padded), padded, report, places, self.padder.capacity(sample.has_node_seeds), wanted
         )
 
-    def fetch(self, batch: MiniBatch, made: GpuBatch, tables: dict[FeatureKey, torch.Tensor]) -> MiniBatch:
-        """``batch`` with its features, in new memory. An ID that a table lacks goes into the report."""
-        if self.fetcher is None:
-            return batch
-        features, token = {}, current_bounds.set(Bounds(0, 0, made.report))
+    def read_features(self, made: GpuBatch, tables: dict[FeatureKey, torch.Tensor]) -> list[torch.Tensor]:
+        """The rows for each of ``made.wanted``, in new memory. An ID that a table lacks goes into the report."""
+        features, token = [], current_bounds.set(Bounds(0, 0, made.report))
         try:
             for wanted in made.wanted:
                 table, filler = tables[wanted.key], None
                 value = pad_value(self.padder.pad_values, wanted.pad_key, table.dtype)
                 if value or isinstance(value, float):
                     filler = torch.full(table.shape[1:], value, dtype=table.dtype, device=self.device)
-                rows = gpu_kernels().take_rows(table, wanted.ids, "", filler)
-                features[wanted.path] = Attribute({wanted.kind: rows}, wanted.axis)
+                features.append(gpu_kernels().take_rows(table, wanted.ids, "", filler))
         finally:
             current_bounds.reset(token)
-        return to_minibatch(with_features(to_sample(batch), features))
+        return features
+
+    def with_features(self, made: GpuBatch, features: list[torch.Tensor]) -> MiniBatch:
+        """``made.batch`` with the result of `read_features`."""
+        if self.fetcher is None:
+            return made.batch
+        attributes = {own.path: Attribute({own.kind: rows}, own.axis) for own, rows in zip(made.wanted, features)}
+        return to_minibatch(with_features(to_sample(made.batch), attributes))
 
     def _wanted(self, padded: Sample, fault: torch.Tensor) -> list[Wanted]:
         found, marked = [], {}

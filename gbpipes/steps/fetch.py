@@ -15,9 +15,10 @@ from gbpipes.core.sample import EDGE_FEATURES, FEATURES, INPUT_NODES, NODE_FEATU
 from gbpipes.core.types import TypeName, reverse_type, type_name
 from gbpipes.engine.step import Placement
 from gbpipes.features.base import FeatureKey, FeatureStore
+from gbpipes.features.cached import table_behind
 from gbpipes.features.memory import plain_table
 from gbpipes.kernels import gpu_kernels, has_gpu_kernels, streams
-from gbpipes.kernels.cpu.buffers import room_to_extend
+from gbpipes.kernels.cpu.buffers import pinned_for, room_to_extend
 from gbpipes.padding.rows import count_real, pad_rows, pad_value
 from gbpipes.steps.base import SampleStep, Warnings
 
@@ -52,8 +53,16 @@ class FetchFeatures(SampleStep):
     room: Axes | None = None
     """The padded lengths of a later padder. Rows are read into memory that it can extend to those."""
     warnings: Warnings = dataclasses.field(default_factory=Warnings, compare=False)
+    destination: torch.device | None = None
+    """The GPU that a later step copies the rows to. They are then read into pinned memory."""
 
     def __call__(self, value: Sample, context: BatchContext) -> Sample:
+        if self.destination is None:
+            return self._fetch(value, context)
+        with pinned_for(self.destination):
+            return self._fetch(value, context)
+
+    def _fetch(self, value: Sample, context: BatchContext) -> Sample:
         features = {}
         for wanted in self.wanted(value):
             key, _, axis, kind, ids = wanted
@@ -92,7 +101,8 @@ class FetchFeatures(SampleStep):
 
     def __str__(self) -> str:
         names = ", ".join(key.name if key.type is None else f"{key.type}.{key.name}" for key in self.keys)
-        return f"FetchFeatures({names}{', with room for padding' if self.room else ''})"
+        notes = ", with room for padding" * bool(self.room) + ", into pinned memory" * bool(self.destination)
+        return f"FetchFeatures({names}{notes})"
 
     def wanted(self, sample: Sample) -> Iterator[Wanted]:
         """What to read for a sample: node features first, and then each layer's edge features."""
@@ -126,6 +136,9 @@ class FetchFeatures(SampleStep):
 
     def runs_under_bounds(self, device: torch.device) -> bool:
         return has_gpu_kernels() and self.tables(device) is not None
+
+    def tensors_read(self) -> list[torch.Tensor]:
+        return [table for key in self.keys if (table := table_behind(self.store, key)) is not None]
 
     def tables(self, device: torch.device) -> dict[FeatureKey, torch.Tensor] | None:
         """Each feature's table, if all are plain tensors that kernels on this GPU can read."""

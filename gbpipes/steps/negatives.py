@@ -12,6 +12,7 @@ import torch
 from gbpipes.core.errors import BadValueError
 from gbpipes.core.keys import BatchContext
 from gbpipes.core.links import Ends, typed_pairs
+from gbpipes.core.record import tensors_in
 from gbpipes.core.sample import INDEXES, LABELS, NO_SEEDS, SEEDS, TIMESTAMP, Attribute, Fill, Sample, Seeds
 from gbpipes.core.types import Tensors, TypeName, as_tensor
 from gbpipes.sampling.negative_links import NegativeDrawer, Negatives, seeds_mask
@@ -126,6 +127,9 @@ class DrawNegatives(AddNegatives):
 
     def runs_under_bounds(self, device: torch.device) -> bool:
         return self.drawer.is_plain
+
+    def tensors_read(self) -> list[torch.Tensor]:
+        return tensors_in(self.drawer.csc.parts)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,18 +5,19 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
+from typing import TypeGuard
 
 from gbpipes.core.options import only
 from gbpipes.engine.step import Boundary, Placement, Read, Step
 from gbpipes.kernels import streams
 from gbpipes.sampling.methods import InEdges, Labor, Uniform
-from gbpipes.steps.base import insert_conversions
+from gbpipes.steps.base import SampleStep, insert_conversions
 from gbpipes.steps.bounded import BoundedSteps
 from gbpipes.steps.fetch import FetchFeatures
-from gbpipes.steps.move import MoveToDevice
+from gbpipes.steps.move import MoveToDevice, OnLoadStream
 from gbpipes.steps.negatives import DrawNegatives
 from gbpipes.steps.pad import PadSample
-from gbpipes.steps.replay import Replay
+from gbpipes.steps.replay import Replay, Replayed
 from gbpipes.steps.sampling import ExcludeSeedEdges, SampleLayers
 from gbpipes.steps.small_graphs import Collate, PackGraphs, PadGraphs
 
@@ -30,7 +31,7 @@ def replay_on_gpu(steps: list[Step]) -> list[Step]:
     It goes first, because the other rewrites make steps that work in the host's memory.
     """
     for i, step in enumerate(steps):
-        if isinstance(step, MoveToDevice) and streams.is_gpu(step.device) and only(step, "device", "non_blocking"):
+        if _is_upload(step) and only(step, "device", "non_blocking", "runs_ahead", "throttle"):
             following = [*itertools.takewhile(lambda later: type(later) in _LETTERS, steps[i + 1 :])]
             if "P" not in (letters := "".join(_LETTERS[type(later)] for later in following)):
                 continue
@@ -39,14 +40,16 @@ def replay_on_gpu(steps: list[Step]) -> list[Step]:
             if found := _REPLAYABLE.match(letters[:able]):
                 run: dict = dict(zip(found[0], following))
                 sampling = tuple(later for later, letter in zip(following, found[0]) if letter in "NSE")
-                before, after = steps[:i], steps[i + 1 + found.end() :]
+                before, replaced, after = steps[:i], steps[i : i + 1 + found.end()], steps[i + 1 + found.end() :]
                 replay = Replay(
                     BoundedSteps(device, sampling, run["S"], run["P"], run.get("F")),
-                    insert_conversions(steps[i : i + 1 + found.end()]),
+                    insert_conversions(sample_on_load_stream(replaced)),
+                    step.throttle,
                     runs_ahead=all(own.placement is not Placement.ON_CALLER for own in _until_boundary(before[::-1])),
                     pools_upstream=all(own.placement is Placement.ANYWHERE for own in _until_boundary(after)),
                 )
-                return [*before, Boundary(str(replay), replay.open, Placement.ON_CALLER), *replay_on_gpu(after)]
+                name = f"Replay({', '.join(map(str, replaced))})"
+                return [*before, Replayed(name, replay.open, Placement.ON_CALLER, move=step), *replay_on_gpu(after)]
     return steps
 
 
@@ -96,7 +99,43 @@ def defer_collate(steps: list[Step]) -> list[Step]:
     ]
 
 
-REWRITES = replay_on_gpu, fuse_exclusion, pad_in_place, defer_collate
+def fetch_into_pinned(steps: list[Step]) -> list[Step]:
+    """Read features straight into pinned memory where a copy to a GPU follows, so that the host copies them once."""
+    result, destination = [], None
+    for step in reversed(steps):
+        if isinstance(step, MoveToDevice):
+            destination = step.device if _is_upload(step) else None
+        elif step.runs_user_code or isinstance(step, Boundary):  # which could keep any number of pinned blocks
+            destination = None
+        elif isinstance(step, FetchFeatures) and destination is not None:
+            step = dataclasses.replace(step, destination=destination)
+        result.append(step)
+    return result[::-1]
+
+
+def sample_on_load_stream(steps: list[Step]) -> list[Step]:
+    """Run the built-in steps after a copy to a GPU on a stream of their own, if they run ahead of the consumer.
+
+    It goes last, because it hides those steps from other rewrites.
+    """
+    for i, step in enumerate(steps):
+        move = step.move if isinstance(step, Replayed) else step
+        if _is_upload(move) and move.runs_ahead and (run := [*itertools.takewhile(_is_built_in, steps[i + 1 :])]):
+            before = dataclasses.replace(move, feeds_load_stream=True) if step is move else step
+            aside = OnLoadStream(move.device, insert_conversions(run))
+            return [*steps[:i], before, aside, *sample_on_load_stream(steps[i + 1 + len(run) :])]
+    return steps
+
+
+REWRITES = replay_on_gpu, fuse_exclusion, pad_in_place, defer_collate, fetch_into_pinned, sample_on_load_stream
+
+
+def _is_upload(step: Step) -> TypeGuard[MoveToDevice]:
+    return isinstance(step, MoveToDevice) and streams.is_gpu(step.device)
+
+
+def _is_built_in(step: Step) -> bool:
+    return isinstance(step, SampleStep) and not step.runs_user_code and step.placement is Placement.ANYWHERE
 
 
 def _until_boundary(steps: list[Step]) -> list[Step]:

@@ -12,6 +12,7 @@ from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadValueError
 from gbpipes.core.keys import BatchContext, derive_key
 from gbpipes.core.options import only
+from gbpipes.core.record import tensors_in
 from gbpipes.core.sample import NO_SEEDS, SEEDS, TIMESTAMP, Attribute, Fill, Sample
 from gbpipes.core.types import as_tensor, of_type
 from gbpipes.engine.step import Step
@@ -77,6 +78,9 @@ class SampleLayers(SampleStep):
         known = only(options, "fanouts", "method", "weights", "keep_edge_ids") and not self.needs_timestamp
         return known and bool(options.fanouts) and options.method.runs_under_bounds
 
+    def tensors_read(self) -> list[torch.Tensor]:
+        return tensors_in(self.csc.parts)
+
 
 @dataclasses.dataclass(frozen=True)
 class SampleWalks(SampleStep):
@@ -107,6 +111,9 @@ class SampleWalks(SampleStep):
             steps = random_walks(self.csc, name, starts, self.options, derive_key(key, str(name)), eligible)
             walks[name] = torch.cat([starts[:, None, None].expand(-1, self.options.num_walks, 1), steps], 2)
         return with_attribute(value, "walks", Attribute(walks, SEEDS, Fill.MINUS_ONE))
+
+    def tensors_read(self) -> list[torch.Tensor]:
+        return tensors_in(self.csc.parts)
 
 
 @dataclasses.dataclass(frozen=True)

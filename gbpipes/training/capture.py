@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import _pytree as pytree
 
-from gbpipes.core.errors import BadTypeError, BadValueError, describe
+from gbpipes.core.errors import BadTypeError, BadValueError, describe, gb_warning
+from gbpipes.core.trees import flatten, unflatten
 from gbpipes.kernels import streams
+from gbpipes.kernels.flat_buffer import Copies
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 
@@ -36,7 +39,7 @@ def capture(step: _Step, *, optimizers: Optimizer | Iterable[Optimizer] = ()) ->
     A replay repeats the step's work on the GPU, and none of its Python. So the step must not read values back
     (``.item()``, indexing by a mask), and whatever varies must be an argument or a tensor changed in place.
     That includes ``model.train()`` and ``model.eval()``, unless the model is an argument. Step learning-rate
-    schedulers between calls.
+    schedulers between calls. A step that calls a ``DistributedDataParallel`` model runs without a graph, and warns.
 
     Args:
         step: Takes batches, tensors and plain values, nested in dicts, lists and tuples.
@@ -206,13 +209,14 @@ class _Graph:
     signature: Any
 
     def __init__(self, run: Callable[[list[Any]], Any], leaves: list[Any], held: _Optimizers, stream: Any) -> None:
-        own = [_stand_in(leaf) for leaf in leaves]
-        self._copied = [i for i, leaf in enumerate(own) if leaf is not leaves[i] and not isinstance(leaf, _OnHost)]
-        self._inputs = [own[i] for i in self._copied]
+        self._copied = [i for i, leaf in enumerate(leaves) if streams.is_on_gpu(leaf) and not leaf.requires_grad]
+        self._inputs = Copies([leaves[i] for i in self._copied])
+        copies = dict(zip(self._copied, self._inputs.tensors))
+        own = [copies[i] if i in copies else _stand_in(leaf) for i, leaf in enumerate(leaves)]
         self._alive = [tensor.detach() for tensor in held.tensors()]  # so that their addresses stay theirs
         known = {id(parameter): parameter for parameter in (*held.parameters, *held.others)}
         before = [(parameter, parameter.grad) for parameter in (known | _trainable()).values()]
-        versions = {id(tensor): streams.version(tensor) for tensor in (*self._inputs, *(grad for _, grad in before))}
+        versions = {id(tensor): streams.version(tensor) for tensor in (*copies.values(), *(grad for _, grad in before))}
 
         def written(tensor: Any) -> bool:
             return streams.version(tensor) != versions[id(tensor)]
@@ -225,10 +229,17 @@ class _Graph:
             self._incoming = [
                 (p, grad) for p, grad in used if grad is not None and (written(grad) or id(grad) in held.applied)
             ]
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except streams.ReadBackError as error:
+            raise RuntimeError(
+                f"The step could not be recorded as a CUDA graph: {error}. It must not read values back from the "
+                "GPU or make shapes that depend on them, as .item(), .cpu() and indexing by a mask do."
+            ) from error
         except RuntimeError as error:
             raise RuntimeError(
-                f"The step could not be recorded as a CUDA graph: {error}\nIt must not read values back from the "
-                "GPU or make shapes that depend on them, as .item(), .cpu() and indexing by a mask do."
+                f"The step could not be recorded as a CUDA graph: {error}\nA graph can hold only work that the GPU "
+                "does without the host waiting for it. Move the rest out of the step, or call it without capture."
             ) from error
         finally:
             torch.clear_autocast_cache()
@@ -240,7 +251,7 @@ class _Graph:
 
     def __call__(self, leaves: list[Any]) -> Any:
         with torch.no_grad():
-            streams.copy_all(self._inputs, [leaves[i] for i in self._copied])
+            self._inputs.fill([leaves[i] for i in self._copied])
             for parameter, gradient in self._incoming:
                 if parameter.grad is not gradient and parameter.grad is not None:
                     gradient.copy_(parameter.grad)
@@ -257,16 +268,17 @@ class _CapturedStep:
         self._step, self._optimizers = step, optimizers
         self._graphs: list[_Graph] = []
         self._warming: list[_Warming] = []
+        self._is_distributed = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = pytree.tree_flatten((args, kwargs))
+        leaves, structure = flatten((args, kwargs))
         tensors = (leaf for leaf in (*leaves, *self._optimizers.parameters) if torch.is_tensor(leaf))
         device = next((tensor.device for tensor in tensors if streams.is_gpu(tensor.device)), None)
-        if device is None:
+        if device is None or self._is_distributed:
             return _copies(self._step(*args, **kwargs))
 
         def run(values: list[Any]) -> Any:
-            args, kwargs = pytree.tree_unflatten(values, structure)
+            args, kwargs = unflatten(values, structure)
             with self._optimizers.stepping():
                 return self._step(*args, **kwargs)
 
@@ -280,18 +292,37 @@ class _CapturedStep:
             if warming.calls < WARM_UP_CALLS:
                 warming.calls += 1
                 self._warming = [warming, *self._warming[: _MOST_WARMING - 1]]
-                return _copies(_on_side_stream(lambda: run(leaves), stream, streams.current(device)))
+                with self._noticing_ddp() if warming.calls == WARM_UP_CALLS else contextlib.nullcontext():
+                    return _copies(_on_side_stream(lambda: run(leaves), stream, streams.current(device)))
             graph = _Graph(run, leaves, self._optimizers, stream)
             graph.signature = arguments, self._optimizers.signature()  # the recording may have added to ``others``
         self._graphs = [graph, *self._graphs[: _MOST_GRAPHS - 1]]
         return graph(leaves)
 
+    @contextlib.contextmanager
+    def _noticing_ddp(self) -> Iterator[None]:
+        """Give up graphs if a ``DistributedDataParallel`` model is called. Only one built for that can be recorded."""
+        called: list[None] = []
+        objects = gc.get_objects() if torch.distributed.is_available() and torch.distributed.is_initialized() else ()
+        with contextlib.ExitStack() as hooks:
+            for model in [value for value in objects if issubclass(type(value), DistributedDataParallel)]:
+                hooks.enter_context(model.register_forward_pre_hook(lambda *_: called.append(None)))
+            del objects
+            yield
+        if called:
+            self._is_distributed, self._graphs = True, []
+            gb_warning(
+                "The captured step calls a DistributedDataParallel model, so it runs without a CUDA graph. For graphs, "
+                "leave the model unwrapped, capture the backward pass and the optimiser's step as two functions, and "
+                "all-reduce the gradients between them."
+            )
+
 
 def _stand_in(leaf: Any) -> Any:
-    """What a recording gets for an argument."""
+    """What a recording gets for an argument that is not copied on the GPU."""
     if not torch.is_tensor(leaf) or leaf.requires_grad:
         return leaf
-    if streams.is_gpu(leaf.device) or not leaf.ndim:
+    if not leaf.ndim:
         return leaf.clone()
     return torch.Tensor._make_wrapper_subclass(_OnHost, leaf.shape, dtype=leaf.dtype)
 
@@ -313,7 +344,7 @@ def _on_side_stream(work: Callable[[], Any], stream: Any, caller: Any) -> Any:
 
 
 def _take(entries: list[Any], signature: Any) -> Any:
-    """Remove and return the entry with this signature, if there is one. Torch's tree structures have no hash."""
+    """Remove and return the entry with this signature, if there is one. Signatures have no hash."""
     return next((entries.pop(i) for i, entry in enumerate(entries) if entry.signature == signature), None)
 
 

@@ -168,12 +168,18 @@ def test_no_workers_means_no_thread():
     assert set(gb.DataLoader(items().map(lambda _: threading.current_thread()), 0)) == {threading.current_thread()}
 
 
-@pytest.mark.parametrize(("budget", "most"), [(1 << 30, 6), (1000, 3)])
-def test_work_in_flight_is_bounded_by_count_and_bytes(monkeypatch, budget, most):
+@pytest.mark.parametrize(
+    ("budget", "free", "workers", "most"),
+    [(1 << 30, 0, None, 10), (1000, 0, None, 3), (1000, 8 * 20_000, None, 5), (1000, 0, 8, 9)],
+)
+def test_work_in_flight_is_bounded_by_count_and_bytes(monkeypatch, budget, free, workers, most):
     monkeypatch.setattr(pool, "_BYTES_IN_FLIGHT", budget)
+    monkeypatch.setattr(pool, "free_host_memory", lambda: free)
+    monkeypatch.setattr(pool.Pace, "review", lambda pace: None)  # which would leave the threads idle
+    monkeypatch.setattr(gb.DataLoader, "_cores", lambda loader: 8)
     read = []
     source = gb.pipe(read.append(i) for i in range(40))
-    ahead = [len(read) - i for i, _ in enumerate(gb.DataLoader(source.map(lambda _: torch.zeros(1000)), 4))]
+    ahead = [len(read) - i for i, _ in enumerate(gb.DataLoader(source.map(lambda _: torch.zeros(1000)), workers))]
     assert max(ahead) == most
 
 

@@ -5,7 +5,10 @@ stream it was queued on, and raises where a GPU could go wrong:
 
 - an operation mixes tensors of the GPU and the host;
 - memory is used by two streams, or by a stream and the host, with no wait in between;
-- the host waits for the GPU while a graph is being recorded, or where a test forbids it.
+- the host waits for the GPU while a graph is being recorded, or where a test forbids it;
+- a random draw outside a graph while one is being recorded, or after CUDA has rejected one, as in torch 2.11.
+
+As in CUDA, each thread has a current device, at first 0. ``opened`` has the devices that got a context.
 
 A graph is the list of operations that ran while it was recorded, with their tensors. Recording leaves no trace in
 older memory, and a replay runs none of the caller's Python.
@@ -111,10 +114,12 @@ def raw(tensor):
 class Stream:
     """``clock`` says, for each stream, how much of its work is sure to come before this one's next."""
 
-    device = GPU
-
     def __init__(self, gpu):
         self.gpu, self.clock = gpu, {}
+
+    @property
+    def device(self):
+        return self.gpu.card
 
     def learn(self, clock):
         self.clock = {s: max(self.clock.get(s, 0), clock.get(s, 0)) for s in {*self.clock, *clock}}
@@ -148,7 +153,7 @@ class Stream:
 class Graph:
     def __init__(self, gpu):
         self.gpu, self.steps, self.read, self.written, self.saved = gpu, [], [], [], {}
-        self.kernels = []
+        self.kernels, self.rejected = [], False
 
     def replay(self):
         with self.gpu.lock, unobserved():
@@ -167,6 +172,8 @@ class SimulatedGpu:
         self.local, self.launch, self.strict, self.replays = threading.local(), launch, False, 0
         self.counts, self.kernels = collections.Counter(), collections.Counter()
         self.runtime = Runtime()
+        self.card, self.opened, self.free_bytes = GPU, set(), 80 << 30
+        self.recording_threads, self.generator_is_recording = [], False
 
     def clear_counts(self):
         self.counts.clear()
@@ -197,11 +204,26 @@ class SimulatedGpu:
     def is_available(self):
         return True
 
-    def current_device(self):
-        return 0
+    def is_initialized(self):
+        return True
 
-    def device(self, _):
-        return contextlib.nullcontext()
+    def mem_get_info(self, _=None):
+        return self.free_bytes, 80 << 30
+
+    def current_device(self):
+        return getattr(self.local, "index", None) or 0
+
+    def set_device(self, index):
+        self.local.index = index
+        self.opened.add(index)
+
+    @contextlib.contextmanager
+    def device(self, device):
+        """On the way out it opens no context."""
+        with self.setting("index", self.current_device()):
+            if device.index not in (None, self.current_device()):
+                self.set_device(device.index)
+            yield
 
     def Stream(self, _=None):
         return Stream(self)
@@ -212,8 +234,16 @@ class SimulatedGpu:
     def CUDAGraph(self):
         return Graph(self)
 
+    @contextlib.contextmanager
     def stream(self, stream):
-        return self.setting("stream", stream)
+        """On the way out it selects the device of the stream before."""
+        outer = self.current_device()
+        self.set_device(stream.device.index)
+        try:
+            with self.setting("stream", stream):
+                yield
+        finally:
+            self.set_device(outer)
 
     def set_sync_debug_mode(self, mode):
         self.strict = mode == "error"
@@ -231,6 +261,8 @@ class SimulatedGpu:
     def graph(self, graph, stream, capture_error_mode):
         self.wait("recording a graph")
         assert not torch.is_inference_mode_enabled(), "later graphs could not write to the random generator's tensors"
+        self.recording_threads.append(threading.current_thread())
+        self.generator_is_recording = True
         try:
             with self.setting("graph", graph), self.stream(stream):
                 yield
@@ -238,10 +270,15 @@ class SimulatedGpu:
             with unobserved():
                 for tensor, contents in graph.saved.values():
                     raw(tensor).copy_(contents)
+            if graph.rejected:
+                raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+            self.generator_is_recording = False
 
     def wait(self, cause):
         """The host waits for the current stream."""
-        if self.strict or getattr(self.local, "graph", None):
+        if graph := getattr(self.local, "graph", None):
+            graph.rejected = True
+        if self.strict or graph:
             raise RuntimeError(f"called a synchronizing CUDA operation: {cause}")
         self.counts["read_backs"] += 1
         self.host.learn(self.current_stream().clock)
@@ -283,12 +320,15 @@ class SimulatedGpu:
         if name in _VIEWS_OR_COPIES and any(map(on_gpu, given)):
             with self.observer():
                 return func.decompose(*args, **kwargs)
-        if func.is_view or torch.Tag.inplace_view in func.tags:
+        if func.is_view or name == "unsafe_split_with_sizes" or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if not any(map(on_gpu, given)) and (target != "gpu" or given):
             with self.lock:
                 self.host.use(given, written)
             return func(*args, **kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if is_random and self.generator_is_recording and not getattr(self.local, "graph", None):
+            raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
         with self.lock, unobserved():
             waits = self._check(name, args, named, given)
             before = [(t, raw(t).clone()) for t in written] if getattr(self.local, "graph", None) else []
@@ -342,7 +382,7 @@ class Disguise(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
         if name == "__get__":
-            answer = {"device": GPU, "is_cuda": True, "is_cpu": False}.get(func.__self__.__name__)
+            answer = {"device": self.gpu.card, "is_cuda": True, "is_cpu": False}.get(func.__self__.__name__)
             return answer if answer is not None and on_gpu(first) else func(*args)
         if first is not None and hasattr(self, f"_{name}"):
             return getattr(self, f"_{name}")(*args, **kwargs)
@@ -426,6 +466,7 @@ def simulated(monkeypatch, launch):
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: memory(tensor).kept_for.add(stream))
     monkeypatch.setattr(streams, "torch", _Torch(gpu))
     monkeypatch.setattr(streams, "_streams", {})
+    monkeypatch.setattr(streams, "is_on_gpu", on_gpu)  # a dispatch mode sees no disguise
     monkeypatch.setattr(jit, "run", gpu.run_kernel)
     with Disguise(gpu), Observer():
         yield gpu

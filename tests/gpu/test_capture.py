@@ -182,12 +182,48 @@ def test_what_a_replay_would_leave_out_is_refused(cuda):
         gb.capture(lambda x, holder: x)(x, dataclasses.make_dataclass("Holder", ["x"])(x))
 
 
-def test_a_step_that_reads_back_is_explained(simulator):
-    """A real GPU is left in a state that could fail other tests."""
-    step, (x,) = gb.capture(lambda x: x * x.sum().item()), inputs(4)
+@pytest.mark.parametrize(
+    "read", [torch.Tensor.item, torch.Tensor.cpu, torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0]]
+)
+def test_a_step_that_reads_back_is_explained_before_cuda_rejects_it(cuda, read):
+    step, (x,) = gb.capture(lambda x: (read(x[0, :1]), x)[1]), inputs(4)
     with pytest.raises(RuntimeError, match="must not read values back"):
         for _ in range(4):
             step(x)
+    assert F.dropout(x).shape == x.shape
+
+
+def test_another_failure_is_not_blamed_on_reading_back(simulator):
+    step, (x,) = gb.capture(lambda x: simulator.wait("a stream's synchronize()")), inputs(4)
+    with pytest.raises(RuntimeError, match="could not be recorded") as caught:
+        for _ in range(4):
+            step(x)
+    assert ".item()" not in str(caught.value) and torch.rand_like(x).is_cuda
+
+
+def test_a_distributed_model_runs_without_a_graph(cuda):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        model, calls, (x,) = torch.nn.Linear(3, 2).to("cuda"), [], inputs(4)
+        with torch._C.DisableTorchFunction():  # so that it asks no real GPU about a simulated one's tensors
+            wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        step, inner = (gb.capture(lambda x, own=own: (calls.append(own), own(x))[1]) for own in (wrapped, model))
+        with torch.no_grad(), pytest.warns(gb.GBWarning, match="DistributedDataParallel") as caught:
+            assert_close(*([own(x) for _ in range(6)] for own in (step, inner)))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len(caught) == 1 and (calls.count(wrapped), calls.count(model)) == (6, 4)
+
+
+def test_arguments_that_share_memory_in_some_calls(cuda):
+    step, wholes = gb.capture(lambda a, b: a - 2 * b), [x.view(-1) for x in inputs(*[8] * 6)]
+    calls = [(whole[:8], whole[8:16]) for whole in wholes]
+    a, b = calls[-1]
+    calls += [(b, a), (a.clone(), b), (a, wholes[-1][16:]), (a, wholes[0][8:16]), (wholes[0][:16:2], wholes[0][8:16])]
+    calls += [(a, a)] * 5 + [(a, b)]
+    assert_close([step(*pair) for pair in calls], [a - 2 * b for a, b in calls])
 
 
 def test_a_model_on_padded_batches(cuda):

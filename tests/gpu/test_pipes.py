@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import io
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch
 
 import gbpipes as gb
 from gbpipes.core.record import tensors_in
+from gbpipes.kernels import streams
 from gbpipes.padding.sizes import FixedSizes
 from gbpipes.pipes.chain import upstream_pipes
 from gbpipes.steps import replay, rewrites
@@ -223,17 +226,128 @@ def test_no_synchronisation_in_steady_state(cuda):
     assert_same_batches(batches, [*expected, *expected])
 
 
-def test_the_host_never_waits_for_training(simulator):
-    batches = iter(gb.DataLoader(pair(nodes(32), small)[1], 1))
-    next(batches)
-    waited_for = simulator.host.clock[simulator.default]
+def test_replayed_batches_are_kept_for_the_consumers_stream(simulator):
     from tests.gpu.simulator import memory
 
-    for batch in batches:
-        batch.node_features["x"].sum()
+    for batch in gb.DataLoader(pair(nodes(16), small)[1], 1):
         assert all(memory(tensor).kept_for == {simulator.default} for tensor in tensors_in(batch))
-    assert simulator.host.clock[simulator.default] == waited_for < simulator.default.clock[simulator.default]
-    assert simulator.replays == 7
+    assert simulator.replays == 3
+
+
+def test_keeping_the_labels_of_an_epoch_does_not_keep_its_layers(cuda, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_SHARED", 2)
+    expected, actual = pair(nodes(24), small)
+    labels = [batch.labels for batch in gb.DataLoader(actual, 1)]
+    assert_same_as_cpu(labels, [batch.labels for batch in expected])
+    assert sum(own.untyped_storage().nbytes() > own.nbytes for own in labels) == 2
+
+
+def test_the_tensors_of_a_replayed_batch_are_as_good_as_separate(cuda):
+    """One may change while autograd holds another, and ``torch.save`` takes them all."""
+    expected, actual = (list(pipe)[-1] for pipe in pair(nodes(12), small))
+    saved = io.BytesIO()
+    torch.save(actual, saved)
+    assert_same(moved(torch.load(io.BytesIO(saved.getvalue()), weights_only=False), "cpu"), expected)
+    versions = [tensor._version for tensor in tensors_in(actual) if tensor is not actual.labels]
+    actual.labels.zero_()
+    assert versions == [tensor._version for tensor in tensors_in(actual) if tensor is not actual.labels]
+
+
+def test_items_that_are_on_the_gpu(cuda):
+    ids = torch.arange(12)
+    batches = [gb.MiniBatch(seeds=own.cuda(), labels=own % 3) for own in ids.split(4)]
+    sizes, graph, store = FixedSizes([24, 8], [16]), graph_of(), store_of()
+    for stages in (functools.partial(small, sizes=sizes), unpadded):
+        actual = stages(gb.pipe(batches, seed=0).copy_to("cuda"), graph.to("cuda"), store.to("cuda"))
+        on_cpu = stages(gb.pipe(moved(batches, "cpu"), seed=0), graph, store)
+        assert_same_batches(list(gb.DataLoader(actual, 1)), list(on_cpu))
+
+
+def unpadded(pipe, graph, store):
+    return pipe.sample_neighbor(graph, [2]).fetch_feature(store, ["x"])
+
+
+def test_an_unpadded_pipe_sees_what_the_training_stream_wrote(cuda):
+    """Also in the middle of a pass. The simulated GPU fails on a missing wait."""
+    store = gb.BasicFeatureStore({("node", None, "x"): (table := torch.zeros(NODES, 3).cuda())})
+    pipe = unpadded(gb.ItemSampler(nodes(16), 4).copy_to("cuda"), graph_of().to("cuda"), store)
+    seen = []
+    for batch in pipe.buffer(1):
+        seen.append(batch.node_features["x"].max().item())
+        table += 1
+    assert seen == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("stages", [small, unpadded, None], ids=["replayed", "unpadded", "copied"])
+def test_a_rank_opens_no_other_gpu(simulator, stages):
+    simulator.card = torch.device("cuda", 3)
+    simulator.set_device(3)
+    pipe = pair(nodes(8), stages)[1] if stages else gb.ItemSampler(nodes(8), 4).copy_to("cuda")
+    assert [batch.seeds.device.index for batch in gb.DataLoader(pipe, 2).prefetch(1)] == [3, 3]
+    assert simulator.opened == {3}
+
+
+def test_a_gpu_that_is_named_but_not_current_opens_no_other(simulator):
+    simulator.card = torch.device("cuda", 3)
+    assert len(list(gb.ItemSampler(nodes(8), 4).copy_to("cuda:3"))) == 2
+    assert simulator.opened == {3}
+
+
+class PassedOn(gb.Pipe):
+    def __init__(self, datapipe):
+        self.datapipe = datapipe
+
+    def __iter__(self):
+        yield from self.datapipe
+
+
+@pytest.mark.parametrize("between", [lambda pipe: pipe, gb.DataLoader, PassedOn], ids=["nothing", "loader", "own"])
+def test_graphs_are_recorded_on_the_consumers_thread(simulator, between):
+    expected, actual = pair(nodes(8), small)
+    assert_same_batches(list(between(actual).prefetch(2)), list(expected))
+    assert simulator.recording_threads == [threading.current_thread()]
+
+
+def failing(monkeypatch, owner, name, error, calls):
+    """Make a function raise in some of its calls, counted from 0."""
+    function, count = getattr(owner, name), itertools.count()
+
+    def sometimes(*args, **kwargs):
+        if next(count) in calls:
+            raise error
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, sometimes)
+
+
+@pytest.mark.parametrize("where", ["replay", "record"])
+def test_running_out_of_memory_once_does_not_end_replay(simulator, monkeypatch, where):
+    expected, actual = pair(nodes(16), small)
+    owner, name = (streams, "record") if where == "record" else (replay._CudaGraph, "run")
+    failing(monkeypatch, owner, name, torch.cuda.OutOfMemoryError("CUDA out of memory"), {0})
+    assert_same_batches(list(gb.DataLoader(actual, 1)), list(expected))
+    assert simulator.replays == 2
+
+
+def test_a_failure_that_lasts_ends_replay_with_a_warning(cuda, monkeypatch):
+    expected, actual = pair(nodes(20), small)
+    failing(monkeypatch, replay._CudaGraph, "run", torch.cuda.OutOfMemoryError("CUDA out of memory"), range(9))
+    with pytest.warns(gb.GBWarning, match="out of memory.*stage by stage"):
+        assert_same_batches(list(gb.DataLoader(actual, 1)), list(expected))
+
+
+@pytest.mark.parametrize("seen_by_torch", [True, False])
+def test_a_failed_recording_leaves_random_draws_working(simulator, monkeypatch, seen_by_torch):
+    record = streams.record
+
+    def reading_back(work, stream):
+        return record(lambda: int(torch.ones(1, device="cuda")) if seen_by_torch else simulator.wait("CUDA"), stream)
+
+    monkeypatch.setattr(streams, "record", reading_back)
+    expected, actual = pair(nodes(8), small)
+    with pytest.warns(gb.GBWarning, match="reads? .*back" if seen_by_torch else "during capture"):
+        assert_same_batches(list(actual), list(expected))
+    assert torch.rand(2, device="cuda").is_cuda
 
 
 @pytest.mark.parametrize("sizes", [FixedSizes([13, 5], [20]), FixedSizes([30, 5], [11])], ids=["nodes", "edges"])
@@ -311,8 +425,14 @@ def test_users_stages_and_resuming(cuda):
 def test_a_replay_that_differs_is_noticed_and_not_delivered(cuda, monkeypatch):
     expected, actual = pair(nodes(), small)
     run = replay._CudaGraph.run
-    monkeypatch.setattr(replay._CudaGraph, "run", lambda *args: run(*args)._with(seeds=torch.zeros(8).cuda()))
-    with pytest.warns(gb.GBWarning, match="stage by stage"):
+
+    def with_other_seeds(*args):
+        batch, memory = run(*args)
+        batch.seeds += 1
+        return batch, memory
+
+    monkeypatch.setattr(replay._CudaGraph, "run", with_other_seeds)
+    with pytest.warns(gb.GBWarning, match="differs.*stage by stage"):
         assert_same_batches(list(gb.DataLoader(actual, 1)), list(expected))
 
 

@@ -21,7 +21,8 @@ from tests.support import assert_same, random_graph
 pytestmark = pytest.mark.filterwarnings("ignore::gbpipes.GBWarning")
 GRAPH = random_graph()
 STORE = gb.BasicFeatureStore({("node", None, "x"): torch.ones(200, 4)})
-ON_THE_CPU = pytest.mark.parametrize("rewrite", rewrites.REWRITES[1:], ids=lambda rewrite: rewrite.__name__)
+FOR_A_GPU = rewrites.replay_on_gpu, rewrites.fetch_into_pinned, rewrites.sample_on_load_stream  # see tests/gpu
+ON_THE_CPU = pytest.mark.parametrize("rewrite", [r for r in rewrites.REWRITES if r not in FOR_A_GPU])
 
 
 def printed(pipe):

@@ -14,13 +14,14 @@ import contextlib
 import contextvars
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from gbpipes.core.errors import check_fits_memory
+from gbpipes.kernels import streams
 from gbpipes.kernels.cpu.heap import release_free_blocks
 from gbpipes.kernels.cpu.jit import Array
 
@@ -33,6 +34,7 @@ SMALLEST = 1 << 17  # malloc recycles smaller blocks by itself
 _HEADROOM = 1.15  # lets a block serve the next batch, and lets padding extend it in place
 _MOST_IDLE_BYTES = 2 << 30
 _MOST_IDLE_BLOCKS = 96
+_TOO_LARGE = "One array of this batch", "Lower the batch size, fanouts or fixed sizes."
 
 # Leases end on any thread, also in the middle of another call here, so there is no lock: dict.pop decides
 # who gets a block. These dicts are keyed by the block's address.
@@ -43,6 +45,8 @@ _wanted: dict[int, weakref.ref[Any] | None] = {}  # the blocks worth keeping, an
 
 room_to_extend = contextvars.ContextVar("room", default=(0, 0))
 """While it is ``(rows, slots)``, this thread's new tensors of ``rows`` rows can be extended to ``slots``."""
+
+_destination: contextvars.ContextVar[torch.device | None] = contextvars.ContextVar("destination", default=None)
 
 idle_tables: list[Any] = []
 """Relabelling tables that are reused between calls, uncleared. A thread pops one and appends it again."""
@@ -62,11 +66,26 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     if size < SMALLEST:
         return torch.empty(shape, dtype=dtype, device=_CPU)
     rows, slots = room_to_extend.get()
-    return _as_tensor(_lease(size, size // rows * slots if shape[0] == rows else 0), shape, dtype)
+    slots = slots if shape[0] == rows else 0
+    if (device := _destination.get()) is not None:
+        return _pinned(shape, dtype, slots, device)
+    return _as_tensor(_lease(size, slots and size // rows * slots), shape, dtype)
+
+
+@contextlib.contextmanager
+def pinned_for(device: torch.device) -> Iterator[None]:
+    """A context in which `empty` gives its large tensors in pinned memory, from which this GPU copies directly."""
+    token = _destination.set(streams.resolve(device))
+    try:
+        yield
+    finally:
+        _destination.reset(token)
 
 
 def extend(tensor: torch.Tensor, rows: int) -> torch.Tensor | None:
     """``tensor`` with uninitialised rows added in place, if its block has room that nobody has seen."""
+    if (block := vars(tensor).pop("_pinned_block", None)) is not None:
+        return block[:rows] if rows <= len(block) else None
     address = tensor.data_ptr()
     reference = _leased.get(address)
     lease = None if reference is None else reference()
@@ -112,6 +131,19 @@ def allocate(make: Callable[[], _T]) -> _T:
     return make()
 
 
+def _pinned(shape: tuple[int, ...], dtype: torch.dtype, slots: int, device: torch.device) -> torch.Tensor:
+    """Torch recycles these blocks, since it knows when the GPU has read them."""
+    whole = max(shape[0], slots), *shape[1:]
+    check_fits_memory(math.prod(whole) * dtype.itemsize, *_TOO_LARGE)
+    with streams.using(device):
+        block = streams.pinned(whole, dtype)
+    if whole == shape:
+        return block
+    rows = block[: shape[0]]
+    vars(rows)["_pinned_block"] = block
+    return rows
+
+
 def _as_tensor(memory: Array, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     if dtype in NUMPY_DTYPES:  # NumPy shapes an array in a fraction of torch's time
         return torch.from_numpy(memory.view(NUMPY_DTYPES[dtype]).reshape(shape))
@@ -140,7 +172,7 @@ def _idle_block(size: int) -> tuple[int, memoryview] | None:
 
 
 def _new_block(size: int) -> tuple[int, memoryview]:
-    check_fits_memory(size, "One array of this batch", "Lower the batch size, fanouts or fixed sizes.")
+    check_fits_memory(size, *_TOO_LARGE)
     try:
         memory = allocate(lambda: np.empty(int(size * _HEADROOM) + 64, np.uint8))
     except MemoryError:
