@@ -49,6 +49,7 @@ from gbpipes.features.sparse import SparseFeature
 from gbpipes.graph.edges import from_edges
 from gbpipes.graph.folder import load_graph
 from gbpipes.graph.fused import FusedCSCSamplingGraph, SamplingGraph, fused_csc_sampling_graph
+from gbpipes.graph.sharded import ShardedGraph
 from gbpipes.graph.shared_memory import load_from_shared_memory
 from gbpipes.interop.dgl import from_dglgraph
 from gbpipes.interop.graphbolt_utils import (
@@ -80,6 +81,7 @@ from gbpipes.pipes.copy_to import CopyTo
 from gbpipes.pipes.distributed import DistributedItemSampler
 from gbpipes.pipes.fetcher import FeatureFetcher
 from gbpipes.pipes.foreign import pipe
+from gbpipes.pipes.hot_nodes import hot_nodes
 from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.pipes.loader import DataLoader
 from gbpipes.pipes.minibatcher import minibatcher_default
@@ -219,6 +221,7 @@ __all__ = [
     "SampledSubgraphImpl",
     "SamplingGraph",
     "ShardedFeature",
+    "ShardedGraph",
     "SparseFeature",
     "SubgraphSampler",
     "Task",
@@ -261,6 +264,7 @@ __all__ = [
     "get_attributes",
     "get_nonproperty_attributes",
     "gpu_cached_feature",
+    "hot_nodes",
     "index_select",
     "indptr_edge_ids",
     "is_listlike",

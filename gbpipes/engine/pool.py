@@ -70,6 +70,7 @@ class Pool:
         self._last_gates: _Gates = {}
         self._one_at_a_time = threading.Lock()
         self._failed = [math.inf]  # no step starts on a batch after the first of these
+        self._never_skipped = 0  # but for this many of the first steps
         self._window = min(options.workers, 2) + 1  # until a batch's size is known
         self._pace = Pace(options.workers, options.times)
         self._modes, self._budgets = torch_modes(), dict[torch.device, int]()
@@ -132,7 +133,7 @@ class Pool:
                 for i, call in enumerate(self._calls):
                     if i in earlier:
                         earlier[i].wait()
-                    if batch is not DROP and number < min(self._failed):
+                    if batch is not DROP and (number < min(self._failed) or i < self._never_skipped):
                         with self._one_at_a_time if i in gates else contextlib.nullcontext():
                             batch = call(batch, context)
                     if i in gates:

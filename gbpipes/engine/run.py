@@ -8,7 +8,8 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from gbpipes.core.keys import BatchContext
-from gbpipes.engine.pool import Pool, apply_all, calls_of
+from gbpipes.engine.lockstep import LockstepPool, calls_on_caller
+from gbpipes.engine.pool import Pool, apply_all
 from gbpipes.engine.step import DROP, BatchStream, Boundary, Placement, Read, RunOptions, Step
 
 
@@ -41,8 +42,9 @@ def _map(
     pooled = next((i for i, step in enumerate(steps) if step.placement is Placement.ON_CALLER), len(steps))
     if not options.workers or all(step.is_conversion for step in steps[:pooled]):
         pooled = 0
-    results = Pool(steps[:pooled], options).map(stream) if pooled else stream
-    rest = calls_of(steps[pooled:])
+    pool = LockstepPool if any(step.groups for step in steps[:pooled]) else Pool
+    results = pool(steps[:pooled], options).map(stream) if pooled else stream
+    rest = calls_on_caller(steps[pooled:])
     try:
         for context, batch in results:
             if rest:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from gbpipes.collective.group import Group
 from gbpipes.core.keys import BatchContext
 
 BatchStream = Iterator[tuple[BatchContext, Any]]
@@ -50,6 +51,8 @@ class RunOptions:
     """Resume after the batch whose context had this cursor."""
     calibrating: bool = False
     """Yield a sample of full batches that depends only on data and seed, and use up no epoch."""
+    sample_size: int | None = None
+    """About how many batches that is, if not the source's usual number."""
     shard: tuple[int, int] | None = None
     """``(k, n)`` in the k-th of n processes of torch's loader, which yields the batches at k, k + n, and so on."""
     buffered: bool = False
@@ -91,6 +94,11 @@ class Step:
     def placement(self) -> Placement:
         """Where it may run."""
         return Placement.IN_ORDER if self.runs_user_code else Placement.ANYWHERE
+
+    @property
+    def groups(self) -> Sequence[Group]:
+        """The groups on which it makes collective calls, in order of first use (`gbpipes.engine.lockstep`)."""
+        return ()
 
     @property
     def is_conversion(self) -> bool:

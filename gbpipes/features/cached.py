@@ -16,6 +16,7 @@ from gbpipes.kernels import gather_backend
 
 MOST_KEYS = 2**63 - 1
 _FEW_ROWS = 1 << 20
+_PRELOAD_PARTS = 16
 
 
 class RowCache:
@@ -89,6 +90,16 @@ class CachedFeature(Feature):
             return self._fallback_feature.read()
         rows: torch.Tensor = self._feature.query_and_replace(self._keys(ids), self._fallback_feature.read, self._offset)
         return rows
+
+    def preload(self, ids: torch.Tensor) -> None:
+        """Put the rows at ``ids`` in the cache, such as those from `hot_nodes`. If not all fit, the first do.
+
+        This counts in no miss rate. The rows can leave again, by the cache's policy.
+        """
+        ids = self._keys(ids)[: self._feature._shape[0]]
+        for part in reversed(ids.tensor_split(_PRELOAD_PARTS)):  # so that the first are the most recently used
+            if len(part):
+                self._feature.replace(part, self._fallback_feature.read(part), offset=self._offset)
 
     def update(self, value: torch.Tensor, ids: torch.Tensor | None = None) -> None:
         """Update the fallback, and drop the cached copies. A table of another size gets a cache of its own."""

@@ -42,7 +42,32 @@ class SamplingGraph:
     """The base class of graphs that samplers accept."""
 
 
-class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
+class GraphSizes:
+    """The numbers of a graph's nodes and edges."""
+
+    _csc: Csc
+
+    @property
+    def total_num_nodes(self) -> int:
+        """The number of nodes of all types."""
+        return self._csc.schema.num_nodes
+
+    @property
+    def num_nodes(self) -> Any:
+        """The number of nodes: an int, or a dict over all node types."""
+        names = self._csc.parts.node_type_to_id
+        return self.total_num_nodes if names is None else {name: self._csc.schema.nodes[name].size for name in names}
+
+    @property
+    def num_edges(self) -> Any:
+        """The number of edges: an int, or a dict over all edge types."""
+        counts = self._csc.edge_counts()
+        if not self._csc.schema.typed:
+            return counts[None]
+        return {name: counts[name] for name in self._csc.parts.edge_type_to_id or ()}
+
+
+class FusedCSCSamplingGraph(SamplingMethods, GraphSizes, SamplingGraph):
     """A graph in compressed sparse columns: column ``v`` lists the sources of the edges into ``v``.
 
     All node types share one range of *fused* IDs, cut by ``node_type_offset``, and the edges of a column are
@@ -80,29 +105,9 @@ class FusedCSCSamplingGraph(SamplingMethods, SamplingGraph):
         )
 
     @property
-    def total_num_nodes(self) -> int:
-        """The number of nodes of all types."""
-        return self._csc.schema.num_nodes
-
-    @property
     def total_num_edges(self) -> int:
         """The number of edges of all types."""
         return len(self.indices)
-
-    @property
-    def num_nodes(self) -> Any:
-        """The number of nodes: an int, or a dict over all node types."""
-        if self.node_type_to_id is None:
-            return self.total_num_nodes
-        return {name: self._csc.schema.nodes[name].size for name in self.node_type_to_id}
-
-    @property
-    def num_edges(self) -> Any:
-        """The number of edges: an int, or a dict over all edge types."""
-        if not self._csc.schema.typed:
-            return self.total_num_edges
-        counts = self._csc.edge_counts()
-        return {name: counts[name] for name in self.edge_type_to_id or ()}
 
     def node_attribute(self, name: str | None) -> torch.Tensor | None:
         """The attribute ``name``, with a row for each fused node ID. No name gives ``None``."""
@@ -239,6 +244,8 @@ def _wrap(graph: FusedCSCSamplingGraph, csc: Csc) -> FusedCSCSamplingGraph:
 def check_graph(graph: Any) -> FusedCSCSamplingGraph:
     """Return ``graph`` if samplers can read it."""
     if not isinstance(graph, FusedCSCSamplingGraph):
+        if isinstance(graph, GraphSizes):
+            raise BadTypeError(f"This needs a whole graph, but got {describe(graph)}. Use load_graph, which maps one.")
         raise BadTypeError(
             f"graph must be a FusedCSCSamplingGraph, but is {describe(graph)}. "
             "Build one with from_edges, from_pyg or from_dglgraph."

@@ -66,8 +66,13 @@ def _names(names: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
+def is_on_gpu(datapipe: Pipe) -> bool:
+    """Whether the batches of ``datapipe`` have been copied to a GPU."""
+    copy = next((part for part in upstream_pipes(datapipe) if isinstance(part, CopyTo)), None)
+    return copy is not None and streams.is_gpu(copy.device)
+
+
 def check_gpu_fanouts(datapipe: Pipe, fanouts: Iterable[Iterable[int]]) -> None:
     """Refuse fanouts that have no GPU kernel, if the batches of ``datapipe`` are on a GPU."""
-    copy = next((part for part in upstream_pipes(datapipe) if isinstance(part, CopyTo)), None)
-    if copy is not None and streams.is_gpu(copy.device):
+    if is_on_gpu(datapipe):
         check_fanout(max((fanout for layer in fanouts for fanout in layer), default=0))

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from gbpipes.collective.group import Group
 from gbpipes.core.errors import BadTypeError, check_flag, describe, gb_warning
 from gbpipes.core.types import type_name
 from gbpipes.engine.step import Placement, RunOptions, Step
 from gbpipes.features.base import FeatureKey, FeatureStore, requires_grad
+from gbpipes.features.sharded import ShardedFeature
+from gbpipes.graph.sharded import ShardedGraph
+from gbpipes.pipes.chain import upstream_pipes
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.steps.fetch import FetchFeatures
 
@@ -78,7 +82,9 @@ class FeatureFetcher(MiniBatchTransformer):
                 "before the optimiser's last steps. Put fetch_feature after those."
             )
         theirs = self._runs_user_code
-        placement = Placement.ON_CALLER if self._needs_caller else Placement.IN_ORDER if theirs else Placement.ANYWHERE
+        groups = () if theirs or options.calibrating else self._groups_ahead()
+        on_caller = self._needs_caller and not groups
+        placement = Placement.ON_CALLER if on_caller else Placement.IN_ORDER if theirs else Placement.ANYWHERE
         return FetchFeatures(
             "fetch_feature",
             self.feature_store,
@@ -86,8 +92,19 @@ class FeatureFetcher(MiniBatchTransformer):
             self._collective,
             theirs,
             placement,
+            groups=groups,
             warnings=self._warnings,
         )
+
+    def _groups_ahead(self) -> tuple[Group, ...]:
+        """The groups of the sharded features, if they are read ahead of the loop along with a sharded graph."""
+        collective = self._collective
+        features: list[Any] = [self.feature_store[key] for key in self._keys if key in collective]
+        if not features or self._trained or not all(type(feature) is ShardedFeature for feature in features):
+            return ()
+        if not any(isinstance(vars(part).get("graph"), ShardedGraph) for part in upstream_pipes(self)):
+            return ()
+        return tuple(dict.fromkeys(feature._group for feature in features))
 
 
 def _parse(domain: str, keys: Any) -> list[FeatureKey]:

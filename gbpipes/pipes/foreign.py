@@ -91,7 +91,8 @@ class ForeignPipe(Source):
 
     def _emit(self, options: RunOptions) -> BatchStream:
         if options.calibrating:
-            return self._with_contexts(options, -1, {}) if self._native else self._look_ahead()
+            options = dataclasses.replace(options, sample_size=options.sample_size or CALIBRATION_BATCHES)
+            return self._with_contexts(options, -1, {}) if self._native else self._look_ahead(options.sample_size)
         if options.cursor and _shuffles_for_itself(self.iterable):
             raise BadValueError(
                 f"The {type(self.iterable).__name__} in this pipeline shuffles for itself, so resuming it in mid-epoch "
@@ -103,10 +104,10 @@ class ForeignPipe(Source):
             epochs.upcoming += 1
         return self._with_contexts(options, self._take_epoch(), reserved)
 
-    def _look_ahead(self) -> BatchStream:
+    def _look_ahead(self, num_batches: Any) -> BatchStream:
         """Calibrate on the next pass's first items and keep them for it, so that the source is read only once."""
         self._seed_shufflers(self._epochs.upcoming)
-        for position, item in enumerate(self._stream.peek(CALIBRATION_BATCHES)):
+        for position, item in enumerate(self._stream.peek(num_batches)):
             copy = map_record(item, lambda leaf: leaf) if isinstance(item, Record) else item  # stages may assign to it
             yield BatchContext(self.seed, -1, position, calibrating=True), copy
 
@@ -137,7 +138,7 @@ class ForeignPipe(Source):
             for position in itertools.count():
                 item = variables.run(next, items, _END)
                 self._draws_unseen |= bool(foreign.streams) and not self._native
-                if item is _END or (options.calibrating and not foreign.streams and position == CALIBRATION_BATCHES):
+                if item is _END or (options.calibrating and not foreign.streams and position == options.sample_size):
                     return check_replayed(position, options.cursor)
                 drawn, repeat = (foreign.contexts[-1], 0) if foreign.contexts else (drawn, repeat + 1)
                 foreign.contexts.clear()

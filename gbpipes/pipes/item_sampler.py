@@ -132,7 +132,8 @@ class ItemSampler(Source):
 
     def _emit(self, options: RunOptions, plain: PlainColumns | None = None) -> BatchStream:
         if options.calibrating:
-            samples = map(self._take, self._sample_indexes()) if self._indexed else self._look_ahead()
+            number = options.sample_size or CALIBRATION_BATCHES
+            samples = map(self._take, self._sample_indexes(number)) if self._indexed else self._look_ahead(number)
             return (self._as_batch(g, BatchContext(self.seed, -1, i, calibrating=True)) for i, g in enumerate(samples))
         read = functools.partial(self._index_through, plain) if self._indexed else self._iterate_through
         return read(self._take_epoch(), options.cursor or 0, *options.shard or (0, 1))
@@ -226,20 +227,20 @@ class ItemSampler(Source):
             return graph_contents(self._item_set, places)
         return [c for part in self._take(places)[0].values() for c in (part if isinstance(part, tuple) else [part])]
 
-    def _sample_indexes(self) -> Iterator[Index]:
+    def _sample_indexes(self, num_batches: int) -> Iterator[Index]:
         """Full batches like an epoch's, spread over all items and types, and a short one of each type."""
         count, size = len(self._item_set), self._batch_size
         bounds = type_offsets(self._item_set)
         spans = [(first, end) for first, end in itertools.pairwise(bounds) if first < end]
         if self._shuffle and self._window is None and count:
             per_epoch = max(count // size, 1)
-            for i in range(CALIBRATION_BATCHES):
+            for i in range(num_batches):
                 if i % per_epoch == 0:
                     places = self._order(-1 - i)
                 yield torch.from_numpy(places(self._batch_from(i % per_epoch * size, count)))
         else:
             for first, end in spans:
-                number = max(CALIBRATION_BATCHES // len(spans), 8)
+                number = max(num_batches // len(spans), 8)
                 for i in range(number):
                     start = min(first + max(end - first - size, 0) * i // (number - 1), max(count - size, 0))
                     yield slice(start, min(start + size, count))
@@ -264,9 +265,9 @@ class ItemSampler(Source):
                 position += 1
         check_replayed(position, start)
 
-    def _look_ahead(self) -> Iterator[Taken]:
+    def _look_ahead(self, num_batches: int) -> Iterator[Taken]:
         """Calibrate on the next pass's first items and keep them for it, as an iterable may be read only once."""
-        held = self._stream.peek(CALIBRATION_BATCHES * self._batch_size)
+        held = self._stream.peek(num_batches * self._batch_size)
         return (self._grouped(held[at : at + self._batch_size]) for at in range(0, len(held), self._batch_size))
 
     def _grouped(self, items: list[Any]) -> Taken:

@@ -23,7 +23,8 @@ from gbpipes.core.links import Ends, pair_ends, typed_pairs
 from gbpipes.core.types import TypeName, as_tensor, from_typed, type_name
 from gbpipes.engine.step import RunOptions, Step
 from gbpipes.graph.edges import from_edges
-from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph, csc_of
+from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of
+from gbpipes.graph.sharded import ShardedGraph, arrays_of, refuse_sharded
 from gbpipes.pipes.subgraph_sampler import call_with_accepted, overrides
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling.hop import attribute_filters
@@ -123,7 +124,7 @@ class UniformNegativeSampler(NegativeSampler):
 
     Args:
         datapipe: Yields batches with links as seeds.
-        graph: The graph.
+        graph: The graph. A `ShardedGraph` serves all options but ``strict``, ``historical`` and weights by degree.
         negative_ratio: The number of negatives for each link.
         corrupt: The end to replace: ``"destination"``, ``"source"``, ``"either"`` (by a coin for each negative)
             or ``"both"``.
@@ -169,7 +170,7 @@ class UniformNegativeSampler(NegativeSampler):
     def __init__(
         self,
         datapipe: Iterable[Any],
-        graph: FusedCSCSamplingGraph,
+        graph: FusedCSCSamplingGraph | ShardedGraph,
         negative_ratio: int,
         *,
         corrupt: str = "destination",
@@ -188,7 +189,7 @@ class UniformNegativeSampler(NegativeSampler):
         keep_labels: bool | None = None,
     ) -> None:
         super().__init__(datapipe, negative_ratio, keep_labels=keep_labels)
-        self.graph = check_graph(graph)
+        self.graph, csc = graph, arrays_of(graph)
         self.corrupt = check_choice("corrupt", corrupt, tuple(REPLACED_ENDS))
         self.strict = check_flag("strict", strict)
         self.exclude_self_loops = check_flag("exclude_self_loops", exclude_self_loops)
@@ -200,10 +201,16 @@ class UniformNegativeSampler(NegativeSampler):
         )
         self.fixed_seed = None if fixed_seed is None else check_int("fixed_seed", fixed_seed)
         self.on_no_candidate = check_choice("on_no_candidate", on_no_candidate, ("error", "mask", "random"))
+        reading_edges = {
+            "strict": self.strict,
+            "weights='degree'": isinstance(weights, str),
+            "historical": self.historical,
+        }
+        refuse_sharded(graph, reading_edges)
         times = TimeNames(node_timestamp_attr_name, edge_timestamp_attr_name)
-        attribute_filters(csc_of(graph), None, *times)  # these refuse bad attributes now
-        clock_of(csc_of(graph), *times)
-        self._pools = Pools(csc_of(graph), weights, power, times, self.past_only)
+        attribute_filters(csc, None, *times)  # these refuse bad attributes now
+        clock_of(csc, *times)
+        self._pools = Pools(csc, weights, power, times, self.past_only)
         self._check_effects(times)
         self.known_positives = None if known_positives is None else _as_graph(known_positives, graph)
         self._masked = MaskedCount()
@@ -257,13 +264,13 @@ class UniformNegativeSampler(NegativeSampler):
         times = self.node_timestamp_attr_name, self.edge_timestamp_attr_name, self.past_only, self.inclusive
         kinds = self.historical, self.fixed_seed, self.on_no_candidate
         options = NegativeOptions(self.negative_ratio, *rules, *times, *kinds)
-        return NegativeDrawer(csc_of(self.graph), options, self._pools)
+        return NegativeDrawer(arrays_of(self.graph), options, self._pools)
 
 
-def _as_graph(pairs: Any, graph: FusedCSCSamplingGraph) -> FusedCSCSamplingGraph:
+def _as_graph(pairs: Any, graph: FusedCSCSamplingGraph | ShardedGraph) -> FusedCSCSamplingGraph:
     edges: Mapping[Any, Any] = typed_pairs("known_positives", pairs)
     for name in edges:
-        csc_of(graph).schema.edge_type(name)  # a misspelt type would filter nothing
+        arrays_of(graph).schema.edge_type(name)  # a misspelt type would filter nothing
     if not edges:
         raise BadValueError("known_positives is an empty dict. Leave it out.")
     return from_edges(from_typed(edges), graph.num_nodes)

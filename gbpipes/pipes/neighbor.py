@@ -13,10 +13,12 @@ from gbpipes.core.keys import BatchContext, current_context, fresh_key
 from gbpipes.core.positions import flag_in_place_of
 from gbpipes.core.record import unchecked
 from gbpipes.engine.step import RunOptions, Step
-from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_csc
+from gbpipes.graph.fused import FusedCSCSamplingGraph, from_csc
 from gbpipes.graph.methods import warn_if_untimed
+from gbpipes.graph.sharded import ShardedGraph, arrays_of, refuse_sharded
+from gbpipes.pipes.base import as_pipe
 from gbpipes.pipes.chain import seed_types_of
-from gbpipes.pipes.copy_to import check_gpu_fanouts
+from gbpipes.pipes.copy_to import check_gpu_fanouts, is_on_gpu
 from gbpipes.pipes.subgraph_sampler import SubgraphSampler, overrides
 from gbpipes.sampling.carried import checked_carried
 from gbpipes.sampling.hop import attribute_filters, parse_fanouts
@@ -25,7 +27,7 @@ from gbpipes.sampling.methods import InEdges, Labor, Method, Uniform
 from gbpipes.sampling.reverse import reversed_graph
 from gbpipes.sampling.seed_edges import ExclusionOptions
 from gbpipes.sampling.times import clock_of, warn_of_empty_times
-from gbpipes.steps.sampling import SampleLayers
+from gbpipes.steps.sampling import SampleLayers, SampleShardedLayers
 
 
 class NeighborSampler(SubgraphSampler):
@@ -36,7 +38,7 @@ class NeighborSampler(SubgraphSampler):
 
     Args:
         datapipe: Yields batches with node, link or hyperlink seeds.
-        graph: The graph.
+        graph: The graph, or a `ShardedGraph`.
         fanouts: An entry for each layer; **the last applies to the seeds**. An entry is the number of edges
             for each node, or -1 for all. On a typed graph one number is a budget over all edge types together,
             and a vector by type ID or a dict by name gives each type its own.
@@ -95,7 +97,7 @@ class NeighborSampler(SubgraphSampler):
     def __init__(
         self,
         datapipe: Iterable[Any],
-        graph: FusedCSCSamplingGraph,
+        graph: FusedCSCSamplingGraph | ShardedGraph,
         fanouts: Any,
         replace: bool = False,
         prob_name: str | None = None,
@@ -120,7 +122,18 @@ class NeighborSampler(SubgraphSampler):
     ) -> None:
         if check_flag("cooperative", cooperative):
             raise NotImplementedError("Cooperative sampling across GPUs is not supported. Leave cooperative off.")
-        self.graph, csc = graph, csc_of(graph)
+        self.graph: Any = graph
+        csc = arrays_of(graph)
+        sampler = overlap_fetch if callable(overlap_fetch) else sampler
+        refuse_sharded(
+            graph,
+            {
+                "direction='out'": isinstance(direction, str) and direction == "out",
+                "sampler": sampler is not None,
+                **{f"An override of {name}": overrides(self, name) for name in ("sample_subgraphs", "sampling_stages")},
+                "Sampling after copy_to a GPU": not csc.is_whole and is_on_gpu(as_pipe(datapipe)),
+            },
+        )
         if isinstance(fanouts, (str, Mapping)) or not isinstance(fanouts, Iterable) or getattr(fanouts, "ndim", 1) == 0:
             raise BadTypeError(f"fanouts must be a list with an entry for each layer, but is {describe(fanouts)}.")
         self.fanouts = [parse_fanouts(csc, fanout) for fanout in fanouts]
@@ -137,7 +150,7 @@ class NeighborSampler(SubgraphSampler):
         if (include_reverse_edges or reverse_etypes_mapping) and not exclude_seed_edges:
             raise BadValueError("Reverse edges are excluded only with exclude_seed_edges=True. Pass that too.")
         self.ignore_timestamp = check_flag("ignore_timestamp", ignore_timestamp)
-        self._choose_method(overlap_fetch if callable(overlap_fetch) else sampler)
+        self._choose_method(sampler)
         times = self.node_timestamp_attr_name, self.edge_timestamp_attr_name
         attribute_filters(csc, prob_name, *times)  # refuses a bad attribute now
         clock = clock_of(csc, *times)
@@ -157,8 +170,10 @@ class NeighborSampler(SubgraphSampler):
                 reversed_graph(csc, [prob_name, self.edge_timestamp_attr_name, *self.edge_attributes])
             )
         self._ids_are_positions, self._edge_types = csc.ids_are_positions, tuple(csc.schema.edges)
-        staged = (self.graph, fanouts, replace, prob_name, deduplicate, self.sampler)
-        super().__init__(datapipe, *(staged if overrides(self, "sampling_stages") else ()))
+        if overrides(self, "sampling_stages"):
+            super().__init__(datapipe, self.graph, fanouts, replace, prob_name, deduplicate, self.sampler)
+        else:
+            super().__init__(datapipe)
         if (exclusion := self._exclusion()) is not None:
             exclusion.check_types(self._edge_types)
         if not self._labor and (self.replace or prob_name is None):
@@ -178,6 +193,10 @@ class NeighborSampler(SubgraphSampler):
         """The graph's method that samples one hop as this stage does."""
         return self.graph.sample_layer_neighbors if self._labor else self.graph.sample_neighbors
 
+    @property
+    def _needs_caller(self) -> bool:
+        return isinstance(self.graph, ShardedGraph)  # how far a later stage reads ahead must not differ between ranks
+
     def sample_subgraphs(self, seeds: Any, seeds_timestamp: Any = None, seeds_pre_time_window: Any = None) -> Any:
         """Return ``(input_nodes, subgraphs)`` for seed nodes, as the stage would sample them."""
         if seeds_pre_time_window is not None:
@@ -193,12 +212,14 @@ class NeighborSampler(SubgraphSampler):
         return super()._step(options) if self._runs_user_code else self._sampling_step()
 
     def _sampling_step(self) -> SampleLayers:
+        csc: Any = arrays_of(self.graph)
+        step = SampleShardedLayers if self.fanouts and not csc.is_whole else SampleLayers
         times = self._needs_timestamp, self.ignore_timestamp
-        return SampleLayers(type(self).__name__, csc_of(self.graph), self._sampling_options(), self._warnings, *times)
+        return step(type(self).__name__, csc, self._sampling_options(), self._warnings, *times)
 
     def _sampling_options(self) -> SamplingOptions:
         exclusion, outward = self._exclusion(), self.direction == "out"
-        csc, times = csc_of(self.graph), (self.node_timestamp_attr_name, self.edge_timestamp_attr_name)
+        csc, times = arrays_of(self.graph), (self.node_timestamp_attr_name, self.edge_timestamp_attr_name)
         return SamplingOptions(
             fanouts=tuple(parse_fanouts(csc, fanout) for fanout in self.fanouts),
             method=self._method(),
@@ -250,7 +271,7 @@ class LayerNeighborSampler(NeighborSampler):
     def __init__(
         self,
         datapipe: Iterable[Any],
-        graph: FusedCSCSamplingGraph,
+        graph: FusedCSCSamplingGraph | ShardedGraph,
         fanouts: Any,
         replace: bool = False,
         prob_name: str | None = None,
@@ -304,7 +325,7 @@ class TemporalNeighborSampler(NeighborSampler):
     def __init__(
         self,
         datapipe: Iterable[Any],
-        graph: FusedCSCSamplingGraph,
+        graph: FusedCSCSamplingGraph | ShardedGraph,
         fanouts: Any,
         replace: bool = False,
         prob_name: str | None = None,
@@ -347,7 +368,7 @@ class InSubgraphSampler(NeighborSampler):
     """One layer with all edges into the seeds. Functional form: ``sample_in_subgraph``."""
 
     def __init__(
-        self, datapipe: Iterable[Any], graph: FusedCSCSamplingGraph, *, ignore_timestamp: bool = False
+        self, datapipe: Iterable[Any], graph: FusedCSCSamplingGraph | ShardedGraph, *, ignore_timestamp: bool = False
     ) -> None:
         super().__init__(datapipe, graph, [-1], ignore_timestamp=ignore_timestamp)
 

@@ -16,6 +16,7 @@ from gbpipes.core.errors import BadValueError, check_probability, describe
 from gbpipes.core.schema import EdgeType, Schema
 from gbpipes.core.types import Tensors, TypeName
 from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.graph.sharded import refuse_sharded
 from gbpipes.kernels.cpu.pagerank import top_pagerank
 from gbpipes.kernels.rules import DrawOptions, Filters
 from gbpipes.pipes.neighbor import NeighborSampler
@@ -67,6 +68,7 @@ class PPRNeighborSampler(NeighborSampler):
         reverse_etypes_mapping: Mapping[str, str] | None = None,
         ignore_timestamp: bool = False,
     ) -> None:
+        refuse_sharded(graph, {"sample_ppr_neighbor": True})
         self.alpha = check_probability("alpha", alpha)
         if not 0 < self.alpha < 1:
             raise BadValueError(f"alpha must be strictly between 0 and 1, but is {alpha}. 0.15 is usual.")

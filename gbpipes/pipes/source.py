@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -83,9 +84,10 @@ class Stream:
     def peek(self, count: int) -> list[Any]:
         """The first ``count`` items of the next pass."""
         if self._read_ahead is None:
-            rest = self.open()
-            self._read_ahead = list(itertools.islice(rest, count)), rest
-        return self._read_ahead[0]
+            self._read_ahead = [], self.open()
+        held, rest = self._read_ahead
+        held += itertools.islice(rest, min(max(count - len(held), 0), sys.maxsize))
+        return held[:count]
 
     def __reduce__(self) -> tuple[Callable[..., Stream], tuple[Any, bool]]:
         return Stream, (self._iterable, self._once_only)

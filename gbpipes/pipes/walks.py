@@ -9,6 +9,7 @@ from typing import Any
 from gbpipes.core.errors import BadValueError, check_choice, check_flag, check_int, check_probability, describe
 from gbpipes.engine.step import RunOptions, Step
 from gbpipes.graph.fused import FusedCSCSamplingGraph, csc_of, from_csc
+from gbpipes.graph.sharded import refuse_sharded
 from gbpipes.pipes.neighbor import NeighborSampler
 from gbpipes.pipes.transform import MiniBatchTransformer
 from gbpipes.sampling.hop import attribute_filters
@@ -60,6 +61,7 @@ class RandomWalkSampler(MiniBatchTransformer):
         q: float = 1.0,
     ) -> None:
         super().__init__(datapipe)
+        refuse_sharded(graph, {"sample_random_walk": True})
         self.p, self.q = _check_bias("p", p), _check_bias("q", q)
         self.ignore_timestamp = check_flag("ignore_timestamp", ignore_timestamp)
         self.length, self.num_walks = check_int("length", length, 0), check_int("num_walks", num_walks, 1)
@@ -121,6 +123,7 @@ class RandomWalkNeighborSampler(NeighborSampler):
         reverse_etypes_mapping: Mapping[str, str] | None = None,
         ignore_timestamp: bool = False,
     ) -> None:
+        refuse_sharded(graph, {"sample_random_walk_neighbor": True})
         self.num_walks = check_int("num_walks", num_walks, 1)
         self.num_traversals = check_int("num_traversals", num_traversals, 1)
         self.metapath, self.stop_prob = metapath, check_probability("stop_prob", stop_prob)

@@ -79,6 +79,12 @@ class SamplingOptions:
         """Whether each seed or link gets a subgraph of its own."""
         return self.disjoint or (not self.one_time and (self.node_times is not None or self.edge_times is not None))
 
+    @property
+    def read_at_edges(self) -> tuple[str, ...]:
+        """The edge attributes whose rows a batch needs at its edges."""
+        times = (self.edge_times,) if self.carried.ages and self.edge_times is not None else ()
+        return *self.carried.edge_attributes, *times
+
     @functools.cached_property
     def fits_one_call(self) -> bool:
         """Whether `sample_hops`, which runs all hops in one kernel, gives these layers."""

@@ -14,6 +14,7 @@ from gbpipes.core.schema import EdgeType
 from gbpipes.core.types import Tensors, TypeName
 from gbpipes.kernels.rules import DrawOptions
 from gbpipes.sampling.hop import Eligibility, Fanouts, Hop, sample_hop
+from gbpipes.sampling.share import AllShares
 
 ALL_EDGES = DrawOptions(-1, False, 0, 0)
 
@@ -72,7 +73,10 @@ class InEdges(Method):
     def pick(
         self, csc: Csc, frontier: Tensors, fanouts: Fanouts, draw: DrawOptions, hop: int, eligible: Eligibility | None
     ) -> Hop:
-        return sample_hop(csc, frontier, fanouts, DrawOptions(0, draw.replace, draw.key, hop, *draw[4:]), eligible)
+        draw = DrawOptions(0, draw.replace, draw.key, hop, *draw[4:])
+        if isinstance(csc, AllShares):
+            return csc.pick(frontier, fanouts, draw, eligible)
+        return sample_hop(csc, frontier, fanouts, draw, eligible)
 
     def edge_bounds(self, csc: Csc, fanouts: Fanouts) -> dict[EdgeType, EdgeBound]:
         degrees, counts, bounds = csc.max_degrees(), csc.edge_counts(), {}

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from gbpipes.collective.group import Group
 from gbpipes.core.errors import BadTypeError, BadValueError
 from gbpipes.core.keys import BatchContext
 from gbpipes.core.sample import EDGE_FEATURES, FEATURES, INPUT_NODES, NODE_FEATURES, Attribute, Axes, Axis, Path, Sample
@@ -52,6 +53,7 @@ class FetchFeatures(SampleStep):
     placement: Placement = Placement.ANYWHERE
     room: Axes | None = None
     """The padded lengths of a later padder. Rows are read into memory that it can extend to those."""
+    groups: Sequence[Group] = ()
     warnings: Warnings = dataclasses.field(default_factory=Warnings, compare=False)
     destination: torch.device | None = None
     """The GPU that a later step copies the rows to. They are then read into pinned memory."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 
 import torch
 
+from gbpipes.collective.group import Group
 from gbpipes.core.csc import Csc
 from gbpipes.core.errors import BadValueError
 from gbpipes.core.keys import BatchContext, derive_key
@@ -22,6 +24,7 @@ from gbpipes.sampling.hop import Eligibility, attribute_filters, node_ids
 from gbpipes.sampling.layers import SamplingOptions, sample_layers, with_attribute
 from gbpipes.sampling.seed_edges import ExclusionOptions
 from gbpipes.sampling.seeds import ignored_negatives, seed_nodes
+from gbpipes.sampling.share import AllShares, Share
 from gbpipes.sampling.walks import WalkOptions, random_walks
 from gbpipes.steps.base import SampleStep, Warnings
 from gbpipes.storage.mapping import is_mapped
@@ -80,6 +83,24 @@ class SampleLayers(SampleStep):
 
     def tensors_read(self) -> list[torch.Tensor]:
         return tensors_in(self.csc.parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleShardedLayers(SampleLayers):
+    """`SampleLayers` on a graph that is split over ranks."""
+
+    csc: Share
+
+    def __call__(self, value: Sample, context: BatchContext) -> Sample:
+        options = self.options
+        with self.csc.group.turn():
+            graph = AllShares(self.csc, options, len(options.fanouts) + options.induced)
+            step = SampleLayers(self.name, graph, options, self.warnings, self.needs_timestamp, self.ignore_timestamp)
+            return step(value, context)
+
+    @property
+    def groups(self) -> Sequence[Group]:
+        return (self.csc.group,)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,23 +25,28 @@ from gbpipes.core.errors import (
     check_int,
     describe,
 )
+from gbpipes.core.schema import Schema
 from gbpipes.core.types import Tensors, TypeName, ends_of, from_typed, of_type, to_typed
 from gbpipes.features.base import Feature
 from gbpipes.features.memory import TorchBasedFeature
-from gbpipes.graph.fused import FusedCSCSamplingGraph, check_graph, csc_of
+from gbpipes.features.sharded import ShardedFeature
+from gbpipes.graph.fused import FusedCSCSamplingGraph
+from gbpipes.graph.sharded import ShardedGraph, arrays_of
 from gbpipes.kernels.cpu import buffers
 from gbpipes.sampling.carried import checked_carried
 from gbpipes.sampling.layers import SamplingOptions
 from gbpipes.sampling.methods import Uniform
 from gbpipes.training.adjacency import whole_out_degrees
 from gbpipes.training.inference_hop import InferenceHop
+from gbpipes.training.inference_work import work_on
 
 Layer = Callable[[SampledSubgraph, Any], Any]
+_ROWS_AT_ONCE = 1 << 16
 
 
 @torch.no_grad()
 def layerwise_inference(
-    graph: FusedCSCSamplingGraph,
+    graph: FusedCSCSamplingGraph | ShardedGraph,
     x: Any,
     layers: Iterable[Layer],
     *,
@@ -71,7 +76,7 @@ def layerwise_inference(
     nodes, so a layer that needs their degrees must look them up by ID. `gbpipes.nn.GraphConv` does that itself.
 
     Args:
-        graph: The graph.
+        graph: The graph. With a `ShardedGraph` every rank makes this call, and computes the rows of its own share.
         x: A row for each node, as a tensor, an array or a `Feature`. On a typed graph, a dict for the types that
             have any.
         layers: Each is called as ``layer(subgraph, x)``, where ``x`` is at the subgraph's rows, and returns a row for
@@ -90,7 +95,8 @@ def layerwise_inference(
         replace, prob_name: As for `NeighborSampler`.
 
     Returns:
-        A CPU tensor with a row for each node, or a dict of them by type.
+        A CPU tensor with a row for each node, or a dict of them by type. If the graph is sharded and ``x`` has a
+        `ShardedFeature`, the rows stay with their ranks, and each tensor is a `ShardedFeature` too.
 
     >>> import gbpipes as gb
     >>> def add_neighbours(subgraph, x):
@@ -100,11 +106,11 @@ def layerwise_inference(
     """
     from gbpipes.core.progress import Progress
 
-    inputs = _checked_inputs(check_graph(graph), x)
+    csc = arrays_of(graph)
+    inputs = _checked_inputs(csc.schema, x)
     listed = list(layers) if isinstance(layers, Iterable) else []
     if not listed or not all(map(callable, listed)):
         raise BadTypeError(f"layers must be a list of one or more callables, but is {describe(layers)}.")
-    csc = csc_of(graph)
     options = SamplingOptions(
         method=Uniform(
             check_flag("replace", replace), check_choice("strategy", strategy, ("uniform", "last")) == "last"
@@ -124,27 +130,44 @@ def layerwise_inference(
     spill_to = None if spill_to is None else as_path("spill_to", spill_to)
     if spill_to is not None and not spill_to.is_dir():
         raise NotADirectoryError(f"spill_to must be a folder that exists, but is {os.fspath(spill_to)!r}.")
-    device = graph.indices.device if device is None else check_device(device)
-    for number, layer in enumerate(listed):
-        outputs = _Outputs(graph, number, spill_to)
-        title = f"Layer {number + 1} of {len(listed)}"
-        spans = list(_spans(graph, *limits))
-        degrees = functools.cache(functools.partial(hop.out_degrees, number, spans))
-        with Progress(title, graph.total_num_nodes, " nodes", progress) as bar, _evaluating(layer):
-            for node_type, span in spans:
-                subgraph = hop.subgraph(number, node_type, span)
-                outputs.put(node_type, span, _apply(layer, subgraph, inputs, device, degrees))
-                bar.add(len(span))
-        inputs = {name: TorchBasedFeature(table) for name, table in outputs.tables.items()}
+    device = csc.indices.device if device is None else check_device(device)
+    stays_sharded = not csc.is_whole and any(isinstance(feature, ShardedFeature) for feature in inputs.values())
+    with work_on(csc, *limits) as work:
+        for number, layer in enumerate(listed):
+            outputs = _Outputs(csc.schema, work.rows(), f"layers[{number}]", spill_to)
+            title, count = f"Layer {number + 1} of {len(listed)}", sum(map(len, outputs.rows.values()))
+            degrees = work.degrees(functools.partial(hop.out_degrees, number))
+            with Progress(title, count, " nodes", progress) as bar, _evaluating(layer):
+                for node_type, span in work.spans:
+                    subgraph = hop.subgraph(number, node_type, span)
+                    outputs.put(node_type, span, _apply(layer, subgraph, inputs, device, degrees))
+                    work.end_batch()
+                    bar.add(len(span))
+                for node_type, span in work.idle:
+                    _apply(lambda *_: None, hop.subgraph(number, node_type, span), inputs, "cpu", degrees)
+                    work.end_batch()
+            inputs = work.features(outputs.tables, outputs.name)
+    if not (csc.is_whole or stays_sharded):
+        outputs = _gathered(csc.schema, inputs, outputs.name, spill_to)
     buffers.release_idle()
-    return from_typed(outputs.tables)
+    return from_typed(inputs if stays_sharded else outputs.tables)
 
 
-def _checked_inputs(graph: FusedCSCSamplingGraph, x: Any) -> dict[TypeName, Feature]:
-    nodes, inputs = csc_of(graph).schema.nodes, {}
+def _gathered(schema: Schema, features: dict[TypeName, Feature], name: str, folder: Any) -> _Outputs:
+    """All rows of sharded features, which are read a part at a time."""
+    outputs = _Outputs(schema, {key: range(feature.count()) for key, feature in features.items()}, name, folder)
+    for key, rows in outputs.rows.items():
+        for start in range(0, max(len(rows), 1), _ROWS_AT_ONCE):
+            span = rows[start : start + _ROWS_AT_ONCE]
+            outputs.put(key, span, from_typed({key: features[key].read(torch.arange(span.start, span.stop))}))
+    return outputs
+
+
+def _checked_inputs(schema: Schema, x: Any) -> dict[TypeName, Feature]:
+    nodes, inputs = schema.nodes, {}
     for name, table in (x if isinstance(x, Mapping) else {None: x}).items():
         if name not in nodes:
-            wanted = f"a dict by node type, from {list(nodes)}" if csc_of(graph).schema.typed else "one table"
+            wanted = f"a dict by node type, from {list(nodes)}" if schema.typed else "one table"
             raise BadValueError(f"x must be {wanted}, but has rows{of_type(name) or ' without a type'}.")
         inputs[name] = table if isinstance(table, Feature) else TorchBasedFeature(table)
         with contextlib.suppress(NotImplementedError):  # a user's feature needs only read()
@@ -153,20 +176,6 @@ def _checked_inputs(graph: FusedCSCSamplingGraph, x: Any) -> dict[TypeName, Feat
                     f"x has {inputs[name].count()} rows{of_type(name)}, but there are {nodes[name].size} such nodes."
                 )
     return inputs
-
-
-def _spans(graph: FusedCSCSamplingGraph, batch_size: int, max_edges: int) -> Iterator[tuple[TypeName, range]]:
-    """Runs of nodes of one type. A type without nodes has an empty one, which shows the shape of its rows."""
-    for name, (first, size) in csc_of(graph).schema.nodes.items():
-        start = 0
-        while start < size:
-            offsets = graph.csc_indptr[first + start : first + min(start + batch_size, size) + 1]
-            last_offset = min(int(offsets[0]) + max_edges, graph.total_num_edges)
-            count = max(int(torch.searchsorted(offsets, last_offset, right=True)) - 1, 1)
-            yield name, range(start, start + count)
-            start += count
-        if not size:
-            yield name, range(0)
 
 
 def _apply(
@@ -205,38 +214,39 @@ def _evaluating(layer: Any) -> Iterator[None]:
 
 
 class _Outputs:
-    """The rows that one layer gives, by type."""
+    """What one layer gives for these ``rows`` of each type."""
 
-    def __init__(self, graph: FusedCSCSamplingGraph, number: int, folder: Any) -> None:
-        self._schema, self._name, self._folder = csc_of(graph).schema, f"layers[{number}]", folder
+    def __init__(self, schema: Schema, rows: dict[TypeName, range], name: str, folder: Any) -> None:
+        self._schema, self.rows, self.name, self._folder = schema, rows, name, folder
         self.tables: Tensors = {}
 
     def put(self, node_type: TypeName, span: range, result: Any) -> None:
         if not isinstance(result, dict if self._schema.typed else torch.Tensor):
             wanted = "a dict by node type" if self._schema.typed else "a tensor"
-            raise BadTypeError(f"{self._name} must return {wanted}, but returned {describe(result)}.")
+            raise BadTypeError(f"{self.name} must return {wanted}, but returned {describe(result)}.")
         rows, table = to_typed(result).get(node_type), self.tables.get(node_type)
         if rows is None and table is None:
             return
         if not isinstance(rows, torch.Tensor) or rows.shape[:1] != (len(span),):
             raise BadValueError(
-                f"{self._name} must return a row for each of its {len(span)} columns{of_type(node_type)}, but returned "
+                f"{self.name} must return a row for each of its {len(span)} columns{of_type(node_type)}, but returned "
                 f"{describe(rows)}. The columns are the first rows of x."
             )
-        if span.start == 0:
-            shape = (self._schema.nodes[node_type].size, *rows.shape[1:])
+        first = self.rows[node_type].start
+        if span.start == first:
+            shape = (len(self.rows[node_type]), *rows.shape[1:])
             table = self.tables[node_type] = self._allocate(shape, rows.dtype)
         if table is None or (table.shape[1:], table.dtype) != (rows.shape[1:], rows.dtype):
             raise BadValueError(
-                f"{self._name} must return rows of one shape and dtype{of_type(node_type)} in every batch, but "
+                f"{self.name} must return rows of one shape and dtype{of_type(node_type)} in every batch, but "
                 f"returned {describe(rows)} for {describe(table)}."
             )
-        table[span.start : span.stop] = rows
+        table[span.start - first : span.stop - first] = rows
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if self._folder is None or not size:
-            check_fits_memory(size, f"The output of {self._name}", "Pass a folder as spill_to.")
+            check_fits_memory(size, f"The output of {self.name}", "Pass a folder as spill_to.")
             return buffers.allocate(lambda: torch.empty(shape, dtype=dtype, device="cpu"))
         with tempfile.TemporaryFile(dir=self._folder) as file:
             if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process at some later write

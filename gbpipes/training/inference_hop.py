@@ -19,6 +19,7 @@ from gbpipes.sampling.hop import attribute_filters, parse_fanouts
 from gbpipes.sampling.layers import SamplingOptions, sample_layers
 from gbpipes.sampling.methods import Uniform
 from gbpipes.sampling.seeds import SeedNodes
+from gbpipes.sampling.share import AllShares, Share
 from gbpipes.sampling.times import checked_times, clock_of, warn_of_empty_times
 
 
@@ -73,9 +74,9 @@ class InferenceHop:
         columns = torch.arange(span.start, span.stop, dtype=indices.dtype, device=indices.device)
         seeds = SeedNodes({node_type: columns}, times=self._times)
         draw = options.method.draw(BatchContext(derive_key(self._seed, str(node_type)), layer, span.start))
-        return to_minibatch(
-            sample_layers(Sample(NO_SEEDS, {}, Dialect()), seeds, self._csc, options, draw)
-        ).sampled_subgraphs[0]
+        csc = AllShares(self._csc, options) if isinstance(self._csc, Share) else self._csc
+        sample = sample_layers(Sample(NO_SEEDS, {}, Dialect()), seeds, csc, options, draw)
+        return to_minibatch(sample).sampled_subgraphs[0]
 
     def out_degrees(self, layer: int, spans: Iterable[tuple[TypeName, range]]) -> Tensors:
         """By edge type, the number of each source node's edges in all these batches of one layer."""

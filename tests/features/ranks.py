@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,9 +18,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import gbpipes as gb
+from tests.collective.job import gathered, join_job
 from tests.support import assert_same, random_graph, random_typed_graph
-
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class Sage(torch.nn.Module):
@@ -41,12 +41,6 @@ class Sage(torch.nn.Module):
 
 def store_of(feature):
     return gb.BasicFeatureStore({("node", None, "x"): feature})
-
-
-def gathered(value):
-    everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, value)
-    return everyone
 
 
 def check_reads(rank, world_size, folder):
@@ -84,6 +78,34 @@ def check_reads(rank, world_size, folder):
     assert feature.read(torch.tensor([1])).tolist() == [11]
     with pytest.raises(ValueError, match="one shape and dtype"):
         gb.ShardedFeature(torch.zeros(2, 1 + rank))
+
+
+def check_copies(rank, world_size):
+    """Replicated rows are read without the network, and follow every update."""
+    generator = torch.Generator().manual_seed(0)
+    table, kept = torch.randn(300, 3, generator=generator), torch.randint(300, (90,), generator=generator)
+    feature = gb.ShardedFeature.split(table, replicate=kept.flip(0).int() if rank else kept)
+    for _ in range(4):
+        ids = torch.randint(300, (world_size, 60), generator=generator)
+        values = torch.randn(world_size, 60, 3, generator=generator)
+        assert_same(feature.read(ids[rank]), table[ids[rank]])
+        feature.update(values[rank], ids[rank])
+        for row, value in zip(ids.flatten(), values.flatten(0, 1)):
+            table[row] = value
+        assert_same(feature.read(), table)
+    feature.update(table[:0], kept[:0])
+
+    with mock.patch.object(feature._share, "read", wraps=feature._share.read) as served:
+        assert_same(feature.read(kept), table[kept])
+    assert [len(call.args[0]) for call in served.call_args_list] == [0]
+    assert_same(gb.ShardedFeature.split(table[:, 0] > 0, replicate=range(300)).read(kept), table[kept, 0] > 0)
+
+    with pytest.raises(ValueError, match="same rows on every rank"):
+        gb.ShardedFeature.split(table, replicate=[rank])
+    with pytest.raises(IndexError, match="replicate's row 300"):
+        gb.ShardedFeature.split(table, replicate=[5, 300])
+    with pytest.raises(RuntimeError if rank else TypeError, match="Rank 0" if rank else "replicate must hold integers"):
+        gb.ShardedFeature.split(table, replicate=[0] if rank else [0.5])
 
 
 def check_bad_tables(rank, world_size, folder):
@@ -127,8 +149,7 @@ def check_release():
 
 def check_late_rank(rank, world_size, folder):
     """The last rank never builds the feature."""
-    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
-    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
+    join_job(rank, world_size, folder)
     outliving = gb.ShardedFeature(torch.zeros(4))
     for build in (gb.ShardedFeature, gb.ShardedFeature.split) if rank < world_size - 1 else ():
         with pytest.raises(RuntimeError, match="could not build .* within 0.2 s"):
@@ -226,10 +247,9 @@ def check_failures(rank, world_size):
 
 
 def check_everything(rank, world_size, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
+    join_job(rank, world_size, folder)
     check_reads(rank, world_size, folder)
+    check_copies(rank, world_size)
     check_bad_tables(rank, world_size, folder)
     check_release()
     check_dealing(rank, world_size)

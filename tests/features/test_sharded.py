@@ -1,7 +1,6 @@
 """Jobs of several processes. Each checks many things, because starting one is costly: see ranks.py."""
 
 import json
-import multiprocessing
 import os
 import socket
 import statistics
@@ -12,6 +11,7 @@ import pytest
 import torch
 
 import gbpipes as gb
+from tests.collective.job import LOOPBACK, run_job
 from tests.features import ranks
 from tests.pipes.loading import ROOT
 
@@ -21,19 +21,7 @@ from tests.pipes.loading import ROOT
     ("job", "world_size"), [(ranks.check_everything, 2), (ranks.check_everything, 3), (ranks.check_late_rank, 2)]
 )
 def test_reads_dealing_gradients_and_failures_across_ranks(job, world_size, tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([ranks.__name__, "torch._dynamo"])
-    arguments = [(rank, world_size, tmp_path) for rank in range(world_size)]
-    processes = [context.Process(target=job, args=own, daemon=True) for own in arguments]
-    for process in processes:
-        process.start()
-    try:
-        for process in processes:
-            process.join(280)  # less than the timeouts that no check should reach
-        assert [process.exitcode for process in processes] == [0] * world_size
-    finally:
-        for process in processes:
-            process.kill()
+    run_job(job, world_size, tmp_path)
 
 
 def test_bad_arguments_are_refused():
@@ -51,7 +39,7 @@ def test_ranks_under_torchrun_train_on_cora_as_well_as_one_process(data_dir, tmp
             port = unused.getsockname()[1]
         launch = [f"--nproc-per-node={world_size}", "--master-addr=127.0.0.1", f"--master-port={port}"]
         job = ["--module", ranks.__name__, data_dir / "cora" / "cora.npz", tmp_path / "scores.json"]
-        environment = {**os.environ, "GLOO_SOCKET_IFNAME": ranks.LOOPBACK, "OMP_NUM_THREADS": "1"}
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
         command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *launch, *job]
         subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=1800)
         return statistics.mean(json.loads((tmp_path / "scores.json").read_text()))

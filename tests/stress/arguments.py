@@ -47,7 +47,7 @@ _PATIENCE = 60  # enough to compile any kernel
 
 NOT_CALLED = {
     "BuiltinDataset": "would download whatever it is given",
-    "ShardedFeature": "needs a process group",
+    **dict.fromkeys(["ShardedFeature", "ShardedGraph"], "needs a process group: see IN_A_JOB"),
     "gb_warning": "is warnings.warn",
     "gb_warning_format": "is warnings.formatwarning",
     "download": "would download whatever it is given",
@@ -58,6 +58,14 @@ NOT_CALLED = {
     **dict.fromkeys(["GPUCache", "GPUFeatureCache", "GPUCachedFeature", "gpu_cached_feature"], "needs a GPU"),
     "from_ogb": "takes another library's dataset",
     "LegacyDataset": "takes another library's dataset",
+}
+
+IN_A_JOB = {  # tests/collective calls these
+    "ShardedFeature": lambda: gb.ShardedFeature,
+    "ShardedFeature.split": lambda: gb.ShardedFeature.split,
+    "ShardedGraph.split": lambda: gb.ShardedGraph.split,
+    "sharded.NeighborSampler": lambda: gb.NeighborSampler,
+    "sharded.UniformNegativeSampler": lambda: gb.UniformNegativeSampler,
 }
 
 PASSED_ON = {  # to torch, whose own error says what is wrong
@@ -136,7 +144,9 @@ _folders = (f"new-{i}" for i in itertools.count())
 # What is valid for a parameter of this name, unless VALID_FOR says otherwise. It is used where there is no default.
 VALID = {
     "datapipe iterable": links,
-    "graph": graph,
+    "graph folder_or_graph": graph,
+    "pipe": sampled,
+    "fraction": lambda: 0.5,
     "fanouts": lambda: [2],
     "fanout negative_ratio batch_size length steps max_cache_size_in_bytes num_graphs num_features": lambda: 2,
     "seed_size in_feats out_feats num_heads embedding_dim out_size": lambda: 2,
@@ -152,7 +162,7 @@ VALID = {
     "indices batch": lambda: torch.tensor([1, 0]),
     "csc_formats": lambda: gb.CSCFormatBase(torch.tensor([0, 1, 2]), torch.tensor([1, 0])),
     "output target values value x torch_feature single_item": lambda: torch.full((2, 2), 0.5),
-    "tensor": lambda: torch.zeros(5, 2),
+    "tensor share table": lambda: torch.zeros(5, 2),
     "mask": lambda: torch.tensor([True, False]),
     "fallback_feature fallback_features": feature,
     "feature_store": store,
@@ -219,6 +229,7 @@ VALID_FOR = {
         "shared_memory_name": shared_name(),
         "_keep": graph().copy_to_shared_memory(shared_name()),
     },
+    "sharded.NeighborSampler sharded.UniformNegativeSampler": lambda: {"graph": gb.ShardedGraph.split(graph())},
     "RandomWalkSampler": lambda: {"datapipe": source([1, 0])},
     "FixedSizePadder CopyTo": lambda: {"datapipe": sampled()},
     "FeatureFetcher": lambda: {"datapipe": sampled(), "node_feature_keys": ["x"]},
@@ -289,6 +300,7 @@ VALID_FOR = {name: make for names, make in VALID_FOR.items() for name in names.s
 INSTANCES = {
     "graph": graph,
     "feature": feature,
+    "cached": lambda: gb.cpu_cached_feature(feature(), 16),
     "store": store,
     "cache": VALID["cache"],
     "batch": lambda: only(sampled()),
@@ -310,6 +322,7 @@ INSTANCES = {
 }
 _FORMS = {  # the others hand their arguments to a public class
     "pipe": ["load_state_dict", "map", "filter", "prefetch", "enumerate"],
+    "cached": ["preload"],
     "typed_layer": ["to_pyg_hetero"],
     "sampled": ["exclude_seed_edges"],
     "one_hop": ["compact_per_layer"],
@@ -405,7 +418,9 @@ def findings(name, find):
         for label, make in NONSENSE.items():
             if parameter.name == "shared_memory_name" and isinstance(make(), str):
                 continue  # a valid name, and not this process's own
-            if (parameter.name, label) == ("num_steps", "2**62"):
+            if label == "2**62" and (
+                parameter.name == "num_steps" or (name, parameter.name) == ("hot_nodes", "num_batches")
+            ):
                 continue  # valid, and takes as long as was asked for
             try:
                 with _interrupting_a_hang():

@@ -3,21 +3,27 @@
 For a long run, with every combination of dtypes:
 
     NUMBA_BOUNDSCHECK=1 python -m tests.stress.pipelines 100000
+
+Under ``torchrun``, the same pipelines run on a sharded graph, and are compared with those on the whole.
 """
 
 import argparse
 import collections
 import functools
+import os
 import random
 import sys
 import time
 import traceback
 import warnings
 
+import pytest
 import torch
+import torch.distributed as dist
 
 import gbpipes as gb
 from gbpipes.core.record import replace
+from tests.collective.job import gathered
 from tests.sampling import plain_reference as reference
 from tests.sampling.plain_reference import ends, lists, typed
 from tests.support import assert_same
@@ -173,6 +179,7 @@ class Case:
         fanouts = [
             self.choose_fanout() for _ in range(self.pick(0, 1, 1, 1, *[2, 2, 2, 2 + merges] * (merges or small)))
         ]
+        self.num_hops = len(fanouts)
         form = "temporal_" * temporal + ("sample_layer_neighbor" if labor else "sample_neighbor")
         self.outward, self.induced = "direction" in options, bool(merges and fanouts and self.chance(0.15))
         twin = iter(getattr(self.pipe(), form)(self.graph, fanouts, **options)) if self.induced else None
@@ -263,6 +270,48 @@ class Case:
             pipe = tapped(add(pipe), position)
         return pipe
 
+    def on_ranks(self, graph):
+        """This rank's pipe, with ``graph`` in place of the case's own."""
+        pipe = gb.DistributedItemSampler(
+            self.items, self.batch_size, shuffle=self.shuffle, seed=self.number, even_steps=True
+        )
+        for form, arguments, options in self.story:
+            pipe = getattr(pipe, form)(*(graph if given is self.graph else given for given in arguments), **options)
+        return pipe
+
+    def needs_whole_graph(self):
+        """The name of the first option that a sharded graph must refuse, if there is one."""
+        for form, _, options in self.story:
+            needs = {
+                form: "walk" in form,
+                "direction='out'": options.get("direction") == "out",
+                "strict": "strict" in options,
+                "weights='degree'": isinstance(options.get("weights"), str),
+            }
+            if any(needs.values()):
+                return max(needs, key=needs.get)
+        return None
+
+    def run_sharded(self):
+        """On every rank of a job. Returns the number of this rank's batches that were compared."""
+        sharded = gb.ShardedGraph.split(self.graph)
+        if (name := self.needs_whole_graph()) is not None:
+            with pytest.raises(ValueError, match=f"^{name} needs the whole graph"):
+                self.on_ranks(sharded)
+            return 0
+        expected = failure = None
+        try:
+            expected = list(self.on_ranks(self.graph))
+        except ValueError as error:
+            failure = str(error)
+        loader = gb.DataLoader(self.on_ranks(sharded), self.pick(0, 1, 2))
+        if any(gathered(failure) if self.num_hops else [failure]):
+            with pytest.raises((ValueError, RuntimeError), match="can have no negative|Its own error"):
+                list(loader)
+            return 0
+        assert_same(list(loader), expected)
+        return len(expected)
+
     def run(self):
         """Returns the number of batches that were checked."""
         taps, batches = {}, []
@@ -305,7 +354,7 @@ def run_case(number, every_dtype=False):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", gb.GBWarning)
         case = Case(number, every_dtype)
-        return case, case.run()
+        return case, case.run_sharded() if dist.is_initialized() else case.run()
 
 
 def main():
@@ -315,6 +364,8 @@ def main():
     parser.add_argument("--few-dtypes", action="store_true", help="compile only what the default tests do")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
     failures, stages, batches = collections.Counter(), collections.Counter(), 0
     for done, number in enumerate(range(arguments.first, arguments.first + arguments.count), 1):
         try:

@@ -10,13 +10,14 @@ from gbpipes.pipes.forms import Forms
 if TYPE_CHECKING:
     from gbpipes.features.base import FeatureStore
     from gbpipes.graph.fused import FusedCSCSamplingGraph
+    from gbpipes.graph.sharded import ShardedGraph
     from gbpipes.pipes.base import Pipe
 
 
 class SamplingForms(Forms):
     def sample_neighbor(
         self,
-        graph: FusedCSCSamplingGraph,
+        graph: FusedCSCSamplingGraph | ShardedGraph,
         fanouts: Any,
         replace: bool = False,
         prob_name: str | None = None,
@@ -31,7 +32,7 @@ class SamplingForms(Forms):
 
     def sample_layer_neighbor(
         self,
-        graph: FusedCSCSamplingGraph,
+        graph: FusedCSCSamplingGraph | ShardedGraph,
         fanouts: Any,
         replace: bool = False,
         prob_name: str | None = None,
@@ -59,7 +60,7 @@ class SamplingForms(Forms):
 
     def temporal_sample_neighbor(
         self,
-        graph: FusedCSCSamplingGraph,
+        graph: FusedCSCSamplingGraph | ShardedGraph,
         fanouts: Any,
         replace: bool = False,
         prob_name: str | None = None,
@@ -76,7 +77,7 @@ class SamplingForms(Forms):
 
     def temporal_sample_layer_neighbor(
         self,
-        graph: FusedCSCSamplingGraph,
+        graph: FusedCSCSamplingGraph | ShardedGraph,
         fanouts: Any,
         replace: bool = False,
         prob_name: str | None = None,
@@ -91,7 +92,9 @@ class SamplingForms(Forms):
             self, graph, fanouts, replace, prob_name, node_timestamp_attr_name, edge_timestamp_attr_name, **options
         )
 
-    def sample_in_subgraph(self, graph: FusedCSCSamplingGraph, *, ignore_timestamp: bool = False) -> Pipe:
+    def sample_in_subgraph(
+        self, graph: FusedCSCSamplingGraph | ShardedGraph, *, ignore_timestamp: bool = False
+    ) -> Pipe:
         """Add an `InSubgraphSampler`."""
         from gbpipes.pipes.neighbor import InSubgraphSampler
 
@@ -151,7 +154,9 @@ class SamplingForms(Forms):
 
         return NegativeSampler(self, negative_ratio, keep_labels=keep_labels)
 
-    def sample_uniform_negative(self, graph: FusedCSCSamplingGraph, negative_ratio: int, **options: Any) -> Pipe:
+    def sample_uniform_negative(
+        self, graph: FusedCSCSamplingGraph | ShardedGraph, negative_ratio: int, **options: Any
+    ) -> Pipe:
         """Add a `UniformNegativeSampler`."""
         from gbpipes.pipes.negative import UniformNegativeSampler
 

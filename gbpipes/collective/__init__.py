@@ -1,0 +1,1 @@
+"""Calls that all ranks of a job make together, on which sharded graphs and features rest."""
