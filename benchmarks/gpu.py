@@ -1,33 +1,64 @@
 """Sampling, fetching and training on a GPU, against sampling written with torch operations and eager training.
 
 python benchmarks/gpu.py
+
+It exits with 1 if a target is missed. check_gpu.sh runs all of its stages, and the tests.
 """
 
+import dataclasses
+import functools
 import itertools
+import os
 import statistics
 import sys
 import time
+import warnings
+from pathlib import Path
 
 import graphs
+import models
 import torch
 import torch.nn.functional as F
-from cases import CASES
-from measure import endless
-from run import common_arguments, inputs_of
+from cases import CASES, graphbolt_size
+from measure import endless, steady_state
+from run import TINY, common_arguments
+from torch import cuda
+from torch.utils._pytree import tree_leaves
 
 import gbpipes as gb
 
-FANOUTS, WIDTH, CLASSES = (10, 10, 10), 256, 47
 LOADING_TARGETS = {"neighbor": 0.25, "fetch": 0.5, "labor": 0.6}
 """The most milliseconds a batch on an H100 or H200."""
 TRAINING_TARGETS = {128: 7.0, 1024: 1.8}
 """The least ratio to the baseline, by the number of seeds."""
+THREADS = (1, 2, 4, 8, 16)
+FUSED_ADAM = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """How much is run. The targets are for the defaults."""
+
+    scale: float = 1.0
+    most_seeds: int = 1024
+    fanouts: tuple = (10, 10, 10)
+    width: int = 256
+    padding: str = "auto"
+    calls: int = 200
+    rounds: int = 5
+    seconds: float = 1.5
+
+
+SMOKE = Size(TINY, most_seeds=128)
+SMALLEST = Size(TINY / 20, most_seeds=2, fanouts=(2, 2), width=8, padding="worst_case", calls=2, rounds=1, seconds=0.01)
 
 
 class MeanSage(torch.nn.Module):
-    def __init__(self):
+    """The baseline's model, on a list of edges."""
+
+    def __init__(self, size):
         super().__init__()
-        widths = [graphs.FEATURES, *[WIDTH] * (len(FANOUTS) - 1), CLASSES]
+        widths = [graphs.FEATURES, *[size.width] * (len(size.fanouts) - 1), models.CLASSES]
         self.layers = torch.nn.ModuleList(torch.nn.Linear(2 * a, b) for a, b in itertools.pairwise(widths))
 
     def forward(self, x, layers):
@@ -40,29 +71,39 @@ class MeanSage(torch.nn.Module):
 
 
 class Workload:
-    """The graph, features and labels, on the GPU."""
+    """The graph and its features, on one device."""
 
-    def __init__(self, arrays):
+    def __init__(self, arrays, size, device):
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        self.graph = gb.fused_csc_sampling_graph(tensors["indptr"], tensors["indices"]).to("cuda")
-        self.features = tensors["features"].cuda()
+        self.graph = gb.fused_csc_sampling_graph(tensors["indptr"], tensors["indices"]).to(device)
+        self.features, self.size, self.device = tensors["features"].to(device), size, device
         self.seeds = torch.arange(self.graph.num_nodes, dtype=torch.int32)
 
-    def loader(self, size, labor=False, fetch=False):
-        items = gb.ItemSet((self.seeds, self.seeds.long() % CLASSES), names=("seeds", "labels"))
-        pipe = gb.ItemSampler(items, size, shuffle=True, drop_last=True, seed=0).copy_to("cuda")
-        pipe = (pipe.sample_layer_neighbor if labor else pipe.sample_neighbor)(self.graph, FANOUTS).pad_to_fixed_size()
-        store = gb.BasicFeatureStore({("node", None, "x"): self.features})
-        loader = gb.DataLoader(pipe.fetch_feature(store, ["x"]) if fetch else pipe)
-        return endless(loader), pipe.stats
+    def pipe(self, case, seeds=1024, padded=True):
+        items = gb.ItemSet((self.seeds, self.seeds.long() % models.CLASSES), names=("seeds", "labels"))
+        pipe = gb.ItemSampler(items, min(seeds, self.size.most_seeds), shuffle=True, drop_last=True, seed=0)
+        pipe = pipe if self.device == "cpu" else pipe.copy_to(self.device)
+        pipe = (pipe.sample_layer_neighbor if case == "labor" else pipe.sample_neighbor)(self.graph, self.size.fanouts)
+        if case == "fetch":
+            pipe = pipe.fetch_feature(gb.BasicFeatureStore({("node", None, "x"): self.features}), ["x"])
+        return pipe.pad_to_fixed_size(self.size.padding) if padded else pipe
 
-    def baseline(self, size):
+    def captured_step(self):
+        """A training step of `gbpipes.nn`'s GraphSAGE. Each has the same first weights."""
+        torch.manual_seed(0)
+        case = dataclasses.replace(CASES["fetch"], fanouts=self.size.fanouts)
+        model = models.Model(gb.nn, models.Workload(case, self.size.width)).to(self.device)
+        step, optimizer = training_step(model)
+        return gb.capture(lambda b: step(b.labels, b.sampled_subgraphs, b.node_features), optimizers=[optimizer])
+
+    def baseline(self, count=1024):
         """Batches as ``(seeds, input nodes, layers)``. It draws with replacement, which is easier."""
+        count = min(count, self.size.most_seeds)
         while True:
             order = torch.randperm(len(self.seeds), device="cuda")
-            for seeds in order[: len(order) // size * size].split(size):
+            for seeds in order[: len(order) // count * count].split(count):
                 nodes, layers = seeds, []
-                for fanout in reversed(FANOUTS):
+                for fanout in reversed(self.size.fanouts):
                     nodes, layer = self._hop(nodes, fanout)
                     layers.insert(0, layer)
                 yield seeds, nodes, layers
@@ -80,85 +121,140 @@ class Workload:
         return torch.empty_like(nodes).scatter_(0, rows, nodes), (rows[places[len(columns) :]], targets, counts)
 
 
-def milliseconds(work, calls):
-    """For one call, in the median of five rounds after one that warms up. The GPU finishes each round."""
+def training_step(model):
+    optimizer = torch.optim.Adam(model.parameters(), fused=FUSED_ADAM)
+
+    def step(labels, *inputs):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(*inputs), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step, optimizer
+
+
+def milliseconds(work, size):
+    """For one call, in the median round after one that warms up. The GPU finishes each round."""
     rounds = []
-    for _ in range(6):
-        torch.cuda.synchronize()
+    for _ in range(size.rounds + 1):
+        cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(calls):
+        for _ in range(size.calls):
             work()
-        torch.cuda.synchronize()
-        rounds.append(1000 * (time.perf_counter() - start) / calls)
+        cuda.synchronize()
+        rounds.append(1000 * (time.perf_counter() - start) / size.calls)
     return statistics.median(rounds[1:])
 
 
-def time_loading(workload, case, size, calls):
-    """The baseline's time and work, which LABOR lacks, and then ours."""
-    theirs, (ours, stats) = workload.baseline(size), workload.loader(size, case == "labor", case == "fetch")
-    _, nodes, layers = next(theirs)
-    read = (lambda: workload.features[next(theirs)[1]]) if case == "fetch" else theirs.__next__
-    baseline = "" if case == "labor" else cell(milliseconds(read, calls), len(nodes), sum(len(s) for s, *_ in layers))
-    ms = milliseconds(ours.__next__, calls)
-    return baseline, ms, cell(ms, stats.real_nodes / stats.batches, stats.real_edges / stats.batches)
+def with_costs(work, size):
+    """`milliseconds`, and cells for the host's share of them and for the GPU's memory, which the graph is part of."""
+    cuda.empty_cache()
+    cuda.reset_peak_memory_stats()
+    ms, host = milliseconds(work, size), []
+    for _ in range(size.calls):
+        cuda.synchronize()  # so that the call waits for nothing
+        start = time.perf_counter()
+        work()
+        host.append(1000 * (time.perf_counter() - start))
+    return ms, f"{statistics.median(host):.3f} | {cuda.max_memory_reserved() / 2**30:.1f}"
 
 
 def cell(ms, nodes, edges):
     return f"{ms:.3f} ({nodes / 1000:.0f}k, {edges / 1000:.0f}k)"
 
 
-def new_step():
-    model = MeanSage().to("cuda")
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+def time_loading(workload, case):
+    """The cells of one case, and whether it met its target. LABOR has no baseline."""
+    theirs, pipe, size = workload.baseline(), workload.pipe(case), workload.size
+    _, nodes, layers = next(theirs)
+    read = (lambda: workload.features[next(theirs)[1]]) if case == "fetch" else theirs.__next__
+    baseline = "" if case == "labor" else cell(milliseconds(read, size), len(nodes), sum(len(s) for s, *_ in layers))
+    (ms, costs), stats = with_costs(endless(gb.DataLoader(pipe)).__next__, size), pipe.stats
+    ours, most = cell(ms, stats.real_nodes / stats.batches, stats.real_edges / stats.batches), LOADING_TARGETS[case]
+    return f"{case}, padded | {baseline} | {ours} | {costs} | {most}", ms <= most
 
-    def step(x, layers, labels):
-        optimizer.zero_grad()
-        F.cross_entropy(model(x, layers), labels).backward()
-        optimizer.step()
 
-    return step, optimizer
+def time_training(workload, seeds):
+    """As `time_loading`, for a training step with its loading."""
+    theirs, ours = workload.baseline(seeds), endless(gb.DataLoader(workload.pipe("fetch", seeds)))
+    (eager, _), captured = training_step(MeanSage(workload.size).to("cuda")), workload.captured_step()
+
+    def step():
+        ids, nodes, layers = next(theirs)
+        eager(ids % models.CLASSES, workload.features[nodes], layers)
+
+    baseline, least = milliseconds(step, workload.size), TRAINING_TARGETS[seeds]
+    ms, costs = with_costs(lambda: captured(next(ours)), workload.size)
+    cells = f"training, {seeds} seeds | {baseline:.2f} | {ms:.2f} ({baseline / ms:.1f}×) | {costs} | {least}×"
+    return cells, baseline / ms >= least
 
 
-def time_training(workload, size, calls):
-    """Milliseconds a step with its loading: the baseline's, and ours."""
-    theirs, (ours, _) = workload.baseline(size), workload.loader(size, fetch=True)
-    (eager, _), (step, optimizer) = new_step(), new_step()
+def benchmark(arrays, size):
+    """Print each case beside its target, and return whether any missed it. Only the full size is judged."""
+    workload, missed = Workload(arrays, size, "cuda"), False
+    print("Milliseconds a batch (nodes, edges a batch)\n")
+    print("| Case | Baseline | gbpipes | Of that, the host | GiB reserved | Target | Met |\n" + "|---" * 7 + "|")
+    cases = [functools.partial(time_loading, workload, case) for case in LOADING_TARGETS]
+    for measure in cases + [functools.partial(time_training, workload, seeds) for seeds in TRAINING_TARGETS]:
+        cells, met = measure()
+        verdict = "" if size != Size() else "yes" if met else "NO"
+        print(f"| {cells} | {verdict} |", flush=True)
+        missed |= verdict == "NO"
+    return missed
 
-    def baseline():
-        seeds, nodes, layers = next(theirs)
-        eager(workload.features[nodes], layers, seeds % CLASSES)
 
-    def on_batch(batch):
-        x = batch.node_features["x"]
-        layers = [(*layer.to_pyg(x).edge_index, layer.sampled_csc.indptr.diff()) for layer in batch.sampled_subgraphs]
-        step(x, layers, batch.labels)
+def smoke(arrays, size):
+    """Raise unless replayed batches and captured steps on the GPU are the CPU's."""
+    warnings.filterwarnings("error", category=gb.GBWarning)  # such as that a pipe does not replay
+    workloads = [Workload(arrays, size, device) for device in ("cuda", "cpu")]
+    for case in LOADING_TARGETS:
+        count = 6 if case == "fetch" else 3  # enough for a graph to be recorded and replayed
+        batches = [list(itertools.islice(gb.DataLoader(workload.pipe(case)), count)) for workload in workloads]
+        ours, theirs = ([leaf.cpu() for leaf in tree_leaves(own) if torch.is_tensor(leaf)] for own in batches)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        print(f"{case}: {count} batches are the CPU's", flush=True)
+        if case == "fetch":
+            losses = [list(map(workload.captured_step(), own)) for workload, own in zip(workloads, batches)]
+            torch.testing.assert_close(*(torch.stack(own).cpu() for own in losses), rtol=0.01, atol=0)
+            print(f"training: {count} losses are the CPU's", flush=True)
 
-    captured = gb.capture(on_batch, optimizers=[optimizer])
-    return milliseconds(baseline, calls), milliseconds(lambda: captured(next(ours)), calls)
+
+def cpu_loading(arrays, size):
+    """Print the time of unpadded batches that the CPU makes, by the number of threads."""
+    workload = Workload(arrays, size, "cpu")
+    pipes = {case: workload.pipe(case, padded=False) for case in ("neighbor", "fetch")}
+    pipes["fetch, copied to the GPU"] = workload.pipe("fetch", padded=False).copy_to("cuda")
+    print(f"Milliseconds a batch on the CPU, by threads\n\n| Case | {' | '.join(map(str, THREADS))} |")
+    print("|---" * (len(THREADS) + 1) + "|")
+    for name, pipe in pipes.items():
+        print(f"| {name} |", end="")
+        for threads in THREADS:
+            ms = steady_state(gb.DataLoader(pipe, threads), graphbolt_size, size.seconds, size.rounds)["ms"]
+            print(f" {ms:.2f} |", end="", flush=True)
+        print()
 
 
 def main():
-    args = common_arguments(__doc__).parse_args()
-    if not torch.cuda.is_available():
+    stages = {"benchmark": benchmark, "smoke": smoke, "cpu": cpu_loading}
+    parser = common_arguments(__doc__)
+    parser.add_argument(
+        "--stage",
+        choices=[*stages, "inputs"],
+        default="benchmark",
+        help="smoke compares a few batches and steps with the CPU's, cpu times loading on the CPU by the number of "
+        "threads, and inputs only builds the graph",
+    )
+    args = parser.parse_args()
+    if not cuda.is_available():
         print(f"There is no CUDA GPU for torch {torch.__version__}, so nothing was measured.")
         sys.exit(0 if args.tiny else 1)
-    workload, calls = Workload(graphs.load(*inputs_of(CASES["fetch"], args))), 8 if args.tiny else 200
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; {workload.graph.num_nodes:,} nodes")
-    print(
-        "Milliseconds a batch (nodes, edges a batch)\n\n| Case | Baseline | gbpipes | Target | Met |"
-        + "\n"
-        + "|---" * 5
-    )
-    for case, most in LOADING_TARGETS.items():
-        baseline, ms, ours = time_loading(workload, case, 1024, calls)
-        print(f"| {case}, padded | {baseline} | {ours} | {most} | {'yes' if ms <= most else 'NO'} |", flush=True)
-    for size, least in TRAINING_TARGETS.items():
-        baseline, ms = time_training(workload, size, calls)
-        met = "yes" if baseline / ms >= least else "NO"
-        print(
-            f"| training, {size} seeds | {baseline:.2f} | {ms:.2f} ({baseline / ms:.1f}×) | {least}× | {met} |",
-            flush=True,
-        )
+    size = SMALLEST if args.tiny else SMOKE if args.stage == "smoke" else Size()
+    cache = Path(args.cache) / "smoke" if args.stage == "smoke" else args.cache  # the inputs may be built meanwhile
+    folders = [graphs.prepare(cache, name, size.scale) for name in CASES["fetch"].inputs]
+    print(f"{cuda.get_device_name()}, {os.cpu_count()} CPUs, torch {torch.__version__}; inputs in {cache}")
+    if args.stage != "inputs" and stages[args.stage](graphs.load(*folders), size):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

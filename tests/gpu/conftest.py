@@ -4,6 +4,7 @@ Triton reads ``TRITON_INTERPRET`` when it is imported. So the simulated tests ex
 with it set, and ``test_without_gpu.py`` starts one.
 """
 
+import contextlib
 import json
 import os
 
@@ -34,6 +35,13 @@ def cuda(request, monkeypatch, launches):
         yield torch.cuda
         torch.cuda.set_sync_debug_mode("default")
         return
+    with interpreted(monkeypatch, launches) as gpu:
+        yield gpu
+
+
+@contextlib.contextmanager
+def interpreted(monkeypatch, launches):
+    """The simulated GPU, on which Triton's interpreter runs the kernels."""
     from triton.runtime import interpreter
 
     from gbpipes.kernels.cuda import jit

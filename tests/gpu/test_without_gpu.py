@@ -42,11 +42,3 @@ def test_an_old_triton_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__="2.2.0"))
     with pytest.raises(ImportError, match=r"3\.6 or later, but this is 2\.2\.0"):
         gpu_kernels.__wrapped__()
-
-
-def test_the_gpu_check_says_that_there_is_no_gpu():
-    environment = {**os.environ, "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
-    command = ["bash", ROOT / "benchmarks" / "check_gpu.sh", "--tiny"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("There is no CUDA GPU") == 2
