@@ -39,6 +39,11 @@ def is_available() -> bool:
     return torch.cuda.is_available()
 
 
+def is_in_use() -> bool:
+    """Whether this process has touched a GPU."""
+    return torch.cuda.is_initialized()
+
+
 def is_on_gpu(value: Any) -> bool:
     """Whether ``value`` is a tensor on a CUDA GPU."""
     return isinstance(value, torch.Tensor) and value.is_cuda
@@ -90,7 +95,7 @@ def on(stream: Any) -> Iterator[None]:
 
 def inherited() -> Callable[[], contextlib.AbstractContextManager[Any]] | None:
     """A context manager that gives another thread this thread's device and stream, or ``None`` if CUDA is unused."""
-    return functools.partial(on, torch.cuda.current_stream()) if torch.cuda.is_initialized() else None
+    return functools.partial(on, torch.cuda.current_stream()) if is_in_use() else None
 
 
 def free_memory(device: torch.device) -> int:

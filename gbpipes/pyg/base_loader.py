@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from gbpipes.batch.itemset import ItemSet
-from gbpipes.core.errors import BadValueError, check_flag, check_int, describe, gb_warning
+from gbpipes.core.errors import BadValueError, check_device, check_flag, check_int, describe, gb_warning
 from gbpipes.core.keys import BatchContext, fresh_key, seed_or_fresh
 from gbpipes.engine.ranks import usable_cores
 from gbpipes.engine.step import Step
+from gbpipes.kernels import streams
 from gbpipes.padding.sizes import FixedSizes
 from gbpipes.padding.stats import PaddingStats
 from gbpipes.pipes.distributed import DistributedItemSampler
@@ -23,7 +24,7 @@ from gbpipes.pipes.item_sampler import ItemSampler
 from gbpipes.pipes.loader import DataLoader
 from gbpipes.pipes.source import Source
 from gbpipes.pipes.state import as_json, fingerprint
-from gbpipes.pyg.data_output import DataOutput
+from gbpipes.pyg.data_output import DataOutput, Fields
 from gbpipes.pyg.graph_input import BadArgumentError
 from gbpipes.pyg.neighbor_pipe import (
     BatchSamplerSource,
@@ -35,6 +36,7 @@ from gbpipes.pyg.neighbor_pipe import (
     checked_index,
 )
 from gbpipes.pyg.neighbor_sampler import Inputs, NeighborSampler, Subgraph
+from gbpipes.steps.move import MoveToDevice
 
 Sample = Callable[[torch.Tensor, int], Subgraph]
 """Samples for some indices of a loader's inputs, with a random key."""
@@ -86,6 +88,7 @@ class SubgraphLoader(TorchLoader[Any]):
         seed: int | None,
         sizes: Any,
         on_overflow: str,
+        device: torch.device | str | int | None,
         distributed: bool,
         rank: int | None,
         world_size: int | None,
@@ -100,6 +103,8 @@ class SubgraphLoader(TorchLoader[Any]):
         if options.get("batch_size", 1) is None and options.get("batch_sampler") is None:
             raise BadArgumentError("batch_size must be a positive integer, but is None.")
         self.custom_cls, self.on_overflow = custom_cls, on_overflow
+        self.device, self._throttle = device, streams.Throttle()
+        self._destination()
         self.distributed, self.rank, self.world_size = check_flag("distributed", distributed), rank, world_size
         self._padding = HopPadding.checked(sizes, on_overflow, self.input_data.input_type, self._links, amount)
         threads = options.pop("num_workers", None)
@@ -184,7 +189,7 @@ class SubgraphLoader(TorchLoader[Any]):
         self._stage.sizes()
         gather = self._gather()
         out = out if self.transform_sampler_output is None else self.transform_sampler_output(out)
-        return self._finish(gather.output)(gather(Subgraph.of(out), None))
+        return self._finish(gather)(gather(Subgraph.of(out), None))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader has got to, as a small dict of JSON data. See `gbpipes.DataLoader.state_dict`."""
@@ -252,18 +257,34 @@ class SubgraphLoader(TorchLoader[Any]):
 
     def _finishing(self) -> list[Step]:
         if self._overrides("filter_fn"):
-            return [OnCaller(lambda subgraph: self.filter_fn(subgraph.output()))]
+            own: list[Step] = [OnCaller(lambda subgraph: self.filter_fn(subgraph.output()))]
+            device = self._destination()
+            return own if device is None else [*own, OnCaller(MoveToDevice(device).move)]
         gather = self._gather()
-        return [gather, OnCaller(self._finish(gather.output))]
+        return [gather, OnCaller(self._finish(gather))]
+
+    def _destination(self) -> torch.device | None:
+        """The device to move batches to. Plain ``"cuda"`` is the calling thread's GPU."""
+        device = None if self.device is None else check_device(self.device)
+        return streams.resolve(device) if device is not None and streams.is_gpu(device) else device
 
     def _gather(self) -> GatherFields:
         permutation = self.neighbor_sampler.edge_permutation
         output = DataOutput(self.data, self.input_data.input_type, self._links, permutation, self.custom_cls)
-        return GatherFields(output, self._padding, bool(self.pin_memory) and torch.cuda.is_available())
+        pins = self.pin_memory and streams.is_available()
+        pin_for = streams.resolve(torch.device("cuda")) if pins else None
+        return GatherFields(output, self._padding, self._destination(), pin_for)
 
-    def _finish(self, output: DataOutput) -> Callable[[Any], Any]:
-        transform = self.transform
-        return output.assemble if transform is None else lambda fields: transform(output.assemble(fields))
+    def _finish(self, gather: GatherFields) -> Callable[[Fields], Any]:
+        transform, gpu = self.transform, gather.gpu
+
+        def finish(fields: Fields) -> Any:
+            if gpu is not None:
+                self._throttle.wait(gpu)
+            batch = gather.output.assemble(fields)
+            return batch if transform is None else transform(batch)
+
+        return finish
 
     def _description(self) -> dict[str, Any]:
         sampler, inputs = self.neighbor_sampler, self.input_data

@@ -21,6 +21,7 @@ from gbpipes.core.errors import (
     gb_warning,
 )
 from gbpipes.core.types import etype_str_to_tuple
+from gbpipes.kernels import streams
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.packing.collate import Selection, select_all
 from gbpipes.packing.graph_batch import GraphBatch
@@ -67,6 +68,9 @@ class Collater:
         exclude_keys: Attributes to leave out. Names that do not exist are ignored.
     """
 
+    _stays_on_host = False
+    """Whether batches of graphs that are on a GPU are left on the host, where they are made."""
+
     def __init__(self, follow_batch: Iterable[str] | None = None, exclude_keys: Iterable[str] | None = None) -> None:
         self.follow_batch = check_keys("follow_batch", follow_batch)
         self.exclude_keys = check_keys("exclude_keys", exclude_keys)
@@ -100,7 +104,24 @@ class Collater:
         return infer_layout(graphs, {}, any_level=True)  # levels differ only in padding
 
     def _to_pyg(self, batch: GraphBatch, model: Any, omit: Sequence[str] = ()) -> Any:
-        return to_pyg_batch(batch, model, {"graph_ids", *self.exclude_keys, *omit}, self.follow_batch)
+        joined = to_pyg_batch(batch, model, {"graph_ids", *self.exclude_keys, *omit}, self.follow_batch)
+        if model is not None and streams.is_in_use() and not self._stays_on_host and get_worker_info() is None:
+            _place_like(joined, model)
+        return joined
+
+
+def _place_like(batch: Any, model: Any) -> None:
+    """If the graph ``model`` is on a GPU, move the batch there, but for attributes that ``model`` has on the host."""
+    given = {(store_key(store), name): value for store in model.stores for name, value in store.items()}
+    gpu = next((value.device for value in given.values() if streams.is_on_gpu(value)), None)
+    if gpu is None:
+        return
+    for store in batch.stores:
+        for name, value in list(store.items()):
+            original = given.get((store_key(store), name))
+            device = original.device if torch.is_tensor(original) else gpu
+            if torch.is_tensor(value) and streams.is_gpu(device):
+                store[name] = streams.uploaded(value, device)
 
 
 class FixedSizeCollater(Collater):

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData
 
-from gbpipes.kernels import cpu
+from gbpipes.kernels import cpu, streams
 from gbpipes.padding.rows import label_padding
 from gbpipes.pyg.graph_input import Key, is_store_pair, node_types_of, sparse_entries, with_index
 from gbpipes.pyg.hop_padding import Masks
 from gbpipes.pyg.neighbor_sampler import Subgraph
+from gbpipes.steps.move import MoveToDevice
 
 Fields = dict[Key, dict[str, Any]]
 """By type, what a batch's store gets. ``None`` removes an attribute of the graph."""
@@ -32,20 +33,24 @@ class _Table(NamedTuple):
     layout: Any = None
     """If it is sparse, its layout. ``values`` is then in COO form, the only one that torch can index."""
 
-    def rows(self, ids: torch.Tensor) -> Any:
-        """The rows at ``ids``. As in PyG, those of a NumPy array of numbers are a tensor."""
+    def rows(self, ids: torch.Tensor, copies: dict[torch.device, torch.Tensor]) -> Any:
+        """The rows at ``ids``. As in PyG, those of a NumPy array of numbers are a tensor.
+
+        ``copies`` keeps ``ids`` on each device that they have been moved to.
+        """
         _, values, dim, layout = self
         if isinstance(values, torch.Tensor):
-            if layout is not None:
-                return values.index_select(dim, ids.to(values.device)).coalesce().to_sparse(layout=layout)
-            if not values.shape[dim]:  # so any IDs are padding
+            if layout is None and not values.shape[dim]:  # so any IDs are padding
                 return values.new_zeros((*values.shape[:dim], len(ids), *values.shape[dim + 1 :]))
-            if dim == 0 and values.is_cpu and type(values) is torch.Tensor:
+            if dim == 0 and values.is_cpu and layout is None and type(values) is torch.Tensor:
                 return cpu.take_rows(values, ids, self.name)
-            return values.index_select(dim, ids.to(values.device))
+            if ids.is_cpu:  # on a GPU, torch meets a bad index with an error that no later call survives
+                cpu.check_ids(ids, values.shape[dim], self.name)
+            rows = values.index_select(dim, _copy_on(values.device, ids, copies))
+            return rows if layout is None else rows.coalesce().to_sparse(layout=layout)
         if isinstance(values, np.ndarray):
-            rows = np.asarray(values).take(ids.numpy(), dim)
-            return torch.from_numpy(rows) if rows.dtype.kind in "biufc" else rows
+            taken = np.asarray(values).take(ids.numpy(), dim)
+            return torch.from_numpy(taken) if taken.dtype.kind in "biufc" else taken
         if isinstance(values, (list, tuple)):
             return [values[i] if values else None for i in ids.tolist()]
         return values[ids]
@@ -92,14 +97,18 @@ class DataOutput:
     @property
     def may_read_ahead(self) -> bool:
         """Whether other threads may gather rows early: not from a user's store, or a tensor that is being trained."""
-        tables = itertools.chain(*self._node_tables.values(), *self._edge_tables.values(), self._values.values())
-        return self._features is None and not any(getattr(table.values, "requires_grad", False) for table in tables)
+        return self._features is None and not any(getattr(own, "requires_grad", False) for own in self._attributes())
+
+    @property
+    def gpu(self) -> torch.device | None:
+        """A GPU on which batches have tensors, because the data has."""
+        return next((own.device for own in self._attributes() if streams.is_on_gpu(own)), None)
 
     def fields(self, subgraph: Subgraph, masks: Masks | None = None) -> Fields:
         """Gather the attributes of a batch. With ``masks``, which say what is padding, fill those rows."""
         fields: Fields = {}
         for key, ids in subgraph.node.items():
-            own = fields[key] = {table.name: table.rows(ids) for table in self._node_tables.get(key, ())}
+            own = fields[key] = _gathered(self._node_tables.get(key, ()), ids)
             if key in self._counted or self._features is not None:
                 own["num_nodes"] = ids.shape[0]
             own.setdefault("n_id", ids)
@@ -116,6 +125,12 @@ class DataOutput:
         self._add_seeds(fields, subgraph.metadata, masks and masks.seeds)
         return fields
 
+    def with_unchanged(self, fields: Fields) -> Fields:
+        """``fields``, and the attributes that a batch takes from the data as they are."""
+        data = self._template
+        typed = [*data.node_items(), *data.edge_items()] if isinstance(data, HeteroData) else []
+        return fields | {key: {**store, **fields.get(key, {})} for key, store in [(None, data.stores[0]), *typed]}
+
     def assemble(self, fields: Fields) -> Any:
         """The batch: a shallow copy of the data, with ``fields`` in place of its attributes."""
         batch = copy.copy(self._template)
@@ -127,6 +142,12 @@ class DataOutput:
                 elif name in self._held.get(key, ()):
                     del store[name]
         return batch
+
+    def _attributes(self) -> Iterator[Any]:
+        for table in itertools.chain(*self._node_tables.values(), *self._edge_tables.values(), self._values.values()):
+            yield table.values
+        for forms in self._forms.values():
+            yield from forms.values()
 
     def _tables(self, key: Key, store: Any, of_nodes: bool) -> list[_Table]:
         tables = []
@@ -169,13 +190,12 @@ class DataOutput:
             by_source = getattr(forms["adj_t"], "layout", None) == torch.sparse_csc
             order = torch.from_numpy(np.lexsort(ends.numpy()[::-1] if by_source else ends.numpy()))
             ends, ids, mask = (None if own is None else own[..., order] for own in (ends, ids, mask))  # type: ignore[assignment]
-        own = {table.name: None if ids is None else table.rows(ids) for table in tables}
+        own = _gathered(tables, ids)
         if "edge_index" in forms:
-            own["edge_index"] = (
-                ends if getattr(forms["edge_index"], "is_cpu", True) else ends.to(forms["edge_index"].device)
-            )
+            like = forms["edge_index"]
+            own["edge_index"] = ends if getattr(like, "is_cpu", True) else _moved(ends, like.device)
         if "adj_t" in forms:
-            values = self._values[key].rows(ids) if ids is not None and key in self._values else None
+            values = self._values[key].rows(ids, {}) if ids is not None and key in self._values else None
             size = [subgraph.node[name].shape[0] for name in node_types_of(key)[::-1]]
             own["adj_t"] = _adjacency(forms["adj_t"], ends, values, size)
         own.setdefault("e_id", ids)
@@ -202,13 +222,31 @@ class DataOutput:
             source["seed_time"] = destination["seed_time"] = metadata[4]
 
 
+def _gathered(tables: Iterable[_Table], ids: torch.Tensor | None) -> dict[str, Any]:
+    copies: dict[torch.device, torch.Tensor] = {}
+    return {table.name: None if ids is None else table.rows(ids, copies) for table in tables}
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """``tensor.to(device)``, but for a GPU without waiting for the training that it has queued."""
+    return tensor if tensor.device == device else MoveToDevice(device).move(tensor)
+
+
+def _copy_on(device: torch.device, tensor: torch.Tensor, copies: dict[torch.device, torch.Tensor]) -> torch.Tensor:
+    if device not in copies:
+        copies[device] = _moved(tensor, device)
+    return copies[device]
+
+
 def _fill(own: dict[str, Any], tables: Any, mask: torch.Tensor) -> None:
     """Overwrite the padding rows of the dense tensors: those of ``y`` as labels, and those of IDs not at all."""
     padding = torch.from_numpy(np.flatnonzero(~mask.numpy()))
+    copies: dict[torch.device, torch.Tensor] = {}
     for name, _, dim, layout in tables:
         rows = own[name]
         if isinstance(rows, torch.Tensor) and layout is None and name not in ("n_id", "e_id", "batch"):
-            rows.index_fill_(dim, padding.to(rows.device), label_padding(rows.dtype) if name == "y" else 0)
+            value = label_padding(rows.dtype) if name == "y" else 0
+            rows.index_fill_(dim, _copy_on(rows.device, padding, copies), value)
 
 
 def _values_of(matrix: Any) -> torch.Tensor | None:
@@ -219,9 +257,9 @@ def _values_of(matrix: Any) -> torch.Tensor | None:
 def _adjacency(like: Any, ends: torch.Tensor, values: torch.Tensor | None, size: list[int]) -> Any:
     """The transposed adjacency matrix of sorted edges, in the form of ``like``."""
     if not isinstance(like, torch.Tensor):
-        ends = ends.to(like.device())
+        ends = _moved(ends, like.device())
         return type(like)(row=ends[1], col=ends[0], value=values, sparse_sizes=tuple(size), is_sorted=True)
-    ends = ends.to(like.device)
+    ends = _moved(ends, like.device)
     values = torch.ones(ends.shape[1], dtype=like.dtype, device=like.device) if values is None else values
     shape = (*size, *values.shape[1:])
     if like.layout == torch.sparse_coo:  # marked as coalesced, so that parallel edges stay apart

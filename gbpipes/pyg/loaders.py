@@ -133,6 +133,7 @@ class DataLoader(torch.utils.data.DataLoader):
         if not isinstance(dataset, IterableDataset) and not kwargs.keys() & {"sampler", "batch_sampler"}:
             check_indexable("dataset", dataset)
         collater = Collater(follow_batch, exclude_keys)
+        collater._stays_on_host = bool(kwargs.get("pin_memory"))
         self.follow_batch, self.exclude_keys = collater.follow_batch, collater.exclude_keys
         graphs = dataset if isinstance(dataset, (IterableDataset, _Graphs)) else _Graphs(dataset)
         if isinstance(graphs, _Graphs) and _is_constant(dataset) and len(graphs):
@@ -249,6 +250,7 @@ class FixedSizeDataLoader(torch.utils.data.DataLoader):
             )
         trims = ("node" in policy.trims, "edge" in policy.trims)
         collater = FixedSizeCollater(options, add_pad_masks, *trims, follow_batch, exclude_keys, levels=levels)
+        collater._stays_on_host = bool(kwargs.get("pin_memory"))
         graphs = _Graphs(check_indexable("dataset", dataset))
         if levels and isinstance(without_subset(dataset), GraphSet):
             raise BadValueError("A GraphSet's levels were settled when it was built. Declare them there.")

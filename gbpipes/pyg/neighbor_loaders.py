@@ -29,7 +29,8 @@ class NeighborLoader(SubgraphLoader, pyg.NeighborLoader):
     processes, and no batch depends on their number. Both transforms run on the calling thread.
 
     Args:
-        data: A ``Data``, a ``HeteroData`` or a pair ``(FeatureStore, GraphStore)``.
+        data: A ``Data``, a ``HeteroData`` or a pair ``(FeatureStore, GraphStore)``. Attributes on a GPU are gathered
+            there. Sampling is always on the CPU.
         num_neighbors: How many in-edges to sample for each new node, hop by hop from the seeds, or -1 for all.
             A list holds for each edge type, or give a dict of lists by edge type.
         input_nodes: IDs or a mask, or ``None`` for all nodes. With types, a type or ``(type, IDs or mask)``.
@@ -50,6 +51,8 @@ class NeighborLoader(SubgraphLoader, pyg.NeighborLoader):
         sizes: ``"auto"``, or another loader's ``sizes``, pads every batch to one shape and adds ``nodes_mask``,
             ``edges_mask`` and ``seeds_mask``.
         on_overflow: For a batch that is too large, ``"grow"`` pads that one to larger sizes, and ``"error"`` raises.
+        device: Deliver batches on this device, before ``transform``. For a GPU the threads gather rows straight into
+            pinned memory and copy them while the loop trains.
         distributed: Deal the inputs out over the ranks of the process group, as `DistributedItemSampler` does with
             ``even_steps``, or with ``drop_last`` leave out the last, uneven step.
         rank, world_size: Deal them out without a process group. They need a ``seed``.
@@ -80,6 +83,7 @@ class NeighborLoader(SubgraphLoader, pyg.NeighborLoader):
         seed: int | None = None,
         sizes: Any = None,
         on_overflow: str = "grow",
+        device: torch.device | str | int | None = None,
         distributed: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -99,7 +103,7 @@ class NeighborLoader(SubgraphLoader, pyg.NeighborLoader):
         self.input_nodes, self.input_time, self.input_id = input_nodes, input_time, input_id
         self.transform, self.transform_sampler_output = transform, transform_sampler_output
         self._sample()
-        own = {"seed": seed, "sizes": sizes, "on_overflow": on_overflow}
+        own = {"seed": seed, "sizes": sizes, "on_overflow": on_overflow, "device": device}
         ranks: dict[str, Any] = {"distributed": distributed, "rank": rank, "world_size": world_size}
         SubgraphLoader.__init__(self, len(self.input_data.node), 0, **own, **ranks, **kwargs)
 
@@ -170,6 +174,7 @@ class LinkNeighborLoader(SubgraphLoader, pyg.LinkNeighborLoader):
         seed: int | None = None,
         sizes: Any = None,
         on_overflow: str = "grow",
+        device: torch.device | str | int | None = None,
         distributed: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -203,7 +208,7 @@ class LinkNeighborLoader(SubgraphLoader, pyg.LinkNeighborLoader):
         self._rules = LinkRules()
         self._sample()
         self._rules = self._checked_rules(topology, links is not None)
-        own = {"seed": seed, "sizes": sizes, "on_overflow": on_overflow}
+        own = {"seed": seed, "sizes": sizes, "on_overflow": on_overflow, "device": device}
         ranks: dict[str, Any] = {"distributed": distributed, "rank": rank, "world_size": world_size}
         SubgraphLoader.__init__(self, len(rows), 0 if negatives is None else negatives.amount, **own, **ranks, **kwargs)
 

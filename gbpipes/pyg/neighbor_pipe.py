@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -18,7 +19,8 @@ from gbpipes.core.keys import BatchContext
 from gbpipes.core.sample import Sample
 from gbpipes.core.types import as_id_vector
 from gbpipes.engine.step import BatchStream, Placement, Read, RunOptions, Step
-from gbpipes.kernels import cpu
+from gbpipes.kernels import cpu, streams
+from gbpipes.kernels.cpu.buffers import pinned_for
 from gbpipes.padding.sizes import FixedSizes
 from gbpipes.padding.stats import PaddingStats, ShapeCounter, add_counts
 from gbpipes.pipes.base import Stage
@@ -30,6 +32,7 @@ from gbpipes.pyg.graph_input import BadArgumentError, Key
 from gbpipes.pyg.hop_padding import fitted, likely_sizes, pad, segments_of, slots_of
 from gbpipes.pyg.neighbor_sampler import Subgraph
 from gbpipes.steps.base import SampleStep
+from gbpipes.steps.move import MoveToDevice
 
 
 def checked_index(index: Any, count: int) -> torch.Tensor:
@@ -163,15 +166,28 @@ class GatherFields(Step):
 
     output: DataOutput
     padding: HopPadding | None
-    pin_memory: bool
+    device: torch.device | None
+    """Where to move the whole batch."""
+    pin_for: torch.device | None
+    """The GPU for which to pin what stays on the host."""
 
     def __call__(self, value: Subgraph, context: Any) -> Fields:
-        fields = self.output.fields(*(self.padding(value, context) if self.padding else (value,)))
-        for own in fields.values() if self.pin_memory else ():
+        padded = self.padding(value, context) if self.padding else (value,)
+        reader = self.device if self.device is not None and streams.is_gpu(self.device) else self.pin_for
+        with contextlib.nullcontext() if reader is None else pinned_for(reader):
+            fields = self.output.fields(*padded)
+        if self.device is not None:
+            fields = MoveToDevice(self.device).move(self.output.with_unchanged(fields))
+        for own in fields.values() if self.pin_for is not None else ():
             for name, rows in own.items():
                 if isinstance(rows, torch.Tensor) and rows.is_cpu and rows.layout == torch.strided:
-                    own[name] = rows.pin_memory()
+                    own[name] = rows.pin_memory()  # which returns a pinned tensor as it is
         return fields
+
+    @property
+    def gpu(self) -> torch.device | None:
+        """A GPU on which the batches take memory."""
+        return self.device if self.device is not None and streams.is_gpu(self.device) else self.output.gpu
 
     @property
     def placement(self) -> Placement:

@@ -478,3 +478,15 @@ def test_bad_input(kind, typed, options, error, message):
 def test_edges_out_of_range(edges, is_sorted):
     with pytest.raises(RuntimeError, match="range"):
         list(NeighborLoader(Data(edge_index=torch.tensor(edges), num_nodes=3), [2], is_sorted=is_sorted))
+
+
+@pytest.mark.parametrize("make", [NeighborLoader, LinkNeighborLoader])
+def test_batches_are_delivered_on_any_device(make):
+    data = random_graph()
+    data.scale = torch.ones(2, 2)
+    on_cpu = [[*map(plain, make(data, [2], batch_size=16, seed=0, **more))] for more in ({}, {"device": "cpu"})]
+    assert on_cpu[0] == on_cpu[1]
+    batch = next(iter(make(data, [2], device="meta")))
+    assert all(value.is_meta for _, value in batch if torch.is_tensor(value)) and data.scale.is_cpu
+    with pytest.raises(ValueError, match="device must be a torch device"):
+        make(data, [2], device="gpu")
