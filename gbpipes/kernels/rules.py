@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,11 @@ STREAMS_PER_HOP = 1 << 24
 """Plain sampling draws from the stream ``hop * STREAMS_PER_HOP + edge type``."""
 COPY_SHIFT = 36
 """With ``split_parallel``, a source's k-th further edge into a column draws as node ``source + (k << COPY_SHIFT)``."""
+UVA_THREADS = 10240
+"""GraphBolt's default for ``max_uva_threads``."""
+
+uva_threads: contextvars.ContextVar[int | None] = contextvars.ContextVar("uva_threads", default=UVA_THREADS)
+"""The most GPU threads that gather rows from pinned memory. They wait for the bus, and more would keep training out."""
 
 
 class DrawOptions(NamedTuple):

@@ -30,7 +30,7 @@ from gbpipes.core.types import Tensors, TypeName, column_types, ends_of, of_type
 from gbpipes.padding.backends import Count, HostCounts
 from gbpipes.padding.capacity import Capacity, check_sizes_fit_memory
 from gbpipes.padding.measure import check_dense
-from gbpipes.padding.rows import label_padding, pad_rows, pad_value, prefix_mask
+from gbpipes.padding.rows import label_padding, pad_rows, pad_value
 from gbpipes.padding.sizes import split_axis
 
 ABSENT = -1
@@ -225,7 +225,7 @@ class _Padder:
                 if key in given:
                     parts.append(pad_rows(given[key][first : first + count], size, False))
                 else:
-                    parts.append(prefix_mask(count, size, self.backend.device))
+                    parts.append(self.backend.prefix_mask(count, size, self.backend.device))
             self.masks[SEEDS][key] = torch.cat(parts) if ratio else parts[0]
             self.real[("seeds_mask",), key] = real if key in given else ABSENT
 

@@ -19,7 +19,8 @@ from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName
 from gbpipes.engine.step import Step
 from gbpipes.features.base import FeatureKey
 from gbpipes.kernels import gpu_kernels
-from gbpipes.kernels.bounds import NO_FAULT, PAD_ID, Bounds, current_bounds
+from gbpipes.kernels.bounds import NO_FAULT, Bounds, current_bounds
+from gbpipes.kernels.rules import uva_threads
 from gbpipes.padding.capacity import Capacity
 from gbpipes.padding.rows import pad_value
 from gbpipes.steps.fetch import FetchFeatures, Wanted, with_features
@@ -38,7 +39,7 @@ class GpuBatch(NamedTuple):
     places: list[tuple[Axis, TypeName]]
     capacity: Capacity
     wanted: list[Wanted]
-    """The features to read, with `PAD_ID` in the padding of their IDs."""
+    """The features to read."""
 
     def lengths(self, report: list[int]) -> Axes | None:
         """The real length of each axis, given the report's values, or ``None`` after an overflow or a fault."""
@@ -88,17 +89,17 @@ class BoundedSteps:
         edges = max(sum(counts.values()) for axis, counts in slots.items() if axis.startswith("edges"))
         if any(isinstance(step, ExcludeSeedEdges) for step in self.sampling):
             edges *= 2  # the sizes count only the edges that stay
-        sample, token = to_sample(batch), current_bounds.set(Bounds(edges, max(slots[INPUT_NODES].values()), fault))
-        try:
+        bounds = Bounds(edges, max(slots[INPUT_NODES].values()), fault)
+        sample = to_sample(batch)
+        with bounds.in_force():
             for step in self.sampling:
                 sample = step(sample, own)
-        finally:
-            current_bounds.reset(token)
-        result = self.padder.under_bounds(sample)
+        result = self.padder.under_bounds(sample, bounds)
         if result is None:
             return None
         padded, counts = result
-        wanted, places = self._wanted(padded, fault), [(axis, key) for axis in counts for key in counts[axis]]
+        wanted = [own for own in self.fetcher.wanted(padded) if own.ids is not None] if self.fetcher else []
+        places = [(axis, key) for axis in counts for key in counts[axis]]
         report = torch.cat([fault, *(counts[axis][key] for axis, key in places)])
         return GpuBatch(
             to_minibatch(padded), padded, report, places, self.padder.capacity(sample.has_node_seeds), wanted
@@ -107,14 +108,17 @@ class BoundedSteps:
     def read_features(self, made: GpuBatch, tables: dict[FeatureKey, torch.Tensor]) -> list[torch.Tensor]:
         """The rows for each of ``made.wanted``, in new memory. An ID that a table lacks goes into the report."""
         features, token = [], current_bounds.set(Bounds(0, 0, made.report))
+        threads = uva_threads.set(self.fetcher.max_uva_threads if self.fetcher else None)
         try:
             for wanted in made.wanted:
                 table, filler = tables[wanted.key], None
                 value = pad_value(self.padder.pad_values, wanted.pad_key, table.dtype)
                 if value or isinstance(value, float):
                     filler = torch.full(table.shape[1:], value, dtype=table.dtype, device=self.device)
-                features.append(gpu_kernels().take_rows(table, wanted.ids, "", filler))
+                mask = made.sample.masks[wanted.axis][wanted.kind]
+                features.append(gpu_kernels().take_rows(table, wanted.ids, "", filler, mask))
         finally:
+            uva_threads.reset(threads)
             current_bounds.reset(token)
         return features
 
@@ -124,15 +128,3 @@ class BoundedSteps:
             return made.batch
         attributes = {own.path: Attribute({own.kind: rows}, own.axis) for own, rows in zip(made.wanted, features)}
         return to_minibatch(with_features(to_sample(made.batch), attributes))
-
-    def _wanted(self, padded: Sample, fault: torch.Tensor) -> list[Wanted]:
-        found, marked = [], {}
-        for wanted in self.fetcher.wanted(padded) if self.fetcher else ():
-            place = wanted.axis, wanted.kind
-            if wanted.ids is not None and place not in marked:
-                marked[place] = wanted.ids.masked_fill(~padded.masks[wanted.axis][wanted.kind], PAD_ID)
-                if wanted.key.domain == "edge":  # these are the user's numbers, which must not pass for padding
-                    fault.masked_fill_((wanted.ids < 0).any(), 0)
-            if wanted.ids is not None:
-                found.append(wanted._replace(ids=marked[place]))
-        return found

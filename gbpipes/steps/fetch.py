@@ -20,6 +20,7 @@ from gbpipes.features.cached import table_behind
 from gbpipes.features.memory import plain_table
 from gbpipes.kernels import gpu_kernels, has_gpu_kernels, streams
 from gbpipes.kernels.cpu.buffers import pinned_for, room_to_extend
+from gbpipes.kernels.rules import UVA_THREADS, uva_threads
 from gbpipes.padding.rows import count_real, pad_rows, pad_value
 from gbpipes.steps.base import SampleStep, Warnings
 
@@ -57,12 +58,18 @@ class FetchFeatures(SampleStep):
     warnings: Warnings = dataclasses.field(default_factory=Warnings, compare=False)
     destination: torch.device | None = None
     """The GPU that a later step copies the rows to. They are then read into pinned memory."""
+    max_uva_threads: int | None = UVA_THREADS
+    """The most GPU threads that read a table in pinned memory."""
 
     def __call__(self, value: Sample, context: BatchContext) -> Sample:
-        if self.destination is None:
-            return self._fetch(value, context)
-        with pinned_for(self.destination):
-            return self._fetch(value, context)
+        token = uva_threads.set(self.max_uva_threads)
+        try:
+            if self.destination is None:
+                return self._fetch(value, context)
+            with pinned_for(self.destination):
+                return self._fetch(value, context)
+        finally:
+            uva_threads.reset(token)
 
     def _fetch(self, value: Sample, context: BatchContext) -> Sample:
         features = {}

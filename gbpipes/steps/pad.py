@@ -13,6 +13,7 @@ from gbpipes.core.keys import BatchContext
 from gbpipes.core.sample import LABELS, SEEDS, Sample
 from gbpipes.core.types import of_type
 from gbpipes.engine.step import DROP
+from gbpipes.kernels.bounds import Bounds
 from gbpipes.padding.backends import GpuCounts, HostCounts
 from gbpipes.padding.capacity import Capacity, Overflow, totals
 from gbpipes.padding.measure import measure, placed_attributes
@@ -93,7 +94,7 @@ class PadSample(SampleStep):
     def runs_under_bounds(self, device: torch.device) -> bool:
         return True
 
-    def under_bounds(self, sample: Sample) -> tuple[Sample, dict[str, dict[Any, torch.Tensor]]] | None:
+    def under_bounds(self, sample: Sample, bounds: Bounds) -> tuple[Sample, dict[str, dict[Any, torch.Tensor]]] | None:
         """Pad what was sampled under fixed bounds, and return it with the counts of its nodes and edges.
 
         The result is right only if no count passes the capacity. Returns ``None`` if the sample has too many seeds,
@@ -108,8 +109,9 @@ class PadSample(SampleStep):
         if any(split_axis(attribute.axis or "")[0] != SEEDS for attribute in attributes.values()):
             return None
         backend = GpuCounts(some_ids(sample).device)
-        counts = backend.counts(sample, lengths)
+        counts = backend.counts(sample, lengths, bounds)
         padded = pad(sample, attributes, counts, capacity, self.pad_values, backend)
+        backend.finish()
         return padded, {axis: own for axis, own in counts.items() if axis != SEEDS}
 
     @functools.cached_property

@@ -14,9 +14,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+DRIVER = types.SimpleNamespace(
+    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32)
+)
+"""All that Triton asks of a driver to compile."""
+
 
 def features(module, name, kinds, constants):
-    flags = {(key, value) for key, value in constants.items() if isinstance(value, bool)}
+    flags = {(key, value if isinstance(value, bool) else value is None) for key, value in constants.items()}
     return {(module, name, feature) for feature in flags | {(i, kind is None) for i, kind in enumerate(kinds)}}
 
 
@@ -25,13 +30,7 @@ def main():
     parser.add_argument("launches", type=Path)
     parser.add_argument("--all", action="store_true")
     args = parser.parse_args()
-    triton.runtime.driver.set_active(
-        types.SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        )
-    )
+    triton.runtime.driver.set_active(DRIVER)
     covered, compiled = set(), []
     for launch in map(json.loads, args.launches.read_text().splitlines()):
         module, name, kinds, constants = launch

@@ -60,7 +60,7 @@ def interpreted(monkeypatch, launches):
     def launch(function, programs, size, *args, **constants):
         kinds = [str(a.dtype) if isinstance(a, torch.Tensor) else None if a is None else 1 for a in (size, *args)]
         launches.add(json.dumps([function.fn.__module__, function.fn.__name__, kinds, constants]))
-        if constants["BLOCK"] == 1 and size > 4:  # the interpreter takes milliseconds for each program
+        if constants["BLOCK"] == 1 and programs == size > 4 and not constants.get("HUBS"):  # a program takes ms here
             programs, constants = -(-size // 64), {**constants, "BLOCK": 64}
         patched.clear()
         run(function, programs, size, *args, **constants)

@@ -104,7 +104,7 @@ def test_ranges(cuda):
     both("type_ranges", ranges[:, :1].contiguous(), types, [])
 
 
-@pytest.mark.parametrize("fanout", [-1, 0, 1, 4, 20])
+@pytest.mark.parametrize("fanout", [-1, 0, 1, 4, 11, 20])
 @pytest.mark.parametrize("replace, labor", [(False, False), (True, False), (False, True)])
 def test_unweighted_picks(cuda, fanout, replace, labor):
     dtype = torch.int64 if fanout == 4 else torch.int32
@@ -116,6 +116,40 @@ def test_labor_with_a_program_for_each_column_and_wide_ids(cuda):
     draw = DrawOptions(7, False, KEY, 1, True)
     both("pick_edges", ranges, (indices << 31) + 5, draw, None, 5, 2**40, torch.int64)
     both("pick_edges", ranges, indices * 0, draw, None, 0, 1, torch.int64)
+
+
+@pytest.mark.parametrize(
+    "fanout, replace, labor, weighted",
+    [(5, False, True, False), (-1, False, False, False), (5, False, False, True), (5, True, False, True)],
+)
+def test_hubs(cuda, fanout, replace, labor, weighted):
+    """A column of 1,024 edges is the longest that is no hub."""
+    ranges, indices = columns(degrees=(1025, 3, 1024, 2100))
+    filters = Filters(weights_for(indices, torch.float32)) if weighted else None
+    both("pick_edges", ranges, indices, DrawOptions(fanout, replace, KEY, 1, labor), filters, 0, NODES, torch.int32)
+
+
+@pytest.mark.slow
+def test_hubs_that_share_a_program(cuda):
+    ranges, indices = columns(degrees=(1100, 1030, *[1] * 510, 1200, 2))
+    both("pick_edges", ranges, indices, DrawOptions(5, False, KEY, 1, True), None, 0, NODES, torch.int32)
+
+
+def test_weights_of_any_magnitude(cuda):
+    ranges, indices = columns(degrees=(40, 40, 40, 40))
+    exponents = np.random.default_rng(5).uniform([[-300], [-300], [290], [-1]], [[300], [-290], [300], [1]], (4, 40))
+    filters = Filters(torch.from_numpy(10.0**exponents).view(-1))
+    both("pick_edges", ranges, indices, DrawOptions(7, False, KEY, 0), filters, 0, NODES, torch.int32)
+
+
+@pytest.mark.parametrize("count", [1024, 2049, pytest.param(2**19 + 1, marks=pytest.mark.slow)])
+def test_prefix_sums_over_several_programs(cuda, count):
+    """Beyond 2**19 entries, each program sums several blocks."""
+    rng = np.random.default_rng(6)
+    ids = torch.from_numpy(rng.integers(count, size=count, dtype=np.int32))
+    both("compact", ids[:1000], ids[1000:], count)
+    ranges, indices = columns(degrees=rng.integers(4, size=min(count, 2049)).tolist())
+    both("pick_edges", ranges, indices, DrawOptions(2, False, KEY, 0), None, 0, NODES, torch.int32)
 
 
 def sparse(shape, dtype):

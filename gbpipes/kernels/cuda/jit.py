@@ -6,6 +6,7 @@ with NumPy 2.4.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -28,6 +29,8 @@ BLOCK = 512
 
 helper = triton.jit
 
+_launching = threading.Lock()  # Triton has none, so every thread that finds a kernel missing would compile it
+
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first launch. Numbers are 64-bit, and no value of theirs causes another compilation."""
@@ -35,8 +38,13 @@ def kernel(function: Callable[..., Any]) -> Any:
     return triton.jit(function, do_not_specialize=numbers)
 
 
-def launch(function: Any, device: torch.device, size: int, *args: Any, BLOCK: int = BLOCK, **constants: Any) -> None:
-    """Run a kernel over ``size`` entries, ``BLOCK`` to a program. It gets ``size`` as its first argument."""
+def launch(
+    function: Any, device: torch.device, size: int, *args: Any, programs: int = 0, BLOCK: int = BLOCK, **constants: Any
+) -> None:
+    """Run a kernel over ``size`` entries, which it gets as its first argument.
+
+    A program has ``BLOCK`` entries, unless the kernel loops and the number of ``programs`` is given.
+    """
     for value in args:
         if isinstance(value, torch.Tensor) and not streams.is_readable(value, device):
             raise BadValueError(
@@ -46,12 +54,13 @@ def launch(function: Any, device: torch.device, size: int, *args: Any, BLOCK: in
     if size:
         args = tuple(unwrapped("A tensor", value) if isinstance(value, torch.Tensor) else value for value in args)
         with streams.using(device):
-            run(function, -(-size // BLOCK), size, *args, BLOCK=BLOCK, **constants)
+            run(function, programs or -(-size // BLOCK), size, *args, BLOCK=BLOCK, **constants)
 
 
 def run(function: Any, programs: int, *args: Any, **constants: Any) -> None:
     """The launch itself."""
-    function[(programs,)](*args, **constants)
+    with _launching:
+        function[(programs,)](*args, **constants)
 
 
 def power_of_two(number: int) -> int:

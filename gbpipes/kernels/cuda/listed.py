@@ -9,13 +9,19 @@ import math
 
 import torch
 
+from gbpipes.kernels.bounds import first_true, read_sizes
 from gbpipes.kernels.cuda.choose import Picked, choose
 from gbpipes.kernels.cuda.gather import take_rows
-from gbpipes.kernels.cuda.pairs import count_before, has_pairs
+from gbpipes.kernels.cuda.pairs import count_before, has_pairs, positions_of
 from gbpipes.kernels.cuda.random import node_variates
 from gbpipes.kernels.rules import COPY_SHIFT, DrawOptions, Filters, bad_source, bad_weight
 
 _TYPE_BITS = 20  # a banned edge's source and type share one int64
+
+
+def has_own_variates(draw: DrawOptions) -> bool:
+    """Whether this is LABOR with an option under which an edge's rank is more than its source's hash."""
+    return draw.labor and bool(draw.replace or draw.second_share or draw.split_parallel)
 
 
 def pick_listed(
@@ -28,14 +34,19 @@ def pick_listed(
 ) -> Picked:
     """`pick_edges` for any draw and filters."""
     degrees = ranges[1] - ranges[0]
-    ends, column = count_before(degrees), torch.repeat_interleave(degrees)
+    ends = count_before(degrees)
+    column = torch.repeat_interleave(degrees, output_size=read_sizes(ends[-1:])[0])
     edges = torch.arange(len(column), device=ranges.device) + (ranges[0] - ends[:-1])[column]
     nodes, (first, count) = take_rows(indices, edges), source_range
-    for bad in ((nodes < first) | (nodes > first + count - 1)).nonzero()[:1]:
+    if (bad := first_true((nodes < first) | (nodes > first + count - 1))) is not None:
         raise bad_source(int(edges[bad]), int(nodes[bad]), first, count)
     eligible, times, weights = _filter(filters, column, edges, nodes)
-    ends, column, edges, nodes = count_before(eligible)[ends], column[eligible], edges[eligible], nodes[eligible]
-    weights = None if weights is None else weights[eligible]
+    before = count_before(eligible)
+    # `choose` reads only the columns' lists, so it needs no count of them. The rest repeats the last edge.
+    only_lists = not (draw.latest or has_own_variates(draw))
+    kept = positions_of(before, len(edges) if only_lists else read_sizes(before[-1:])[0])
+    ends, column, edges, nodes = before[ends], column[kept], edges[kept], nodes[kept]
+    weights = None if weights is None else weights[kept]
     lists = torch.stack([ends[:-1], ends[1:]])
     drawing_as = _number_copies(column, nodes) if draw.labor and draw.split_parallel else nodes
     if draw.labor and draw.replace:
@@ -44,7 +55,7 @@ def pick_listed(
         return indptr.to(wide), edges[places].to(wide), nodes[places] - first
     ranks = None
     if draw.latest and times is not None:
-        ranks = len(edges) - 1 - times[eligible].argsort(stable=True).argsort()
+        ranks = len(edges) - 1 - times[kept].argsort(stable=True).argsort()
         weights = None
     elif draw.labor and (draw.second_share or draw.split_parallel):
         ranks = (_variates(draw, drawing_as) * 2.0**32).long()
@@ -83,7 +94,7 @@ def _filter(
         eligible &= ~has_pairs(codes, filters.columns[column], (sources << _TYPE_BITS) + types, destinations)
     if filters.weights is not None:
         weights = take_rows(filters.weights, edges).double()
-        for bad in (eligible & ~((weights >= 0) & (weights < math.inf))).nonzero()[:1]:
+        if (bad := first_true(eligible & ~((weights >= 0) & (weights < math.inf)))) is not None:
             raise bad_weight(int(edges[bad]), float(weights[bad]))
         eligible &= weights > 0
     return eligible, times, weights

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from gbpipes.kernels.bounds import PAD_ID, current_bounds
+from gbpipes.kernels.bounds import PAD_ID, current_bounds, first_true, read_sizes
 from gbpipes.kernels.cuda.gather import take_rows
 from gbpipes.kernels.cuda.jit import Pointer, entries, kernel, launch
 from gbpipes.kernels.cuda.relabel import columns_of
@@ -57,6 +57,11 @@ def count_before(chosen: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(chosen.cumsum(0), (1, 0))
 
 
+def positions_of(before: torch.Tensor, count: int) -> torch.Tensor:
+    """Where the first ``count`` chosen entries are, given their `count_before`. The last entry makes up a lack."""
+    return torch.searchsorted(before[1:-1], torch.arange(count, device=before.device), right=True)
+
+
 def keep_rows(values: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
     """``values[kept]``. Under fixed bounds the values are IDs, and a `PAD_ID` follows for each one dropped."""
     if current_bounds.get() is None:
@@ -80,16 +85,18 @@ def find_edges(
     """
     exact = current_bounds.get() is None
     if exact:
-        bad = ((indptr[:-1] < 0) | (indptr[1:] < indptr[:-1]) | (indptr[1:] > len(indices))).nonzero()
-        if len(bad):
-            raise bad_offsets(int(bad[0]))
+        bad = first_true((indptr[:-1] < 0) | (indptr[1:] < indptr[:-1]) | (indptr[1:] > len(indices)))
+        if bad is not None:
+            raise bad_offsets(bad)
     if len(columns):
         nodes = indices if rows is None else take_rows(rows, indices)
         found = has_pairs(nodes, columns[columns_of(indptr, len(indices))], sources, destinations)
     else:
         found = torch.zeros_like(indices, dtype=torch.bool)
-    kept = (indptr - count_before(found)[indptr]).to(indptr.dtype)
-    return kept, found.nonzero().view(-1) if exact else found
+    before = count_before(found)
+    if exact:
+        found = positions_of(before, *read_sizes(before[-1:]))
+    return (indptr - before[indptr]).to(indptr.dtype), found
 
 
 def delete_rows(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
@@ -99,4 +106,5 @@ def delete_rows(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     if not len(positions):
         return values
     kept = torch.ones(len(values), dtype=torch.bool, device=values.device)
-    return values[kept.index_fill_(0, positions.to(values.device), False)]
+    before = count_before(kept.index_fill_(0, positions.to(values.device), False))
+    return values[positions_of(before, len(values) - len(positions))]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from gbpipes.kernels.bounds import fault_word, first_fault
+from gbpipes.kernels.bounds import first_true
 from gbpipes.kernels.cuda.choose import Picked, choose
-from gbpipes.kernels.cuda.listed import pick_listed
+from gbpipes.kernels.cuda.listed import has_own_variates, pick_listed
 from gbpipes.kernels.cuda.pairs import count_before, keep_rows
 from gbpipes.kernels.cuda.relabel import columns_of
 from gbpipes.kernels.rules import DrawOptions, Filters, bad_source
@@ -27,7 +27,7 @@ def pick_edges(
     """
     draw, filters = draw._replace(replace=draw.replace and draw.fanout > 0), filters or Filters()
     filtered = filters.before is not None or filters.banned is not None
-    if filtered or (draw.labor and (draw.replace or draw.second_share or draw.split_parallel)):
+    if filtered or has_own_variates(draw):
         return pick_listed(ranges, indices, draw, filters, (first, count), dtype)
     return choose(ranges.contiguous(), indices, draw, filters.weights, (first, count), dtype)
 
@@ -37,7 +37,6 @@ def edges_within(picked: Picked, ranges: torch.Tensor, first: int, count: int) -
     indptr, positions, sources = picked
     starts, ends = ranges[:, columns_of(indptr, len(positions))]
     kept = (positions >= starts) & (positions < ends)
-    fault, stray = fault_word(ranges.device), kept & ((sources < first) | (sources > first + count - 1))
-    if first_fault(fault.masked_fill_(stray.any(), 0)) is not None:
-        raise bad_source(int(positions[stray][0]), int(sources[stray][0]), first, count)
+    if (bad := first_true(kept & ((sources < first) | (sources > first + count - 1)))) is not None:
+        raise bad_source(int(positions[bad]), int(sources[bad]), first, count)
     return count_before(kept)[indptr].to(indptr.dtype), keep_rows(positions, kept), keep_rows(sources - first, kept)

@@ -10,32 +10,34 @@ import torch
 import triton.language as tl
 
 from gbpipes.core.types import id_dtype
-from gbpipes.kernels.bounds import PAD_ID, current_bounds, fault_word, first_fault
+from gbpipes.kernels.bounds import PAD_ID, current_bounds, fault_word, first_fault, read_sizes, shortened
 from gbpipes.kernels.cuda.jit import Pointer, Tile, entries, helper, kernel, launch, note_fault
+from gbpipes.kernels.cuda.sums import SUM_BLOCK, launch_counting, own_run, store_length, store_sums, sum_through
 from gbpipes.kernels.rules import bad_id
 
 _MOST_DIRECT = 1 << 28  # nodes that get an entry each. Of more, the IDs present are ranked by sorting first.
 
 
 @helper
-def _nodes(size: Tile, joined: Pointer, bound: Tile, BLOCK: tl.constexpr) -> Tile:
-    i = entries(BLOCK)
-    node = tl.load(joined + i, i < size, -1).to(tl.int64)
-    return i, node, (node >= 0) & (node < bound)
+def _nodes(size: Tile, known: Pointer, old: Tile, ids: Pointer, i: Tile) -> Tile:
+    """The entries ``i`` of the ``old`` known IDs followed by ``ids``."""
+    return tl.load(tl.where(i < old, known + i, ids + (i - old)), i < size, -1).to(tl.int64)
 
 
 @helper
-def _bid_of(i: Tile, known: Tile, LAST_COPY: tl.constexpr) -> Tile:
+def _bid_of(i: Tile, old: Tile, LAST_COPY: tl.constexpr) -> Tile:
     """An entry's bid, and a bid's entry."""
     if LAST_COPY:
-        i = tl.where(i < known, known - 1 - i, i)
+        i = tl.where(i < old, old - 1 - i, i)
     return i
 
 
 @kernel
 def _open(
     size: tl.int64,
-    joined: Pointer,
+    known: Pointer,
+    old: tl.int64,
+    ids: Pointer,
     bound: tl.int64,
     table: Pointer,
     fault: Pointer,
@@ -43,7 +45,9 @@ def _open(
     BLOCK: tl.constexpr,
 ) -> None:
     """Only the entries in use are set, so the cost does not grow with the graph."""
-    i, node, real = _nodes(size, joined, bound, BLOCK)
+    i = entries(BLOCK)
+    node = _nodes(size, known, old, ids, i)
+    real = (node >= 0) & (node < bound)
     tl.store(table + node, tl.zeros_like(i) + size, real)
     if not VACANCIES:
         note_fault(fault, i, (i < size) & ~real)
@@ -52,55 +56,70 @@ def _open(
 @kernel
 def _bid(
     size: tl.int64,
-    joined: Pointer,
+    known: Pointer,
+    old: tl.int64,
+    ids: Pointer,
     bound: tl.int64,
     table: Pointer,
-    known: tl.int64,
     LAST_COPY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    i, node, real = _nodes(size, joined, bound, BLOCK)
-    tl.atomic_min(table + node, _bid_of(i, known, LAST_COPY).to(table.dtype.element_ty), mask=real, sem="relaxed")
+    i = entries(BLOCK)
+    node, bid = _nodes(size, known, old, ids, i), _bid_of(i, old, LAST_COPY).to(table.dtype.element_ty)
+    tl.atomic_min(table + node, bid, mask=(node >= 0) & (node < bound), sem="relaxed")
 
 
 @kernel
 def _mark(
     size: tl.int64,
-    joined: Pointer,
+    sums: Pointer,
+    shift: tl.int64,
+    known: Pointer,
+    old: tl.int64,
+    ids: Pointer,
     bound: tl.int64,
     table: Pointer,
-    known: tl.int64,
     winners: Pointer,
-    has_row: Pointer,
     LAST_COPY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    i, node, real = _nodes(size, joined, bound, BLOCK)
-    winner = tl.where(real, _bid_of(tl.load(table + node, real, 0).to(tl.int64), known, LAST_COPY), -1)
-    tl.store(winners + i, winner, i < size)
-    tl.store(has_row + i, real & ((i < known) | (winner == i)), i < size)
+    """Store the entry that won each entry's node, and sum the entries that get a row."""
+    done, end, total = own_run(size, shift)
+    while done < end:
+        i = done + tl.arange(0, BLOCK)
+        node = _nodes(size, known, old, ids, i)
+        real = (node >= 0) & (node < bound)
+        winner = tl.where(real, _bid_of(tl.load(table + node, real, 0).to(tl.int64), old, LAST_COPY), -1)
+        tl.store(winners + i, winner, i < size)
+        total = store_sums(size, sums, i, (real & ((i < old) | (winner == i))).to(tl.int32), total)
+        done += BLOCK
 
 
 @kernel
 def _number(
     size: tl.int64,
-    joined: Pointer,
-    known: tl.int64,
+    sums: Pointer,
+    shift: tl.int64,
+    known: Pointer,
+    old: tl.int64,
+    ids: Pointer,
     winners: Pointer,
-    totals: Pointer,
     room: tl.int64,
     rows: Pointer,
+    length: Pointer,
     places: Pointer,
     fault: Pointer,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Write at most ``room`` rows, with `PAD_ID` after them, and the places."""
     i = entries(BLOCK)
+    total = store_length(size, sums, shift, room, length, fault)
     winner = tl.load(winners + i, i < size, -1).to(tl.int64)
-    row = tl.load(totals + tl.where(i < known, i, winner), winner >= 0, 0).to(tl.int64) - 1
-    own = (winner >= 0) & ((i < known) | (winner == i))
-    tl.store(rows + row, tl.load(joined + i, own, 0), own & (row < room))
-    note_fault(fault, i, own & (row >= room))
-    tl.store(places + (i - known), tl.where(row < room, row, -1), (i >= known) & (i < size))
+    row = sum_through(size, sums, shift, tl.where(i < old, i, winner), winner >= 0) - 1
+    own = (winner >= 0) & ((i < old) | (winner == i))
+    tl.store(rows + row, _nodes(size, known, old, ids, i), own & (row < room))
+    tl.store(rows + i, -1, (i >= total) & (i < room))
+    tl.store(places + (i - old), tl.where(row < room, row, -1), (i >= old) & (i < size))
 
 
 def compact(
@@ -112,26 +131,31 @@ def compact(
     place of its first copy, or of its last with ``last_copy``.
     """
     device, old, size, bounds = ids.device, len(known), len(known) + len(ids), current_bounds.get()
-    joined = torch.cat([known, ids]).to(torch.int64 if size >= 2**31 else ids.dtype)
+    dtype = torch.int64 if size >= 2**31 else ids.dtype
+    known, ids = known.to(dtype).contiguous(), ids.to(dtype).contiguous()
+    room = size if bounds is None else max(old, min(size, bounds.rows))
+    rows, places = ids.new_empty(room), torch.empty_like(ids)
     if not size:
-        return joined, joined
+        return rows, places
     if bound is not None and bound <= _MOST_DIRECT:
-        keys, slots = joined, bound
+        keys, slots = (known, old, ids), bound
     else:
-        keys, slots = _ranks(joined), size
+        joined = torch.cat([known, ids])
+        ranks, slots = _ranks(joined), size
         if bound is not None:
-            keys.masked_fill_((joined < 0) | (joined >= bound), PAD_ID)
-    table, winners, has_row = (torch.empty(n, dtype=id_dtype(size), device=device) for n in (slots, size, size))
-    fault = fault_word(device)
-    launch(_open, device, size, keys, slots, table, fault, VACANCIES=bounds is not None)
+            ranks.masked_fill_((joined < 0) | (joined >= bound), PAD_ID)
+        keys = ranks[:old], old, ranks[old:]
+    table, winners = (ids.new_empty(length, dtype=id_dtype(size)) for length in (slots, size))
+    fault, length = fault_word(device), ids.new_empty(1, dtype=torch.int64)
+    launch(_open, device, size, *keys, slots, table, fault, VACANCIES=bounds is not None)
     if (bad := first_fault(fault)) is not None:
-        raise bad_id("Node", int(joined[bad]), bound or 0)
-    launch(_bid, device, size, keys, slots, table, old, LAST_COPY=last_copy)
-    launch(_mark, device, size, keys, slots, table, old, winners, has_row, LAST_COPY=last_copy)
-    totals = has_row.cumsum(0, dtype=has_row.dtype)
-    room = int(totals[-1]) if bounds is None else max(old, min(size, bounds.rows))
-    rows, places = joined.new_full((room,), PAD_ID), joined.new_empty(len(ids))
-    launch(_number, device, size, joined, old, winners, totals, room, rows, places, fault)
+        raise bad_id("Node", int(known[bad] if bad < old else ids[bad - old]), bound or 0)
+    launch(_bid, device, size, *keys, slots, table, LAST_COPY=last_copy)
+    sums = launch_counting(_mark, device, size, *keys, slots, table, winners, LAST_COPY=last_copy)
+    launch(_number, device, size, *sums, known, old, ids, winners, room, rows, length, places, fault, BLOCK=SUM_BLOCK)
+    if bounds is None:
+        return shortened(rows, *read_sizes(length)), places
+    bounds.note_length(rows, length)
     return rows, places
 
 
