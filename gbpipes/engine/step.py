@@ -11,6 +11,7 @@ import torch
 
 from gbpipes.collective.group import Group
 from gbpipes.core.keys import BatchContext
+from gbpipes.kernels.rules import UVA_THREADS
 
 BatchStream = Iterator[tuple[BatchContext, Any]]
 """Batches, each with its context."""
@@ -59,6 +60,8 @@ class RunOptions:
     """Batches wait in a later step, so leave their ``on_delivery`` to whoever hands them over."""
     needs_edge_ids: bool = False
     """A later step, on the other side of a user's ``__iter__`` or a torch datapipe, reads edge IDs."""
+    max_uva_threads: int | None = UVA_THREADS
+    """The most GPU threads that read features from pinned memory, or ``None`` for any number."""
 
 
 class Step:

@@ -94,6 +94,7 @@ class FeatureFetcher(MiniBatchTransformer):
             placement,
             groups=groups,
             warnings=self._warnings,
+            max_uva_threads=options.max_uva_threads,
         )
 
     def _groups_ahead(self) -> tuple[Group, ...]:

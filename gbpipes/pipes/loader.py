@@ -12,6 +12,7 @@ from gbpipes.core.errors import BadTypeError, check_int, describe
 from gbpipes.core.positions import flag_in_place_of
 from gbpipes.engine.ranks import usable_cores
 from gbpipes.engine.step import BatchStream, BatchTimes, Boundary, RunOptions, Step, Upstream
+from gbpipes.kernels.rules import UVA_THREADS
 from gbpipes.packing.graph_set import GraphSet
 from gbpipes.pipes.base import Pipe, as_pipe
 from gbpipes.pipes.chain import (
@@ -34,14 +35,17 @@ class DataLoader(Pipe):
         num_workers: The number of threads. ``None`` uses the cores that the process may use, divided among
             the ranks on this host, unless batches are so cheap that the calling thread is faster alone, or the loop
             trains on those cores and fewer threads keep up with it. 0 uses no thread.
-        persistent_workers, max_uva_threads, overlap_feature_fetch, overlap_graph_fetch: These tuned GraphBolt's
-            internals, and have no effect.
+        max_uva_threads: The most GPU threads that read features from pinned memory, which leaves the rest of the GPU
+            to training. It is rounded down to groups of 128, of which one always runs. ``None`` sets no limit.
+        persistent_workers, overlap_feature_fetch, overlap_graph_fetch: These tuned GraphBolt's internals, and have no
+            effect.
         num_gpu_cached_edges, gpu_cache_threshold: Likewise.
     """
 
     _changes_batches = False
+    _max_uva_threads: int | None = UVA_THREADS  # for a loader that was pickled without it
 
-    @flag_in_place_of(  # DGL 2.3. In 2.1 the third is max_uva_threads, and none has an effect.
+    @flag_in_place_of(  # DGL 2.3. In 2.1 the third is max_uva_threads.
         "max_uva_threads",
         "overlap_feature_fetch",
         "overlap_graph_fetch",
@@ -54,7 +58,7 @@ class DataLoader(Pipe):
         datapipe: Iterable[Any],
         num_workers: int | None = None,
         persistent_workers: bool = True,
-        max_uva_threads: int = 10240,
+        max_uva_threads: int | None = UVA_THREADS,
         *,
         overlap_feature_fetch: bool = True,
         overlap_graph_fetch: bool = False,
@@ -69,6 +73,7 @@ class DataLoader(Pipe):
             )
         self.datapipe = as_pipe(datapipe)
         self.num_workers = None if num_workers is None else check_int("num_workers", num_workers, 0)
+        self._max_uva_threads = None if max_uva_threads is None else check_int("max_uva_threads", max_uva_threads, 0)
         self._times = BatchTimes()
 
     def __len__(self) -> int:
@@ -76,11 +81,12 @@ class DataLoader(Pipe):
 
     def _steps(self, options: RunOptions) -> list[Step]:
         workers, times = (self._cores(), self._times) if self.num_workers is None else (self.num_workers, None)
+        settings: dict[str, Any] = {"workers": workers, "times": times, "max_uva_threads": self._max_uva_threads}
 
         def with_threads(upstream: Upstream, own: RunOptions) -> BatchStream:
-            return upstream(dataclasses.replace(own, workers=workers, times=times))
+            return upstream(dataclasses.replace(own, **settings))
 
-        before = steps_of(self.datapipe, dataclasses.replace(options, workers=workers, times=times))
+        before = steps_of(self.datapipe, dataclasses.replace(options, **settings))
         return [*before, Boundary(f"DataLoader({workers} threads)", with_threads, placement_of(self))]
 
     def _cores(self) -> int:
