@@ -15,6 +15,7 @@ from gbpipes.core.options import only
 from gbpipes.core.sample import INPUT_NODES, LAYERS, SEEDS, TIMESTAMP, Attribute, Edges, Fill, Layer, Path, Sample
 from gbpipes.core.types import ORIGINAL_EDGE_ID, Tensors, TypeName, ends_of
 from gbpipes.kernels import backend
+from gbpipes.kernels.bounds import NO_LIMIT, Bounds, current_check, fault_word, shortened
 from gbpipes.kernels.cpu.gather import take_rows
 from gbpipes.kernels.cpu.hops import sample_hops
 from gbpipes.kernels.cpu.paging import reads_cold_files
@@ -37,6 +38,7 @@ from gbpipes.sampling.seeds import SeedNodes
 from gbpipes.sampling.times import Limits, Times, checked_times, clock_of
 
 _UNIFORM = Uniform()
+_MOST_ROOM = 1 << 23  # edges that a hop on a GPU allocates before it knows how many it picks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,12 +92,18 @@ class SamplingOptions:
         """Whether `sample_hops`, which runs all hops in one kernel, gives these layers."""
         return bool(self.fanouts) and only(self, "fanouts", "keep_edge_ids", "new_nodes_only")
 
+    @functools.cached_property
+    def runs_under_bounds(self) -> bool:
+        """Whether a GPU can sample without reporting sizes to the host."""
+        known = only(self, "fanouts", "method", "weights", "keep_edge_ids")
+        return known and bool(self.fanouts) and self.method.runs_under_bounds
+
 
 def sample_layers(sample: Sample, seeds: SeedNodes, csc: Csc, options: SamplingOptions, draw: DrawOptions) -> Sample:
     """``sample`` with new layers around ``seeds``, and without whatever followed its old ones."""
     if options.fits_one_call and (small := _in_one_call(sample, seeds.nodes, csc, options, draw.key)):
         return with_layers(sample, seeds, small, small[0].rows or {}, False, {})
-    hops = _HopLoop(sample, seeds, csc, options)
+    hops = (_GpuHopLoop if current_check.get() else _HopLoop)(sample, seeds, csc, options)
     for hop, fanouts in enumerate(reversed(options.fanouts)):
         hops.expand(options.method, fanouts, draw, hop)
     layers, positions = hops.layers[::-1], hops.positions[::-1]
@@ -288,3 +296,22 @@ class _HopLoop:
                 indices[name] = found
         self.frontier, self.owners = rows, None if self.owners is None else row_owners
         return {name: Edges(own.indptr, indices[name]) for name, own in picked.edges.items()}
+
+
+class _GpuHopLoop(_HopLoop):
+    """Within `checked_late`, gives a hop room for all that it could pick, and then reads its sizes in one transfer."""
+
+    def expand(self, method: Method, fanouts: Fanouts, draw: DrawOptions, hop: int) -> None:
+        room = max(fanouts) * sum(len(self.frontier[own.destination]) for own in self.csc.schema.edges.values())
+        if not self.options.runs_under_bounds or min(fanouts) < 0 or room > _MOST_ROOM:
+            super().expand(method, fanouts, draw, hop)
+            return
+        bounds = Bounds(NO_LIMIT, NO_LIMIT, fault_word(next(iter(self.frontier.values())).device))
+        with bounds.in_force():
+            super().expand(method, fanouts, draw, hop)
+        layer = self.layers.pop()
+        rows, edges = bounds.read(self.frontier, {name: own.indptr for name, own in layer.edges.items()})
+        self.frontier = {name: shortened(nodes, rows[name]) for name, nodes in self.frontier.items()}
+        real = {name: Edges(own.indptr, shortened(own.indices, edges[name])) for name, own in layer.edges.items()}
+        ids = layer.edge_ids and {name: shortened(own, edges[name]) for name, own in layer.edge_ids.items()}
+        self.layers.append(layer._replace(edges=real, edge_ids=ids, rows=self.frontier))

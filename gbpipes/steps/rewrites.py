@@ -13,6 +13,7 @@ from gbpipes.kernels import streams
 from gbpipes.sampling.methods import InEdges, Labor, Uniform
 from gbpipes.steps.base import SampleStep, insert_conversions
 from gbpipes.steps.bounded import BoundedSteps
+from gbpipes.steps.checked_late import CheckedLate
 from gbpipes.steps.fetch import FetchFeatures
 from gbpipes.steps.move import MoveToDevice, OnLoadStream
 from gbpipes.steps.negatives import DrawNegatives
@@ -50,6 +51,21 @@ def replay_on_gpu(steps: list[Step]) -> list[Step]:
                 )
                 name = f"Replay({', '.join(map(str, replaced))})"
                 return [*before, Replayed(name, replay.open, Placement.ON_CALLER, move=step), *replay_on_gpu(after)]
+    return steps
+
+
+def check_late_on_gpu(steps: list[Step]) -> list[Step]:
+    """Let a sampler on a GPU, with its negatives and exclusions, learn of bad IDs when it reads a hop's sizes."""
+    moved = False
+    for i, (before, step) in enumerate(itertools.pairwise(steps), 1):
+        moved = streams.is_gpu(before.device) if isinstance(before, MoveToDevice) else moved
+        if type(step) is not SampleLayers or not isinstance(step.options.method, InEdges):  # others may not run twice
+            continue
+        if moved or step.csc.indices.is_cuda:
+            negatives = [before] if type(before) is DrawNegatives and before.drawer.is_plain else []
+            exclusions = [*itertools.takewhile(lambda later: isinstance(later, ExcludeSeedEdges), steps[i + 1 :])]
+            late = CheckedLate((negatives[0] if negatives else step).name, (*negatives, step, *exclusions))
+            return [*steps[: i - len(negatives)], late, *steps[i + 1 + len(exclusions) :]]
     return steps
 
 
@@ -127,7 +143,15 @@ def sample_on_load_stream(steps: list[Step]) -> list[Step]:
     return steps
 
 
-REWRITES = replay_on_gpu, fuse_exclusion, pad_in_place, defer_collate, fetch_into_pinned, sample_on_load_stream
+REWRITES = (
+    replay_on_gpu,
+    check_late_on_gpu,
+    fuse_exclusion,
+    pad_in_place,
+    defer_collate,
+    fetch_into_pinned,
+    sample_on_load_stream,
+)
 
 
 def _is_upload(step: Step) -> TypeGuard[MoveToDevice]:

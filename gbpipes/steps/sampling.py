@@ -77,9 +77,7 @@ class SampleLayers(SampleStep):
         return dataclasses.replace(self, options=dataclasses.replace(self.options, keep_edge_ids=True))
 
     def runs_under_bounds(self, device: torch.device) -> bool:
-        options = self.options
-        known = only(options, "fanouts", "method", "weights", "keep_edge_ids") and not self.needs_timestamp
-        return known and bool(options.fanouts) and options.method.runs_under_bounds
+        return self.options.runs_under_bounds and not self.needs_timestamp
 
     def tensors_read(self) -> list[torch.Tensor]:
         return tensors_in(self.csc.parts)

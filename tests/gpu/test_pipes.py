@@ -278,6 +278,14 @@ def test_an_unpadded_pipe_sees_what_the_training_stream_wrote(cuda):
     assert seen == [0, 0, 1, 2]
 
 
+def test_an_unpadded_pipe_sees_weights_that_the_training_stream_wrote(cuda):
+    graph, seen = graph_of().to("cuda"), []
+    for batch in gb.ItemSampler(nodes(16), 4).copy_to("cuda").sample_neighbor(graph, [2], prob_name="w").buffer(1):
+        seen.append(len(batch.sampled_subgraphs[0].sampled_csc.indices) > 0)
+        graph.edge_attributes["w"].zero_()
+    assert seen == [True, True, False, False]
+
+
 @pytest.mark.parametrize("stages", [small, unpadded, None], ids=["replayed", "unpadded", "copied"])
 def test_a_rank_opens_no_other_gpu(simulator, stages):
     simulator.card = torch.device("cuda", 3)
@@ -382,6 +390,36 @@ def test_a_bad_seed_is_a_python_error_in_its_turn(cuda, bad):
     (theirs, expected_error), (ours, error) = until_error(pipes[0]), until_error(gb.DataLoader(pipes[1], 1))
     assert_same_batches(ours, theirs)
     assert len(ours) == 2 and error == expected_error and str(bad) in error
+
+
+@pytest.mark.parametrize(
+    "case, fault",
+    [
+        *itertools.product(["fetch", "no_merging", "temporal", "banned"], ["seed", "source"]),
+        ("fetch", "offset"),
+        ("weighted", "weight"),
+        ("negatives", "seed"),
+    ],
+)
+def test_an_unpadded_pipe_raises_the_cpus_error(cuda, case, fault):
+    """Its kernels go on after a fault, until the host reads a size."""
+    items, stages = {
+        **UNPADDED,
+        "weighted": (nodes(4), lambda p, g, s: p.sample_neighbor(g, [2, 2], prob_name="w")),
+        "negatives": (links(graph_of(), 4), lambda p, g, s: p.sample_uniform_negative(g, 1).sample_neighbor(g, [2])),
+    }[case]
+
+    def error_on(device):
+        graph, batch = graph_of().to(device), next(iter(gb.ItemSampler(items, 4)))
+        pipe = stages(gb.pipe([batch], seed=0).copy_to(device), graph, store_of().to(device))
+        batch.seeds = batch.seeds - 2**32 if fault == "seed" else batch.seeds
+        tensors = {"source": graph.indices, "offset": graph.csc_indptr, "weight": graph.edge_attributes["w"]}
+        if fault in tensors:
+            tensors[fault].fill_(-1)
+        return until_error(pipe)
+
+    batches, error = error_on("cuda")
+    assert not batches and error is not None and error == error_on("cpu")[1]
 
 
 def test_a_feature_table_that_is_too_short(cuda):

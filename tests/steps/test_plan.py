@@ -21,7 +21,12 @@ from tests.support import assert_same, random_graph
 pytestmark = pytest.mark.filterwarnings("ignore::gbpipes.GBWarning")
 GRAPH = random_graph()
 STORE = gb.BasicFeatureStore({("node", None, "x"): torch.ones(200, 4)})
-FOR_A_GPU = rewrites.replay_on_gpu, rewrites.fetch_into_pinned, rewrites.sample_on_load_stream  # see tests/gpu
+FOR_A_GPU = (
+    rewrites.replay_on_gpu,
+    rewrites.check_late_on_gpu,
+    rewrites.fetch_into_pinned,
+    rewrites.sample_on_load_stream,
+)
 ON_THE_CPU = pytest.mark.parametrize("rewrite", [r for r in rewrites.REWRITES if r not in FOR_A_GPU])
 
 
