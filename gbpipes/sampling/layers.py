@@ -30,7 +30,7 @@ from gbpipes.sampling.hop import (
     with_every_type,
 )
 from gbpipes.sampling.induced import induced_layers
-from gbpipes.sampling.methods import ALL_EDGES, InEdges, Method, Uniform
+from gbpipes.sampling.methods import ALL_EDGES, InEdges, Labor, Method, Uniform
 from gbpipes.sampling.relabel import relabel, relabel_per_seed
 from gbpipes.sampling.reverse import reversed_pairs
 from gbpipes.sampling.seed_edges import ExclusionOptions, banned_edges, seed_edges
@@ -90,7 +90,8 @@ class SamplingOptions:
     @functools.cached_property
     def fits_one_call(self) -> bool:
         """Whether `sample_hops`, which runs all hops in one kernel, gives these layers."""
-        return bool(self.fanouts) and only(self, "fanouts", "keep_edge_ids", "new_nodes_only")
+        known = only(self, "fanouts", "method", "keep_edge_ids", "new_nodes_only")
+        return known and bool(self.fanouts) and self.method in (_UNIFORM, Labor())
 
     @functools.cached_property
     def runs_under_bounds(self) -> bool:
@@ -101,8 +102,8 @@ class SamplingOptions:
 
 def sample_layers(sample: Sample, seeds: SeedNodes, csc: Csc, options: SamplingOptions, draw: DrawOptions) -> Sample:
     """``sample`` with new layers around ``seeds``, and without whatever followed its old ones."""
-    if options.fits_one_call and (small := _in_one_call(sample, seeds.nodes, csc, options, draw.key)):
-        return with_layers(sample, seeds, small, small[0].rows or {}, False, {})
+    if options.fits_one_call and (whole := _in_one_call(sample, seeds.nodes, csc, options, draw)):
+        return with_layers(sample, seeds, whole, whole[0].rows or {}, False, {})
     hops = (_GpuHopLoop if current_check.get() else _HopLoop)(sample, seeds, csc, options)
     for hop, fanouts in enumerate(reversed(options.fanouts)):
         hops.expand(options.method, fanouts, draw, hop)
@@ -161,8 +162,10 @@ def with_attribute(sample: Sample, name: str, attribute: Attribute) -> Sample:
     return sample._replace(attributes=others | {(name,): attribute})
 
 
-def _in_one_call(sample: Sample, columns: Tensors, csc: Csc, options: SamplingOptions, key: int) -> tuple[Layer, ...]:
-    """All layers from one kernel, if the batch is untyped, on the CPU, small, valid and in memory. Otherwise none."""
+def _in_one_call(
+    sample: Sample, columns: Tensors, csc: Csc, options: SamplingOptions, draw: DrawOptions
+) -> tuple[Layer, ...]:
+    """All layers from one kernel, if the batch is untyped, on the CPU, in memory, valid and not huge. Otherwise none."""
     seeds, dialect = columns.get(None), sample.dialect
     if seeds is None or not seeds.is_cpu or not csc.is_whole or reads_cold_files.get():
         return ()
@@ -172,7 +175,7 @@ def _in_one_call(sample: Sample, columns: Tensors, csc: Csc, options: SamplingOp
     layers: tuple[Layer, ...] = ()
     new_only, known = options.new_nodes_only, seeds.shape[0]
     for indptr, positions, nodes, indices in (
-        sample_hops(csc.indptr, csc.indices, seeds, options.fanouts, key, dialect.last_copy, new_only) or ()
+        sample_hops(csc.indptr, csc.indices, seeds, options.fanouts, draw, dialect.last_copy, new_only) or ()
     ):
         rows: Tensors = {None: nodes}
         ids: Tensors | None = {None: positions if table is None else take_rows(table, positions)} if has_ids else None

@@ -1,4 +1,4 @@
-"""All hops of a small, untyped batch in one call, since Python between separate kernels would cost more."""
+"""All hops of an untyped batch in one call, which spares the Python between separate kernels and holds no GIL."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from gbpipes.kernels.cpu.buffers import empty_array, idle_tables
 from gbpipes.kernels.cpu.gather import read_sources
 from gbpipes.kernels.cpu.jit import Array, kernel
-from gbpipes.kernels.cpu.pick import FEW, FEW_SCRATCH, count_picks, pick_few
+from gbpipes.kernels.cpu.pick import FEW, FEW_SCRATCH, count_picks, pick_few, pick_labor
 from gbpipes.kernels.cpu.ranges import read_offsets
 from gbpipes.kernels.cpu.relabel import (
     NO_TABLE,
@@ -22,10 +22,14 @@ from gbpipes.kernels.cpu.relabel import (
     hash_table,
     marking_work,
     suits_direct,
+    suits_marking,
 )
-from gbpipes.kernels.rules import STREAMS_PER_HOP
+from gbpipes.kernels.cpu.subsets import SLACK
+from gbpipes.kernels.rules import STREAMS_PER_HOP, DrawOptions
 
-_MOST_ROWS = 1 << 18  # outputs are allocated for the worst case
+_MOST_ROWS = 1 << 21  # outputs are allocated for the worst case
+_LONGEST_LABOR = 1 << 20  # edges of one column
+_TRIM_FROM = 1 << 18  # entries of an output that is worth giving back if it is mostly unused
 _NO_HASH_TABLE = np.empty(0, np.int32)
 
 Hop = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
@@ -46,6 +50,7 @@ def _sample_hops(
     work: Array,
     hashed: Array,
     scratch: Array,
+    labor_scratch: Array | None,
     edge_memory: Array,
     node_memory: Array,
 ) -> bool:
@@ -65,13 +70,18 @@ def _sample_hops(
         places, rows = node_memory[node_at : node_at + edges], node_memory[node_at + edges :]
         if longest >= 2**31:
             return False
-        pick_few(ranges, scratch[:0], fanout, key, hop * STREAMS_PER_HOP, scratch, offsets, positions)
-        if read_sources(positions, indices, 0, nodes, places) >= 0:
+        if labor_scratch is None:  # Numba compiles only the branch that is taken
+            pick_few(ranges, scratch[:0], fanout, key, hop * STREAMS_PER_HOP, scratch, offsets, positions)
+            if read_sources(positions, indices, 0, nodes, places) >= 0:
+                return False
+        elif 2 * longest + SLACK > len(labor_scratch) or (
+            pick_labor(ranges, indices, fanout, key, hop, labor_scratch, offsets, positions, 0, nodes, places) >= 0
+        ):
             return False
         if len(hashed):
             size = len(hashed) * (len(columns) + edges) // widest + 1  # as full as it would be at the worst
             found = compact_hashed(columns, places, last_copy, hashed[:size], rows, places)
-        elif len(work) and hop == len(hops) - 1:
+        elif len(work) and suits_marking(nodes, len(columns) + edges):
             found = compact_marked(columns, places, nodes, last_copy, table, base, work, rows, places)
         else:
             found = compact_direct(columns, places, nodes, last_copy, table, base, rows, places)
@@ -99,18 +109,18 @@ def sample_hops(
     indices: torch.Tensor,
     seeds: torch.Tensor,
     fanouts: Sequence[tuple[int, ...]],
-    key: int,
+    draw: DrawOptions,
     last_copy: bool,
     new_only: bool,
 ) -> list[Hop] | None:
-    """Uniform sampling without replacement and `compact`, from the last of ``fanouts`` outward, with one type.
+    """Uniform sampling or LABOR, without replacement, and `compact`, from the last of ``fanouts`` outward.
 
     With ``new_only``, a hop's columns are only the rows that the hop before added.
 
     Returns ``None`` if the batch is too large for this, or the data is bad: the separate kernels then do the same
     work, or say what is wrong.
     """
-    offsets, columns = indptr.numpy(), seeds.numpy()
+    offsets, sources, columns = indptr.numpy(), indices.numpy(), seeds.numpy()
     count, nodes = len(columns), len(offsets) - 1
     hops, widest, rows, total = _worst_case(count, tuple(fanouts))
     if not fanouts or rows > _MOST_ROWS:
@@ -120,16 +130,20 @@ def sample_hops(
     direct = suits_direct(nodes, rows)
     table, base = direct_table(nodes, total) if direct else (NO_TABLE, 0)
     work, hashed = (marking_work(nodes, rows), _NO_HASH_TABLE) if direct else (NO_TABLE, hash_table(rows))
-    memory = table, base, work, hashed, scratch, edge_memory, node_memory
-    sound = _sample_hops(offsets, indices.numpy(), columns, hops, key, last_copy, new_only, *memory)
+    labor_scratch = empty_array(2 * min(len(sources), _LONGEST_LABOR) + SLACK, np.uint32) if draw.labor else None
+    memory = table, base, work, hashed, scratch, labor_scratch, edge_memory, node_memory
+    sound = _sample_hops(offsets, sources, columns, hops, draw.key, last_copy, new_only, *memory)
     if direct:
         idle_tables.append((table, base + total))
     if not sound:
         return None
+    sizes = hops.tolist()
+    if total > _TRIM_FROM and 4 * (used := count + sum(map(sum, sizes)) + len(sizes)) < total:
+        edge_memory, node_memory = edge_memory[:used].copy(), node_memory[:used].copy()
     results, wrap = [], torch.from_numpy
     edge_at = node_at = 0
     known = count
-    for edges, found in hops.tolist():
+    for edges, found in sizes:
         edge_cut, node_cut = edge_at + count + 1, node_at + edges
         edge_parts = wrap(edge_memory[edge_at:edge_cut]), wrap(edge_memory[edge_cut : edge_cut + edges])
         results.append(

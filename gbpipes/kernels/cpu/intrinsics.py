@@ -148,23 +148,42 @@ def float_bits(_: Any, value: Any) -> Any:
     return types.uint64(types.float64), generate
 
 
-def _vector_comparison(operator: str, lanes: int) -> Any:
-    @intrinsic
-    def compare(_: Any, array: Any, start: Any, value: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            vector = ir.VectorType(_I32, lanes)
-            data = context.make_array(array)(context, builder, args[0]).data
-            values = builder.load(builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer()), align=4)
-            one = builder.insert_element(vector(None), args[2], _I32(0))
-            bits = builder.icmp_unsigned(operator, values, builder.shuffle_vector(one, one, vector(None)))
-            return builder.zext(builder.bitcast(bits, ir.IntType(lanes)), _I64)
-
-        return types.uint64(array, types.int64, types.uint32), generate
-
-    return compare
+def _load_vector(context: Any, builder: Any, array: Any, value: Any, start: Any, lanes: int) -> Any:
+    pointer = builder.gep(context.make_array(array)(context, builder, value).data, [start])
+    return builder.load(builder.bitcast(pointer, ir.VectorType(_I32, lanes).as_pointer()), align=4)
 
 
-# Bit i of the result compares ``array[start + i]`` with ``value``. The uint32 array must reach that far.
-mask_below_32 = _vector_comparison("<", 32)
-mask_up_to_32 = _vector_comparison("<=", 32)
-mask_up_to_64 = _vector_comparison("<=", 64)
+def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    vector = ir.VectorType(_I32, lanes)
+    one = builder.insert_element(vector(None), value, _I32(0))
+    return builder.shuffle_vector(one, one, vector(None))
+
+
+@intrinsic
+def mask_up_to_64(_: Any, array: Any, start: Any, limit: Any) -> Any:
+    """Bit i tells whether ``array[start + i] <= limit``. The uint32 array must reach ``start + 64``."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = _load_vector(context, builder, array, args[0], args[1], 64)
+        return builder.bitcast(builder.icmp_unsigned("<=", values, _broadcast(builder, args[2], 64)), _I64)
+
+    return types.uint64(array, types.int64, types.uint32), generate
+
+
+@intrinsic
+def mask_smallest_32(_: Any, array: Any, n: Any, k: Any) -> Any:
+    """Bit i tells whether fewer than k of ``array[:n]`` are below ``array[i]``. The uint32 array must reach 32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, sign = ir.VectorType(_I32, 32), _I32(-(2**31))  # AVX2 compares only signed numbers
+        values = builder.xor(_load_vector(context, builder, array, args[0], _I64(0), 32), _broadcast(builder, sign, 32))
+        data = context.make_array(array)(context, builder, args[0]).data
+        counts = cgutils.alloca_once_value(builder, vector(None))
+        with cgutils.for_range(builder, args[1]) as loop:
+            other = _broadcast(builder, builder.xor(builder.load(builder.gep(data, [loop.index])), sign), 32)
+            is_below = builder.sext(builder.icmp_signed("<", other, values), vector)
+            builder.store(builder.sub(builder.load(counts), is_below), counts)
+        bits = builder.icmp_signed("<", builder.load(counts), _broadcast(builder, builder.trunc(args[2], _I32), 32))
+        return builder.zext(builder.bitcast(bits, _I32), _I64)
+
+    return types.uint64(array, types.int64, types.int64), generate

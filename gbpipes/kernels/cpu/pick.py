@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -10,7 +12,7 @@ from gbpipes.kernels.cpu.buffers import empty_array
 from gbpipes.kernels.cpu.filtered import pick_filtered
 from gbpipes.kernels.cpu.gather import read_sources
 from gbpipes.kernels.cpu.intrinsics import prefetch_once
-from gbpipes.kernels.cpu.jit import Array, kernel, u64
+from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
 from gbpipes.kernels.cpu.paging import reads_cold_files, request_ranges, request_rows
 from gbpipes.kernels.cpu.random import random_below_32, random_rank, random_word
 from gbpipes.kernels.cpu.ranges import to_positions
@@ -18,6 +20,7 @@ from gbpipes.kernels.cpu.subsets import BITMAP_WORDS, SLACK, candidates_wanted, 
 from gbpipes.kernels.rules import DrawOptions, Filters, bad_source
 
 _LANES = 128
+_LABOR_AHEAD = 128  # edges
 FEW = 32  # the largest fanout for which the quadratic work of `pick_few` is the quicker
 FEW_SCRATCH = (FEW + 4) * _LANES // 2
 """The int64 entries that `pick_few` works in."""
@@ -93,54 +96,52 @@ def _pick_many(
                 column[j] = start + j
 
 
+@helper
+def _rank_column(state: Any, indices: Array, start: Any, degree: Any, ranks: Array) -> None:
+    """Fill ``ranks`` in whole vectors, which beat a scalar remainder, and prefetch the column's rest in step."""
+    whole = min((degree + 31) & -32, (len(indices) - start) & -32)
+    for first in range(0, whole, 32):
+        prefetch_once(indices, start + first + _LABOR_AHEAD)
+        prefetch_once(indices, start + first + _LABOR_AHEAD + 16)
+        for j in range(32):
+            ranks[u64(first + j)] = random_rank(state, indices[u64(start + first + j)])
+    for j in range(whole, degree):
+        ranks[j] = random_rank(state, indices[u64(start + j)])
+
+
 @kernel
-def _pick_labor(
+def pick_labor(
     ranges: Array,
     indices: Array,
     fanout: int,
     key: int,
     stream: int,
-    ranks: Array,
-    chosen: Array,
+    scratch: Array,
     indptr: Array,
     positions: Array,
+    first: int,
+    count: int,
     sources: Array,
-) -> None:
+) -> int:
+    """LABOR, and then `read_sources`. The uint32 ``scratch`` has two entries for each edge of a column, and `SLACK`."""
     state, wanted, last = random_word(key, stream), candidates_wanted(fanout), ranges.shape[1] - 1
+    chosen, ranks = scratch[: (len(scratch) - SLACK) // 2], scratch[(len(scratch) - SLACK) // 2 :]
     for i in range(ranges.shape[1]):
-        coming = u64(min(i + 3, last))
-        for position in range(ranges[0, coming], min(ranges[1, coming] + 15, ranges[0, coming] + 512), 16):
-            prefetch_once(indices, position)
+        for line in range(0, _LABOR_AHEAD, 16):
+            prefetch_once(indices, ranges[0, u64(min(i + 6, last))] + line)
         start, degree = ranges[0, i], ranges[1, i] - ranges[0, i]
-        at, count = indptr[i], indptr[i + 1] - indptr[i]
-        drawn = 0 < count < degree
+        at, picks = indptr[i], indptr[i + 1] - indptr[i]
+        drawn = 0 < picks < degree
         if drawn:
-            column = indices[start : start + ((degree + 31) & ~31)]  # whole vectors beat a scalar remainder
-            for j in range(len(column)):
-                ranks[j] = random_rank(state, column[j])
-            smallest_uniform(ranks, degree, count, wanted, chosen)
-        for j in range(count):
-            position = start + (chosen[j] if drawn else j)
-            positions[u64(at + j)] = position
-            sources[u64(at + j)] = indices[u64(position)]
-
-
-@kernel
-def _to_local(sources: Array, first: int, count: int) -> bool:
-    """Subtract ``first``, and say whether all results are in ``range(count)``."""
-    low, high = first, first
-    for e in range(len(sources)):
-        low, high = min(low, sources[e]), max(high, sources[e])
-    if first:
-        for e in range(len(sources)):
-            sources[e] -= first
-    return len(sources) == 0 or (low >= first and high < first + count)
-
-
-def _localise(sources: Array, positions: Array, first: int, count: int) -> None:
-    if not _to_local(sources, first, count):
-        bad = np.flatnonzero((sources < 0) | (sources >= count))[0]
-        raise bad_source(int(positions[bad]), int(sources[bad]) + first, first, count)
+            _rank_column(state, indices, start, degree, ranks)
+            smallest_uniform(ranks, degree, picks, wanted, chosen)
+        for j in range(picks):
+            position = positions[u64(at + j)] = start + (chosen[j] if drawn else j)
+            source = indices[u64(position)] - first
+            if u64(source) >= u64(count):
+                return at + j
+            sources[u64(at + j)] = source
+    return -1
 
 
 def _request_candidates(ranges: torch.Tensor, indices: torch.Tensor, draw: DrawOptions, filters: Filters) -> None:
@@ -184,17 +185,15 @@ def pick_edges(
     filtered = filtered or (draw.labor and pieces is not None)
     if reads_cold_files.get() and fanout and (filtered or draw.labor):
         _request_candidates(ranges, indices, draw, filters or Filters())
-    if draw.labor and fanout >= 0 and not filtered:
-        scratch = empty_array(longest + SLACK, np.uint32), empty_array(longest, np.uint32)
-        _pick_labor(spans, graph_sources, most, draw.key, draw.stream, *scratch, indptr, positions, sources)
-        _localise(sources, positions, first, count)
-        return torch.from_numpy(indptr), torch.from_numpy(positions), torch.from_numpy(sources)
-
+    labor = draw.labor and fanout >= 0 and not filtered
     numbers = _IN_ORDER if draw.numbers is None else draw.numbers.numpy()
     if filtered:
         draw = draw._replace(replace=replace)
         pick_filtered(spans, pieces, graph_sources, draw, filters or Filters(), longest, indptr, positions)
         positions, sources = positions[: indptr[-1]], sources[: indptr[-1]]
+    elif labor:
+        lists = empty_array(2 * longest + SLACK, np.uint32), indptr, positions
+        bad = pick_labor(spans, graph_sources, most, draw.key, draw.stream, *lists, first, count, sources)
     elif 0 < fanout <= FEW and fanout < longest < 2**31 and not replace:
         pick_few(spans, numbers, fanout, draw.key, draw.stream, np.empty(FEW_SCRATCH, np.int64), indptr, positions)
     else:
@@ -202,9 +201,10 @@ def pick_edges(
         _pick_many(spans, numbers, replace, draw.key, draw.stream, tables, indptr, positions)
     if pieces is not None and not filtered:
         to_positions(indptr, positions, pieces, 0)
-    if reads_cold_files.get():
-        request_rows(indices, torch.from_numpy(positions))
-    bad = read_sources(positions, graph_sources, first, count, sources)
+    if not labor:
+        if reads_cold_files.get():
+            request_rows(indices, torch.from_numpy(positions))
+        bad = read_sources(positions, graph_sources, first, count, sources)
     if bad >= 0:
         raise bad_source(int(positions[bad]), int(graph_sources[positions[bad]]), first, count)
     return torch.from_numpy(indptr), torch.from_numpy(positions), torch.from_numpy(sources)
@@ -240,5 +240,10 @@ def edges_within(
     _count_within(indptr, positions, ranges.numpy(), offsets)
     kept = [empty_array(int(offsets[-1]) + 1, array.dtype) for array in (positions, sources)]
     _copy_within(indptr, positions, sources, ranges.numpy(), *kept)
-    _localise(kept[1][:-1], kept[0], first, count)
-    return torch.from_numpy(offsets), torch.from_numpy(kept[0][:-1]), torch.from_numpy(kept[1][:-1])
+    positions, sources = kept[0][:-1], kept[1][:-1]
+    if first:
+        sources -= first
+    if len(sources) and (sources.min() < 0 or sources.max() >= count):
+        bad = np.flatnonzero((sources < 0) | (sources >= count))[0]
+        raise bad_source(int(positions[bad]), int(sources[bad]) + first, first, count)
+    return torch.from_numpy(offsets), torch.from_numpy(positions), torch.from_numpy(sources)

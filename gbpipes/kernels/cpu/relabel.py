@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.extending import register_jitable
 
 from gbpipes.kernels.cpu.buffers import empty_array, idle_tables
 from gbpipes.kernels.cpu.intrinsics import choose, multiply_high, prefetch
@@ -160,7 +161,7 @@ def compact_arrays(old: Array, new: Array, bound: int | None, last_copy: bool = 
         count = compact_hashed(old, new, last_copy, hash_table(most), rows, places)
     else:
         table, base = direct_table(bound, most)
-        if len(work := marking_work(bound, most)):
+        if suits_marking(bound, most) and len(work := marking_work(bound, most)):
             count = compact_marked(old, new, bound, last_copy, table, base, work, rows, places)
         else:
             count = compact_direct(old, new, bound, last_copy, table, base, rows, places)
@@ -176,11 +177,17 @@ def suits_direct(bound: int, most: int) -> bool:
     return bound <= MOST_DIRECT and most < 2**31 and (most > _FITS_CACHE or bound <= 16 * _FITS_CACHE)
 
 
+@register_jitable
+def suits_marking(bound: int, most: int) -> bool:
+    """Whether ``most`` IDs are too few to repeat much, yet repay the bitmap of `compact_marked`."""
+    return 8 * most <= bound <= 128 * most
+
+
 def marking_work(bound: int, most: int) -> Array:
-    """Scratch for `compact_marked`. It is empty unless the IDs are too few to repeat much, yet repay the bitmap."""
-    if bound < _MARK_FROM or not 8 * most <= bound <= 128 * most:
+    """Scratch for `compact_marked`, for any number of IDs up to ``most`` that suits it. Empty if none does."""
+    if not _MARK_FROM <= bound <= 128 * most:
         return NO_TABLE
-    return empty_array((bound >> 5) + 1 + 2 * most, np.uint32)
+    return empty_array((bound >> 5) + 1 + 2 * min(most, bound // 8), np.uint32)
 
 
 def hash_table(most: int) -> Array:

@@ -8,8 +8,7 @@ from gbpipes.kernels.cpu.intrinsics import (
     choose,
     count_bits,
     lowest_bit,
-    mask_below_32,
-    mask_up_to_32,
+    mask_smallest_32,
     mask_up_to_64,
     multiply_high,
 )
@@ -139,14 +138,16 @@ def places_up_to(ranks: Array, n: Any, limit: Any, out: Array) -> Any:
 @helper
 def keep_smallest(ranks: Array, n: Any, k: Any, out: Array) -> None:
     """Keep in ``out[:k]`` those of ``out[:n]`` with the k smallest uint32 ``ranks``. Ties go to the earlier."""
-    kept = 0
     if n <= 32:
-        present = (u64(1) << u64(n)) - u64(1)
-        for i in range(n):
-            earlier = (u64(1) << u64(i)) - u64(1)
-            ahead = (mask_below_32(ranks, 0, ranks[i]) & present) | (mask_up_to_32(ranks, 0, ranks[i]) & earlier)
-            out[u64(kept)] = out[i]
-            kept += count_bits(ahead) < k
+        bits = mask_smallest_32(ranks, n, k) & ((u64(1) << u64(n)) - u64(1))
+        while count_bits(bits) > k:  # the k-th rank is tied
+            worst = lowest_bit(bits)
+            for i in range(n):
+                worst = u64(i) if (bits >> u64(i)) & u64(1) and ranks[i] >= ranks[worst] else worst
+            bits ^= u64(1) << worst
+        for i in range(k):
+            out[i] = out[lowest_bit(bits)]
+            bits &= bits - u64(1)
         return
     low, high, below = 0, _TOP_RANK, 0  # bisect to the k-th rank; ``below`` counts the ranks under ``low``
     while low < high:
@@ -156,7 +157,7 @@ def keep_smallest(ranks: Array, n: Any, k: Any, out: Array) -> None:
             low, below = middle + 1, count
         else:
             high = middle
-    ties = k - below
+    kept, ties = 0, k - below
     for i in range(n):
         tied = (ranks[i] == low) & (ties > 0)
         out[u64(kept)] = out[i]
