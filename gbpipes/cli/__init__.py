@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import gbpipes
-from gbpipes.cli import convert, demo, info, profile, run
+from gbpipes.cli import convert, demo, info, profile, run, warmup
 from gbpipes.cli.arguments import in_flags, with_negative_values_joined
 from gbpipes.cli.output import as_json, for_terminal, printable
 from gbpipes.core.errors import BadTypeError, GBWarning
 
-_COMMANDS = {"demo": demo, "convert": convert, "info": info, "profile": profile}
+_COMMANDS = {"demo": demo, "convert": convert, "info": info, "profile": profile, "warmup": warmup}
 _MISTAKES = (OSError, ValueError, MemoryError, ImportError, BadTypeError)
 
 
