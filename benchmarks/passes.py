@@ -1,4 +1,4 @@
-"""Where a batch's time goes: each pass beside its floor, the scaling with threads, and the cost at ten times the size.
+"""Where a batch's time goes: each pass beside its floor, and the cost at ten times the size.
 
 A pass's floor is what its memory accesses alone would take: its scattered reads, at the rate at which this machine
 makes them with prefetching, and its sequential bytes, at the rate of a plain copy.
@@ -39,12 +39,11 @@ KERNELS = {
     "read_offsets": ("offsets", lambda a: (0, len(a[1]), 0)),
     "count_picks": ("offsets", None),
     "_cut_by_type": ("type ranges", lambda a: (a[0].shape[1], 0, 0)),
-    "_search_times": ("time ranges", lambda a: (a[0].shape[1], 0, 0)),
+    "_search": ("time ranges", lambda a: (a[0].shape[1], 0, 0)),
     "_all_in_time": ("time ranges", lambda a: (lines(a[1], 8), 0, 0)),
     "pick_few": ("draw", lambda a: (0, 0, a[-1].nbytes)),
     "_pick_many": ("draw", lambda a: (0, 0, a[-1].nbytes)),
-    "_pick_labor": ("draw", lambda a: columns_and_bytes(a[0], a[1].itemsize)),
-    "_to_local": ("draw", None),
+    "pick_labor": ("draw", lambda a: columns_and_bytes(a[0], a[1].itemsize)),
     "_filter_weights": ("draw", lambda a: (len(a[0]) - 1, 0, int(a[0][-1]) * a[2].itemsize)),
     **dict.fromkeys(("_list_edges", "_count_eligible", "_rank_edges", "_choose_by_rank", "_emit"), ("draw", None)),
     "read_sources": ("sources", lambda a: (lines(a[0], a[1].itemsize), 0, 0)),
@@ -52,6 +51,7 @@ KERNELS = {
     "compact_marked": ("relabel", lambda a: (0, 0, a[2] // 4 + 3 * a[1].nbytes)),
     "compact_hashed": ("relabel", lambda a: (0, 0, a[3].nbytes)),
     "_drop_links": ("exclude", lambda a: (0, 0, a[2].nbytes + int(a[2][a[0].max() + 1]) * 2 * a[3].itemsize)),
+    "_sort_by_region": ("gather", None),
     "_take": ("gather", lambda a: (len(a[4]), 0, len(a[4]) * a[3])),
 }
 
@@ -83,12 +83,12 @@ def time_passes(pipe, costs, seconds):
     batches = endless(pipe)
     spent, floors = collections.Counter(), collections.Counter()
 
-    def mean_time(measure):
+    def mean_time():
         start, count = time.perf_counter(), 0
         while count < 3 or time.perf_counter() < start + seconds:
             next(batches)
             count += 1
-        return count if measure else (time.perf_counter() - start) / count
+        return (time.perf_counter() - start) / count, count
 
     def timed(kernel, name, accesses):
         def call(*arguments):
@@ -100,14 +100,16 @@ def time_passes(pipe, costs, seconds):
 
         return call
 
-    mean_time(False)  # warms up
-    total = mean_time(False)
+    mean_time()  # warms up
+    total = mean_time()[0]
     modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("gbpipes.kernels.cpu.")]
     kernels = [(m, n, m[n]) for m in modules for n in KERNELS if isinstance(m.get(n), numba.core.dispatcher.Dispatcher)]
     for module, name, kernel in kernels:
         module[name] = timed(kernel, *KERNELS[name])
     with unittest.mock.patch.object(hops, "_MOST_ROWS", 0):  # so the same passes are called one by one
-        count = mean_time(True)
+        mean_time()  # warms up
+        spent.clear(), floors.clear()
+        count = mean_time()[1]
     for module, name, kernel in kernels:
         module[name] = kernel
     return total, {name: (spent[name] / count, floors[name] / count) for name in spent}
@@ -122,13 +124,12 @@ def main():
     costs = memory_costs(graphs.load(*inputs_of(CASES["neighbor"], args)))
     print("A scattered read takes {:.1f} ns in the graph and {:.1f} ns in a table by node.".format(*costs * 1e9))
     print(f"A copy moves {1e-9 / costs[2]:.1f} GB/s. Times are milliseconds a batch.\n")
-    print(f"| Case | Passes (floor) | Python and the rest | 1 thread | {cores} threads | Ten times the graph |")
-    print("|---" * 6 + "|")
+    print(f"| Case | Passes (floor) | 1 thread | {cores} threads | Ten times the graph |")
+    print("|---" * 5 + "|")
     for name in args.case or SHOWN:
         case = CASES[name]
         total, passes = time_passes(graphbolt_pipe(gb, case, graphs.load(*inputs_of(case, args))), costs, seconds)
         shown = [f"{key} {t * 1e3:.2g} ({floor * 1e3:.2g})" for key, (t, floor) in passes.items() if t > total / 100]
-        rest = total - sum(spent for spent, _ in passes.values())
         threaded, large = (
             run_json(sys.executable, "measure.py", "gbpipes", name, *inputs_of(case, args, times), "--seconds", seconds)
             for times in (1, 10)
@@ -136,7 +137,7 @@ def main():
         slower, larger = (large[key] / threaded[key] for key in ("ms", "nodes"))
         grown = f"{large['ms']:.3g} ({slower:.2f}×, for {larger:.2f}× the nodes)"
         print(
-            f"| {name} | {', '.join(shown)} | {rest * 1e3:.2g} | {total * 1e3:.3g} | {threaded['ms']:.3g} | {grown} |",
+            f"| {name} | {', '.join(shown)} | {total * 1e3:.3g} | {threaded['ms']:.3g} | {grown} |",
             flush=True,
         )
 

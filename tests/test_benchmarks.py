@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ COMMANDS = {
     "pyg_loaders.py": ["--cache", "inputs", "--case", "relational"],
     "scaling.py": [],
     "tables.py": [],
+    "threads.py": ["--cache", "inputs", "--case", "link"],
 }
 
 
@@ -29,6 +31,8 @@ def test_a_benchmark_runs_on_a_tiny_input(script, tmp_path, monkeypatch, request
     arguments = COMMANDS[script]
     if script in ("packing.py", "pyg_loaders.py"):
         pytest.importorskip("torch_geometric")
+    if script == "threads.py" and not Path(sysconfig.get_path("scripts"), "py-spy").exists():
+        pytest.skip("py-spy is not installed")
     if script == "accuracy.py":
         arguments = ["--data", request.getfixturevalue("data_dir")]
     monkeypatch.setenv("PYTHONPATH", str(PROJECT), prepend=os.pathsep)
