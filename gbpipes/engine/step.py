@@ -138,6 +138,8 @@ class Read(Step):
     placement: Placement = Placement.ANYWHERE
     """`Placement.ON_CALLER` if it must not be read ahead."""
     needs_edge_ids: bool = False
+    batch_size: int | None = None
+    """The most seeds of a batch, if they are tensors that it reads without any of the user's code."""
 
     def __str__(self) -> str:
         return self.name
@@ -160,6 +162,8 @@ class Boundary(Step):
     """`Placement.ON_CALLER` if it must not be read ahead."""
     regroups: bool = False
     """Whether it makes new batches out of those that it reads. It then reads all, and the engine shards its output."""
+    chooses_threads: bool = False
+    """Whether it is a loader that may use threads, and whose user left their number to the library."""
 
     def __str__(self) -> str:
         return self.name

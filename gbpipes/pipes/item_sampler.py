@@ -122,7 +122,7 @@ class ItemSampler(Source):
     def _steps(self, options: RunOptions) -> list[Step]:
         name, items = type(self).__name__, self._item_set
         if self._indexed and not (self._runs_user_code or options.calibrating) and (plain := PlainColumns.of(items)):
-            return [Read(name, functools.partial(self._emit, plain=plain), Sample)]
+            return [Read(name, functools.partial(self._emit, plain=plain), Sample, batch_size=self._batch_size)]
         steps: list[Step] = (
             [Read(name, self._emit, Selection), Collate()] if isinstance(items, GraphSet) else [Read(name, self._emit)]
         )

@@ -26,8 +26,8 @@ class DataLoader(Pipe):
     """Runs a pipe on a pool of threads, ahead of the consumer. Batches are the same, in the same order.
 
     At most ``num_workers + 2`` batches are under way. Without ``num_workers`` there are fewer if they would take more
-    than both 1 GiB and an eighth of the free memory. Leaving the loop ends the threads, and a stage's exception
-    reaches the caller as itself, after the batches before it.
+    than both 1 GiB and an eighth of the free memory, and small ones are sampled up to 32 ahead. Leaving the loop ends
+    the threads, and a stage's exception reaches the caller as itself, after the batches before it.
     `state_dict` and `load_state_dict` stop and resume it at any batch.
 
     Args:
@@ -87,7 +87,8 @@ class DataLoader(Pipe):
             return upstream(dataclasses.replace(own, **settings))
 
         before = steps_of(self.datapipe, dataclasses.replace(options, **settings))
-        return [*before, Boundary(f"DataLoader({workers} threads)", with_threads, placement_of(self))]
+        name, chooses = f"DataLoader({workers} threads)", times is not None and workers > 0
+        return [*before, Boundary(name, with_threads, placement_of(self), chooses_threads=chooses)]
 
     def _cores(self) -> int:
         if get_worker_info() is not None:  # torch's loader has spent the cores on processes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
@@ -102,8 +103,8 @@ class SamplingOptions:
 
 def sample_layers(sample: Sample, seeds: SeedNodes, csc: Csc, options: SamplingOptions, draw: DrawOptions) -> Sample:
     """``sample`` with new layers around ``seeds``, and without whatever followed its old ones."""
-    if options.fits_one_call and (whole := _in_one_call(sample, seeds.nodes, csc, options, draw)):
-        return with_layers(sample, seeds, whole, whole[0].rows or {}, False, {})
+    if options.fits_one_call and (done := sample_in_one_call([sample], [seeds], csc, options, [draw])):
+        return done[0]
     hops = (_GpuHopLoop if current_check.get() else _HopLoop)(sample, seeds, csc, options)
     for hop, fanouts in enumerate(reversed(options.fanouts)):
         hops.expand(options.method, fanouts, draw, hop)
@@ -162,27 +163,35 @@ def with_attribute(sample: Sample, name: str, attribute: Attribute) -> Sample:
     return sample._replace(attributes=others | {(name,): attribute})
 
 
-def _in_one_call(
-    sample: Sample, columns: Tensors, csc: Csc, options: SamplingOptions, draw: DrawOptions
-) -> tuple[Layer, ...]:
-    """All layers from one kernel, if the batch is untyped, on the CPU, in memory, valid and not huge. Otherwise none."""
-    seeds, dialect = columns.get(None), sample.dialect
-    if seeds is None or not seeds.is_cpu or not csc.is_whole or reads_cold_files.get():
-        return ()
+def sample_in_one_call(
+    samples: list[Sample], seeds: list[SeedNodes], csc: Csc, options: SamplingOptions, draws: list[DrawOptions]
+) -> list[Sample]:
+    """`sample_layers` for batches of one dialect, with one kernel call for all.
+
+    The result is empty unless they are untyped, on the CPU, in memory, valid, not huge, and of one size.
+    """
+    first, dialect, new_only = seeds[0].nodes.get(None), samples[0].dialect, options.new_nodes_only
+    if first is None or not first.is_cpu or not csc.is_whole or reads_cold_files.get():
+        return []
+    starts, count = [own.nodes[None] for own in seeds], first.shape[0]
+    if len(starts) > 1 and any(nodes.shape[0] != count for nodes in starts):
+        return []
     table = csc.attribute("edge", ORIGINAL_EDGE_ID) if csc.has_edge_ids else None
     has_ids = table is not None or dialect.positions_as_ids or options.keep_edge_ids
     are_positions = has_ids and table is None and csc.parts.edge_order_lost
-    layers: tuple[Layer, ...] = ()
-    new_only, known = options.new_nodes_only, seeds.shape[0]
-    for indptr, positions, nodes, indices in (
-        sample_hops(csc.indptr, csc.indices, seeds, options.fanouts, draw, dialect.last_copy, new_only) or ()
-    ):
-        rows: Tensors = {None: nodes}
-        ids: Tensors | None = {None: positions if table is None else take_rows(table, positions)} if has_ids else None
-        layers, columns = (Layer({None: Edges(indptr, indices)}, ids, rows, columns, are_positions), *layers), rows
-        if new_only:
-            columns, known = {None: nodes[known:]}, nodes.shape[0]
-    return layers
+    sampled = sample_hops(csc.indptr, csc.indices, starts, options.fanouts, draws, dialect.last_copy, new_only)
+    done = []
+    for sample, own, hops in zip(samples, seeds, sampled or ()):
+        layers: tuple[Layer, ...] = ()
+        columns, known = own.nodes, count
+        for indptr, positions, nodes, indices in hops:
+            rows: Tensors = {None: nodes}
+            ids: Any = {None: positions if table is None else take_rows(table, positions)} if has_ids else None
+            layers, columns = (Layer({None: Edges(indptr, indices)}, ids, rows, columns, are_positions), *layers), rows
+            if new_only:
+                columns, known = {None: nodes[known:]}, nodes.shape[0]
+        done.append(with_layers(sample, own, layers, rows, False, {}))
+    return done
 
 
 class _HopLoop:

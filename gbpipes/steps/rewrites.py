@@ -10,7 +10,9 @@ from typing import TypeGuard
 from gbpipes.core.options import only
 from gbpipes.engine.step import Boundary, Placement, Read, Step
 from gbpipes.kernels import streams
+from gbpipes.kernels.cpu.hops import most_rows
 from gbpipes.sampling.methods import InEdges, Labor, Uniform
+from gbpipes.steps import chunks
 from gbpipes.steps.base import SampleStep, insert_conversions
 from gbpipes.steps.bounded import BoundedSteps
 from gbpipes.steps.checked_late import CheckedLate
@@ -115,6 +117,21 @@ def defer_collate(steps: list[Step]) -> list[Step]:
     ]
 
 
+def sample_in_chunks(steps: list[Step]) -> list[Step]:
+    """Sample small batches several in a call, if they come straight from the source and a loader chooses the threads.
+
+    It follows the rewrites that look for a `SampleLayers`, because it hides that step.
+    """
+    source, sampler, *later = *steps, None
+    if not (isinstance(source, Read) and source.batch_size and isinstance(sampler, SampleLayers)):
+        return steps
+    loader = next((step for step in later if isinstance(step, Boundary)), None)
+    if loader is None or not loader.chooses_threads or not sampler.can_sample_together:
+        return steps
+    is_small = most_rows(source.batch_size, sampler.options.fanouts) <= chunks.MOST_ROWS
+    return [source, chunks.SampleInChunks.of(sampler), *steps[2:]] if is_small else steps
+
+
 def fetch_into_pinned(steps: list[Step]) -> list[Step]:
     """Read features straight into pinned memory where a copy to a GPU follows, so that the host copies them once."""
     result, destination = [], None
@@ -149,6 +166,7 @@ REWRITES = (
     fuse_exclusion,
     pad_in_place,
     defer_collate,
+    sample_in_chunks,
     fetch_into_pinned,
     sample_on_load_stream,
 )

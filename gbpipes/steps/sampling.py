@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -21,9 +21,9 @@ from gbpipes.engine.step import Step
 from gbpipes.kernels.cpu.paging import Pager
 from gbpipes.sampling.exclusion import without_seed_edges, without_seed_edges_in_place
 from gbpipes.sampling.hop import Eligibility, attribute_filters, node_ids
-from gbpipes.sampling.layers import SamplingOptions, sample_layers, with_attribute
+from gbpipes.sampling.layers import SamplingOptions, sample_in_one_call, sample_layers, with_attribute
 from gbpipes.sampling.seed_edges import ExclusionOptions
-from gbpipes.sampling.seeds import ignored_negatives, seed_nodes
+from gbpipes.sampling.seeds import SeedNodes, ignored_negatives, seed_nodes
 from gbpipes.sampling.share import AllShares, Share
 from gbpipes.sampling.walks import WalkOptions, random_walks
 from gbpipes.steps.base import SampleStep, Warnings
@@ -41,6 +41,36 @@ class SampleLayers(SampleStep):
     ignore_timestamp: bool = False
 
     def __call__(self, value: Sample, context: BatchContext) -> Sample:
+        seeds, draw, pager = self._seeds(value, context), self.options.method.draw(context), self._pager
+        if pager is None or not pager.is_due():
+            return sample_layers(value, seeds, self.csc, self.options, draw)
+        with pager.watching():
+            return sample_layers(value, seeds, self.csc, self.options, draw)
+
+    def together(self, values: list[Sample], contexts: list[BatchContext]) -> Iterable[Sample]:
+        """The results for several batches of one source, from one kernel call if that can be.
+
+        Otherwise each is sampled as it is taken from the result, so that an error comes in its batch's turn.
+        """
+        try:
+            seeds = [*map(self._seeds, values, contexts)]
+        except Exception:
+            return map(self, values, contexts)
+        csc, options = self.csc, self.options
+        draws = [*map(options.method.draw, contexts)]
+        return sample_in_one_call(values, seeds, csc, options, draws) or (
+            sample_layers(value, own, csc, options, draw) for value, own, draw in zip(values, seeds, draws)
+        )
+
+    @property
+    def can_sample_together(self) -> bool:
+        """Whether `together` can be faster than a call for each batch."""
+        csc = self.csc
+        plain = csc.is_whole and csc.indices.is_cpu and not csc.schema.typed
+        return plain and self.options.fits_one_call and self._pager is None
+
+    def _seeds(self, value: Sample, context: BatchContext) -> SeedNodes:
+        """The nodes from which to start, with warnings about what the batch has that is not heeded."""
         if TIMESTAMP in value.attributes:
             if not (self.needs_timestamp or self.ignore_timestamp):
                 self.warnings.once(context, ignored_times(self.name))
@@ -57,11 +87,7 @@ class SampleLayers(SampleStep):
                     f"The node type {name!r} has no {'out' if options.outward else 'in'}-edges, so its seeds get no "
                     "neighbours. Add reverse edge types, as from_edges(..., undirected=True) does.",
                 )
-        draw, pager = options.method.draw(context), self._pager
-        if pager is None or not pager.is_due():
-            return sample_layers(value, seeds, csc, options, draw)
-        with pager.watching():
-            return sample_layers(value, seeds, csc, options, draw)
+        return seeds
 
     @functools.cached_property
     def _pager(self) -> Pager | None:

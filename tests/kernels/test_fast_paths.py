@@ -8,15 +8,15 @@ import torch
 
 import gbpipes as gb
 from gbpipes.graph.fused import csc_of
-from gbpipes.kernels.cpu import hops, pick, relabel
+from gbpipes.kernels.cpu import buffers, gather, hops, parallel, pick, ranges, relabel
 from gbpipes.sampling import negatives, seeds
 from gbpipes.steps import rewrites
 from tests.support import assert_same, random_graph
 
 
-def epoch(graph, fanouts, name):
+def epoch(graph, fanouts, name, form="sample_neighbor"):
     nodes = torch.cat([torch.arange(200), torch.tensor([3, 3, 199])])
-    return list(gb.ItemSampler(gb.ItemSet(nodes, names=name), 150, seed=1).sample_neighbor(graph, fanouts))
+    return list(getattr(gb.ItemSampler(gb.ItemSet(nodes, names=name), 150, seed=1), form)(graph, fanouts))
 
 
 @pytest.mark.parametrize("name", ["seeds", "seed_nodes"])
@@ -30,6 +30,58 @@ def test_fused_vectorised_and_direct_kernels_match_the_general_ones(monkeypatch,
             for module, limit in limits:
                 patch.setattr(module, limit, 0)
             assert_same(epoch(graph, fanouts, name), expected)
+
+
+@pytest.mark.parametrize("sources", [7, 200], ids=["with tied ranks", "with few ties"])
+@pytest.mark.parametrize("fanouts", [[1], [3, 10], [32, 20]])
+def test_labor_in_one_call_matches_the_separate_passes_and_the_general_kernel(monkeypatch, fanouts, sources):
+    destinations = (torch.rand(9000) ** 3 * 200).long().clamp(max=199)
+    graph = gb.from_edges((torch.randint(sources, (9000,)), 199 - destinations), 200)  # the last column is the longest
+    quick = epoch(graph, fanouts, "seeds", "sample_layer_neighbor")
+    for limit in ("_LONGEST_LABOR", "_MOST_ROWS"):
+        with monkeypatch.context() as patch:
+            patch.setattr(hops, limit, 0)
+            assert_same(quick, epoch(graph, fanouts, "seeds", "sample_layer_neighbor"))
+    by_weight, given = gb.fused_csc_sampling_graph(graph.csc_indptr, graph.indices), graph.edge_attributes
+    by_weight.edge_attributes = {**given, "all": torch.ones(9000, dtype=torch.bool)}
+    source = gb.ItemSampler(gb.ItemSet(torch.cat([torch.arange(200), torch.tensor([3, 3, 199])]), "seeds"), 150, seed=1)
+    assert_same(quick, list(source.sample_layer_neighbor(by_weight, fanouts, prob_name="all")))
+
+
+def test_a_batch_far_below_its_worst_case_does_not_keep_the_room_for_it(monkeypatch):
+    graph, held = random_graph(200, 600), set(buffers._leased)
+    quick = epoch(graph, [20, 20, 20], "seeds")
+    assert set(buffers._leased) <= held
+    monkeypatch.setattr(hops, "_MOST_ROWS", 0)
+    assert_same(quick, epoch(graph, [20, 20, 20], "seeds"))
+
+
+@pytest.mark.parametrize("borrow", [False, True])
+@pytest.mark.parametrize("width", [4, 20, 32, 100])
+def test_a_gather_in_table_order_matches_indexing(monkeypatch, width, borrow):
+    monkeypatch.setattr(gather, "_STREAM_FROM", 0)
+    table, token = torch.rand(70_000, width + 1)[:, 1:], parallel.may_borrow_threads.set(borrow)
+    try:
+        for count, dtype in [(0, torch.int32), (1, torch.int64), (70_000, torch.int32), (9000, torch.int64)]:
+            ids = torch.randint(70_000, (count,), dtype=dtype)
+            assert torch.equal(gather.take_rows(table, ids), table[ids])
+        for bad in (-1, 70_000, 2**40):
+            with pytest.raises(IndexError, match=str(bad)):
+                gather.take_rows(table, torch.cat([ids, torch.tensor([bad]), ids]))
+    finally:
+        parallel.may_borrow_threads.reset(token)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int64])
+def test_type_ranges_match_counting(dtype):
+    wanted = [0, 3, 100, 127]
+    lengths = torch.tensor([0, 1, 2, 63, 64, 65, 127, 128, 129, 1000] * 20 + [70, 5])
+    columns = [torch.tensor(wanted)[torch.randint(random.randint(1, 4), (n,))].sort()[0] for n in lengths.tolist()]
+    ends = lengths.cumsum(0)
+    found = ranges.type_ranges(torch.stack([ends - lengths, ends]), torch.cat(columns).to(dtype), wanted)
+    for own, (first, end) in zip(wanted, found):
+        assert (first - ends + lengths).tolist() == [int((column < own).sum()) for column in columns]
+        assert (end - first).tolist() == [int((column == own).sum()) for column in columns]
 
 
 @pytest.mark.parametrize("number", range(60))

@@ -27,7 +27,8 @@ FOR_A_GPU = (
     rewrites.fetch_into_pinned,
     rewrites.sample_on_load_stream,
 )
-ON_THE_CPU = pytest.mark.parametrize("rewrite", [r for r in rewrites.REWRITES if r not in FOR_A_GPU])
+IN_A_LOADER = rewrites.sample_in_chunks  # see test_chunks.py
+ON_THE_CPU = pytest.mark.parametrize("rewrite", [r for r in rewrites.REWRITES if r not in (*FOR_A_GPU, IN_A_LOADER)])
 
 
 def printed(pipe):

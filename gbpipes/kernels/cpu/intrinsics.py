@@ -150,24 +150,24 @@ def float_bits(_: Any, value: Any) -> Any:
 
 def _load_vector(context: Any, builder: Any, array: Any, value: Any, start: Any, lanes: int) -> Any:
     pointer = builder.gep(context.make_array(array)(context, builder, value).data, [start])
-    return builder.load(builder.bitcast(pointer, ir.VectorType(_I32, lanes).as_pointer()), align=4)
+    vector = ir.VectorType(ir.IntType(array.dtype.bitwidth), lanes)
+    return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
 
 
 def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
-    vector = ir.VectorType(_I32, lanes)
-    one = builder.insert_element(vector(None), value, _I32(0))
-    return builder.shuffle_vector(one, one, vector(None))
+    one = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(_I32, lanes)(None))
 
 
 @intrinsic
 def mask_up_to_64(_: Any, array: Any, start: Any, limit: Any) -> Any:
-    """Bit i tells whether ``array[start + i] <= limit``. The uint32 array must reach ``start + 64``."""
+    """Bit i tells whether ``array[start + i] <= limit``, unsigned. The integer array must reach ``start + 64``."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         values = _load_vector(context, builder, array, args[0], args[1], 64)
         return builder.bitcast(builder.icmp_unsigned("<=", values, _broadcast(builder, args[2], 64)), _I64)
 
-    return types.uint64(array, types.int64, types.uint32), generate
+    return types.uint64(array, types.int64, array.dtype), generate
 
 
 @intrinsic

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gbpipes.kernels.cpu.buffers import empty_array
-from gbpipes.kernels.cpu.intrinsics import choose, prefetch
+from gbpipes.kernels.cpu.intrinsics import choose, count_bits, mask_up_to_64, prefetch
 from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
 from gbpipes.kernels.cpu.paging import reads_cold_files, request_ranges, request_rows
 from gbpipes.kernels.rules import bad_edge_type, bad_id, bad_offsets
@@ -55,19 +55,32 @@ def first_above(values: Array, start: Any, end: Any, limit: Any) -> Any:
     return start + (length == 1 and values[u64(start)] <= limit)
 
 
+@helper
+def _end_of_type(types: Array, start: Any, end: Any, wanted: Any) -> Any:
+    """`first_above` for a column's edge types. The last 64 are compared at once, which spares unpredictable steps."""
+    while end - start > 64:
+        middle = (start + end) >> 1
+        passed = types[u64(middle - 1)] <= wanted
+        start, end = choose(passed, middle, start), choose(passed, end, middle)
+    if types.itemsize > 2 or start + 64 > len(types):
+        return first_above(types, start, end, wanted)
+    return start + count_bits(mask_up_to_64(types, start, wanted) << u64(64 - (end - start)))
+
+
 @kernel
 def _cut_by_type(ranges: Array, types: Array, wanted: Array, bounds: Array) -> int:
     last = ranges.shape[1] - 1
     for i in range(ranges.shape[1]):
-        coming = u64(min(i + 12, last))
+        coming = u64(min(i + 16, last))
         prefetch(types, ranges[0, coming])
+        prefetch(types, ranges[0, coming] + 63)
         prefetch(types, (ranges[0, coming] + ranges[1, coming]) >> 1)
         prefetch(types, ranges[1, coming] - 1)
         start, end = ranges[0, i], ranges[1, i]
         bounds[0, i] = start
         for t in range(len(wanted)):
             if start < end and types[u64(start)] == wanted[t]:
-                start = end if types[u64(end - 1)] == wanted[t] else first_above(types, start, end, wanted[t])
+                start = end if types[u64(end - 1)] == wanted[t] else _end_of_type(types, start, end, wanted[t])
             bounds[t + 1, i] = start
         if start < end:
             return start
