@@ -192,6 +192,19 @@ def test_batches_without_seeds_on_a_graph_without_edge_ids(cuda):
     assert len(graphs_of(actual)) == 2
 
 
+def test_padding_of_every_width_and_of_many_layers(cuda):
+    """Only the last of four layers has edges, so the padding of all edge IDs comes from it."""
+    dtypes = torch.bool, torch.uint8, torch.bfloat16, torch.float64, torch.complex64, torch.complex128
+    columns = {f"own{i}": torch.arange(24).view(8, 3).to(dtype) for i, dtype in enumerate(dtypes)}
+    items = gb.ItemSet((torch.arange(8) + 5, *columns.values()), names=("seeds", *columns))
+    expected, actual = pair(
+        items,
+        lambda p, g, s: p.sample_neighbor(g, [0, 0, 0, 2]).pad_to_fixed_size(pad_values=dict.fromkeys(columns, 1)),
+    )
+    assert_same_batches(list(actual), list(expected))
+    assert graphs_of(actual)
+
+
 def small(pipe, graph, store, **options):
     return pipe.sample_neighbor(graph, [3]).pad_to_fixed_size(**options).fetch_feature(store, ["x"])
 
