@@ -24,6 +24,7 @@ from gbpipes.core.types import (
     of_type,
     to_typed,
 )
+from gbpipes.kernels import streams
 
 
 def to_pyg_data(batch: MiniBatch, merge_parallel_edges: bool | None = None) -> Any:
@@ -101,7 +102,7 @@ def _in_pyg_order(merge: bool | None, union: Union) -> Union:
 
 
 def _can_be_read(tensor: torch.Tensor) -> bool:
-    return not (is_compiling() or tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
+    return not (is_compiling() or tensor.is_meta or (tensor.is_cuda and streams.is_capturing()))
 
 
 def _store_key(key: Any) -> Any:

@@ -153,13 +153,14 @@ def unflatten(leaves: Sequence[Any], outline: Outline) -> Any:
 
 def _take_apart(value: Any, leaves: list[Any], places: dict[int, int], outline: Outline) -> int:
     """Add a node or a leaf, and return its number."""
-    node = None if type(value) is torch.Tensor else pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+    if value is None:
+        outline.append((None, None, []))
+        return -len(outline)
+    kind, nodes = type(value), pytree.SUPPORTED_NODES
+    node = None if kind is torch.Tensor else nodes.get(kind) or nodes.get(pytree._get_node_type(value))
     if node is not None:
         children, context = node.flatten_fn(value)
         outline.append((node.unflatten_fn, context, [_take_apart(own, leaves, places, outline) for own in children]))
-        return -len(outline)
-    if value is None:
-        outline.append((None, None, []))
         return -len(outline)
     new = len(leaves)
     place = places.setdefault(id(value), new) if isinstance(value, torch.Tensor) else new

@@ -25,9 +25,8 @@ _streams: dict[torch.device, dict[str, Any]] = {}
 _recording = threading.RLock()  # recording starts by synchronising the device, which would break another recording
 _SERIAL_COPY = 1 << 15  # entries above which torch would copy on a team of threads
 _NUMPY_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
-_READS_BACK = frozenset(
-    {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive"}
-)
+_READS_VALUE = "_local_scalar_dense", "item", "is_nonzero", "equal"
+_READS_SIZE = "nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive"
 
 
 class ReadBackError(RuntimeError):
@@ -276,12 +275,15 @@ class _NoReadBacks(TorchDispatchMode):
 
 
 def _reads_back(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """In inference mode, operations such as ``item``, ``to`` and ``where`` arrive whole, and not as their parts."""
     if name == "copy_":
         return is_on_gpu(args[1]) and not is_on_gpu(args[0]) and not (any(args[2:]) or kwargs.get("non_blocking"))
     if not (args and is_on_gpu(args[0])):
         return False
-    if name == "_to_copy":
+    if name in ("_to_copy", "to"):
         return kwargs.get("device") == torch.device("cpu") and not kwargs.get("non_blocking")
     if name == "index":
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return name in _READS_BACK or (name == "repeat_interleave" and kwargs.get("output_size") is None)
+    if name == "repeat_interleave":
+        return kwargs.get("output_size") is None and (len(args) == 1 or torch.is_tensor(args[1]))
+    return name in _READS_VALUE or name in _READS_SIZE or (name == "where" and len(args) == 1)

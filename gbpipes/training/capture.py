@@ -93,7 +93,9 @@ class _Optimizers:
     def tensors(self) -> list[torch.Tensor]:
         """The parameters and the optimisers' state."""
         states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
-        return self.parameters + [value for state in states for value in state.values() if torch.is_tensor(value)]
+        return self.parameters + [
+            value for state in states for value in state.values() if isinstance(value, torch.Tensor)
+        ]
 
     def prepare(self, device: torch.device) -> None:
         """Make the optimisers capturable, which loading a state can undo, and copy learning rates to the GPU."""
@@ -350,7 +352,7 @@ def _take(entries: list[Any], signature: Any) -> Any:
 
 def _argument(leaf: Any) -> Any:
     """What must stay the same about an argument for a graph to serve again."""
-    if torch.is_tensor(leaf):
+    if isinstance(leaf, torch.Tensor):
         if leaf.requires_grad and not leaf.is_leaf:
             raise BadValueError("A gradient cannot flow out of a captured step. Compute that argument inside it.")
         if leaf.requires_grad:  # used where it is
@@ -380,4 +382,6 @@ def _detached(outputs: Any) -> Any:
 
 
 def _copies(outputs: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), outputs)
+    if isinstance(outputs, torch.Tensor):  # the usual result, for which torch's tree functions are slow
+        return outputs.detach().clone()
+    return pytree.tree_map_only(torch.Tensor, _copies, outputs)

@@ -40,8 +40,9 @@ from gbpipes.kernels.cuda import jit
 
 GPU = torch.device("cuda", 0)
 _HUGE = 1 << 28  # entries of a tensor that kernels only read
-_READS_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal", "is_nonzero"}
-_VIEWS_OR_COPIES = {"to", "contiguous", "reshape"}  # these arrive whole inside an operator, and in inference mode
+_READS_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal"}
+# These arrive whole inside an operator, and in inference mode.
+_COMPOSITES = {"to", "contiguous", "reshape", "item", "is_nonzero", "where.default", "repeat_interleave.self_int"}
 _INDEXING = {"index", "index_put_", "index_put", "_index_put_impl_"}
 
 
@@ -69,7 +70,8 @@ def memory(tensor):
     with torch._C.DisableTorchFunction():
         storage = tensor.untyped_storage()
         known = vars(storage).setdefault("simulated", Memory())
-        known.address = storage.data_ptr()  # sharing a storage moves it
+        with contextlib.suppress(RuntimeError):  # a wrapper subclass has no address
+            known.address = storage.data_ptr()  # sharing a storage moves it
         return known
 
 
@@ -317,7 +319,7 @@ class SimulatedGpu:
         if func.namespace == "gbpipes" and any(map(on_gpu, given)):
             with Disguise(self), self.observer():
                 return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
-        if name in _VIEWS_OR_COPIES and any(map(on_gpu, given)):
+        if (name in _COMPOSITES or func.__name__ in _COMPOSITES) and any(map(on_gpu, given)):
             with self.observer():
                 return func.decompose(*args, **kwargs)
         if func.is_view or name == "unsafe_split_with_sizes" or torch.Tag.inplace_view in func.tags:

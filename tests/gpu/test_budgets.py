@@ -128,6 +128,24 @@ def test_a_captured_step_copies_in_the_batch_and_its_features(simulator):
     assert totals.tolist() == [sum(own.sum().item() for own in column) for column in zip(*parts)]
 
 
+def test_the_python_of_a_captured_step(simulator):
+    model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(3))).to("cuda")
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss = model(batch.node_features["x"]).sum()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    *_, batch = on_the_gpu(2, fetch=True)
+    captured, replays = gb.capture(step, optimizers=[optimizer]), simulator.replays
+    while simulator.replays == replays:
+        captured(batch)
+    assert 100 < calls_in(lambda: captured(batch)) <= 700
+
+
 @pytest.fixture
 def staged(monkeypatch):
     """The bytes of each tensor that is copied on the host, into pinned memory."""

@@ -182,15 +182,27 @@ def test_what_a_replay_would_leave_out_is_refused(cuda):
         gb.capture(lambda x, holder: x)(x, dataclasses.make_dataclass("Holder", ["x"])(x))
 
 
-@pytest.mark.parametrize(
-    "read", [torch.Tensor.item, torch.Tensor.cpu, torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0]]
-)
-def test_a_step_that_reads_back_is_explained_before_cuda_rejects_it(cuda, read):
+READS = torch.Tensor.item, bool, torch.Tensor.cpu, torch.Tensor.tolist, torch.nonzero, lambda x: torch.where(x > 0)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("read", [*READS, lambda x: x[x > 0], lambda x: x.repeat_interleave(x.long() * 0 + 2)])
+def test_a_step_that_reads_back_is_explained_before_cuda_rejects_it(cuda, read, inference):
     step, (x,) = gb.capture(lambda x: (read(x[0, :1]), x)[1]), inputs(4)
-    with pytest.raises(RuntimeError, match="must not read values back"):
+    with pytest.raises(RuntimeError, match="must not read values back"), torch.inference_mode(inference):
         for _ in range(4):
             step(x)
     assert F.dropout(x).shape == x.shape
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_operations_that_only_resemble_read_backs_are_recorded(cuda, inference):
+    def step(x):
+        return torch.where(x > 0, x, 0).repeat_interleave(2, 0).to(torch.float64)
+
+    captured, (x,) = gb.capture(step), inputs(4)
+    with torch.inference_mode(inference):
+        assert_close([captured(x) for _ in range(5)], [step(x)] * 5)
 
 
 def test_another_failure_is_not_blamed_on_reading_back(simulator):
@@ -224,6 +236,14 @@ def test_arguments_that_share_memory_in_some_calls(cuda):
     calls += [(b, a), (a.clone(), b), (a, wholes[-1][16:]), (a, wholes[0][8:16]), (wholes[0][:16:2], wholes[0][8:16])]
     calls += [(a, a)] * 5 + [(a, b)]
     assert_close([step(*pair) for pair in calls], [a - 2 * b for a, b in calls])
+
+
+def test_a_step_may_convert_its_batch_for_pyg(cuda):
+    pytest.importorskip("torch_geometric")
+    pipe = gb.ItemSampler(gb.ItemSet(4, "seeds"), 4, seed=0).sample_neighbor(random_graph(60, 300), [3])
+    (batch,) = pipe.pad_to_fixed_size(gb.FixedSizes([24, 8], [16])).copy_to("cuda")
+    step = gb.capture(lambda batch: batch.to_pyg_data().edge_index)
+    assert_close([step(batch) for _ in range(5)][-1:], [batch.to_pyg_data().edge_index])
 
 
 def test_a_model_on_padded_batches(cuda):

@@ -8,6 +8,7 @@ import torch
 
 pytest.importorskip("torch_geometric")
 
+import gbpipes as gb
 from gbpipes import pyg
 from gbpipes.kernels import streams
 from gbpipes.kernels.cpu import buffers
@@ -90,6 +91,17 @@ def test_features_are_gathered_straight_into_pinned_memory(simulator, monkeypatc
     for ours, theirs in zip(actual, expected, strict=True):
         assert all(own.is_cuda if "device" in how else own.is_pinned() for own in (ours.x, ours.edge_index))
         assert ours.x.cpu().equal(theirs.x)
+
+
+def test_padded_batches_feed_a_captured_step(cuda):
+    def step(x, edge_index):
+        calls.append(None)
+        return torch.zeros_like(x).index_add(0, edge_index[1], x[edge_index[0]])
+
+    calls, captured, options = [], gb.capture(step), {"batch_size": 4, "seed": 0}
+    actual = [captured(b.x, b.edge_index).cpu() for b in CASES["padded"](random_graph(), device="cuda", **options)]
+    assert len(calls) == 4
+    torch.testing.assert_close(actual, [step(b.x, b.edge_index) for b in CASES["padded"](random_graph(), **options)])
 
 
 def test_hooks_and_direct_calls_get_batches_on_the_gpu(cuda):
