@@ -1,9 +1,11 @@
 """What each rank of a job checks of a sharded graph. Starting ranks is costly, so one job checks many things."""
 
 import copy
+import ctypes
 import functools
 import gc
 import itertools
+import mmap
 import os
 import pickle
 import sys
@@ -11,6 +13,7 @@ import threading
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -72,6 +75,45 @@ def check_shares(rank, world_size, folder):
     )
 
 
+def check_reading(rank, folder):
+    """Touching a page that holds only other ranks' edges would kill this process."""
+    whole = random_graph(2000, 60_000, edge_attributes={"w": np.ones(60_000, np.float32)})
+    own = gb.ShardedGraph.split(whole).local_nodes
+    first, end = whole.csc_indptr[[own.start, own.stop]].tolist()
+    whole.save(folder / str(rank))
+    mapped, page, hidden = gb.load_graph(folder / str(rank)), mmap.PAGESIZE, 0
+    for array in (mapped.indices, *mapped.edge_attributes.values()):
+        for others in (array[:first], array[end:]):
+            start, stop = -(-others.data_ptr() // page) * page, (others.data_ptr() + others.nbytes) // page * page
+            if start < stop:
+                assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), 0) == 0
+                hidden += stop - start
+    assert hidden
+    with mock.patch("gbpipes.graph.sharded.load_graph", return_value=mapped):
+        graph = gb.ShardedGraph.split(folder / str(rank))
+    assert_same_batches(whole, graph, lambda own: nodes(2000, 500).sample_neighbor(own, [2, 2], prob_name="w"))
+
+
+def check_partly_sorted_times():
+    """The first rank can search its columns by time, which the whole graph and the last rank cannot."""
+    times = np.arange(6000) % 60
+    times[-60:] = times[-60:][::-1]
+    whole = gb.from_edges((np.arange(6000) * 7 % 100, np.arange(6000) // 60), 100, edge_attributes={"t": times})
+    sharded, items = gb.ShardedGraph.split(whole), gb.ItemSet((torch.arange(100),) * 2, ("seeds", "timestamp"))
+
+    def build(graph, form, options):
+        source = gb.DistributedItemSampler(items, 20, shuffle=True, seed=0, even_steps=True)
+        return getattr(source, form)(graph, [2, 35], edge_timestamp_attr_name="t", **options)
+
+    for form, options in [
+        ("temporal_sample_neighbor", {}),
+        ("temporal_sample_neighbor", {"replace": True, "window": 40}),
+        ("temporal_sample_neighbor", {"strategy": "last"}),
+        ("temporal_sample_layer_neighbor", {}),
+    ]:
+        assert_same_batches(whole, sharded, functools.partial(build, form=form, options=options))
+
+
 def check_carried():
     rng = np.random.default_rng(0)
     times = {name: rng.integers(50, size=600) for name in ("u:f:u", "u:b:i")}
@@ -126,6 +168,21 @@ def check_loops(rank, world_size):
     for _ in gb.DataLoader(pipe.map(lambda batch: arrived.release() or batch), 1):
         assert all(arrived.acquire(timeout=200) for _ in range(3))  # two more batches come while the loop works
         break
+
+
+def check_updates(world_size):
+    """A read in the loader misses the loop's last two updates, on every rank. A read after the loader misses none."""
+    graph = gb.ShardedGraph.split(random_graph())
+
+    def updates_seen(build):
+        feature, seen = gb.ShardedFeature.split(torch.zeros(200, dtype=torch.int64), replicate=range(0, 200, 2)), []
+        for step, batch in enumerate(build(nodes(8 * 5 * world_size).sample_neighbor(graph, [3]), store_of(feature))):
+            seen += batch.node_features["x"].unique().tolist()
+            feature.update(torch.full((200,), step + 1))
+        return seen
+
+    assert updates_seen(lambda pipe, store: gb.DataLoader(pipe.fetch_feature(store, ["x"]), 2)) == [0, 0, 0, 1, 2]
+    assert updates_seen(lambda pipe, store: gb.DataLoader(pipe, 2).fetch_feature(store, ["x"])) == [0, 1, 2, 3, 4]
 
 
 def check_training(world_size):
@@ -351,8 +408,11 @@ def check_everything(rank, world_size, folder):
     join_job(rank, world_size, folder)
     warnings.simplefilter("ignore", gb.GBWarning)
     check_shares(rank, world_size, folder)
+    check_reading(rank, folder)
+    check_partly_sorted_times()
     check_carried()
     check_loops(rank, world_size)
+    check_updates(world_size)
     check_training(world_size)
     check_inference(rank, world_size, folder)
     check_subgroups(rank, world_size)

@@ -38,6 +38,16 @@ def test_a_table_that_fits_misses_once(cuda):
     assert cached.miss_rate == 0.25
 
 
+@pytest.mark.parametrize("place", ["pinned", "cuda"])
+def test_hot_nodes_fill_a_cache(cuda, place):
+    graph = gb.from_edges((np.arange(300) % 10 * 7, np.arange(300) // 3), 100)
+    hot = gb.hot_nodes(gb.ItemSampler(gb.ItemSet(100, "seeds"), 4, shuffle=True, seed=0).sample_in_subgraph(graph), 0.3)
+    cached = gb.GPUCachedFeature(gb.TorchBasedFeature(table()).to(place), 10)
+    cached.preload(hot)
+    assert_same_as_cpu(cached.read(torch.arange(0, 70, 7).cuda()), table()[0:70:7])
+    assert len(hot) == 30 and cached.miss_rate == 0
+
+
 def test_the_least_recently_used_row_leaves(cuda):
     cache = gb.GPUCache((3, 2), torch.float32)
     for key in (5, 6, 7):
