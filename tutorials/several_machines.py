@@ -9,8 +9,9 @@
 #
 # The last command runs on each machine, with `--node-rank` from 0 to 3.
 #
-# Each process, or *rank*, has the whole graph but only a share of the features, and trains on a share of the
-# seeds. Add `--data cora.npz` for a real graph, with the arrays that `load` below reads.
+# Each process, or *rank*, holds a share of the graph and of the features, and trains on a share of the seeds. The
+# batches are those that one process would make. Add `--data cora.npz` for a real graph, with the arrays that `load`
+# below reads.
 
 # %%
 import argparse
@@ -63,18 +64,15 @@ edges, features, labels, train_ids, test_ids = load(options.data) if options.dat
 width = features.shape[1]
 
 # %% [markdown]
-# A large graph is built once and saved with `graph.save(folder)`. `gb.load_graph(folder)` then maps the files, so
-# the ranks on a machine share one copy.
+# ## Splitting the graph
 #
-# `ShardedFeature.split` keeps this rank's share of the rows, and asks the others for the rest, batch by batch.
-# Given the path of a `.npy` file, it never reads more than its share.
+# `ShardedGraph.split` keeps the in-edges of this rank's nodes, and the ranks then sample for each other. There is no
+# partitioning step. A large graph is built once and saved with `graph.save(folder)`; given that folder, each rank
+# reads only its share. If the graph fits each machine, use `gb.load_graph(folder)` here instead, which is faster.
 
 # %%
-graph = gb.from_edges(edges, len(labels))
-sharded = gb.ShardedFeature.split(features)
-store = gb.BasicFeatureStore({("node", None, "x"): sharded})
-del features
-print(f"rank {dist.get_rank()} holds the features of nodes {sharded.local_rows}")
+graph = gb.ShardedGraph.split(gb.from_edges(edges, len(labels)))
+del edges
 
 # %% [markdown]
 # ## Dealing out the seeds
@@ -84,10 +82,27 @@ print(f"rank {dist.get_rank()} holds the features of nodes {sharded.local_rows}"
 
 
 # %%
-def loader(ids, fanouts):
+def sampled(ids, fanouts):
     items = gb.ItemSet((ids, labels[ids]), names=("seeds", "labels"))
-    pipe = gb.DistributedItemSampler(items, 64, shuffle=True, seed=0, even_steps=True)
-    return gb.DataLoader(pipe.sample_neighbor(graph, fanouts).fetch_feature(store, ["x"]).pad_to_fixed_size())
+    return gb.DistributedItemSampler(items, 64, shuffle=True, seed=0, even_steps=True).sample_neighbor(graph, fanouts)
+
+
+# %% [markdown]
+# ## Splitting the features
+#
+# `ShardedFeature.split` keeps this rank's share of the rows, and asks the others for the rest, batch by batch.
+# Given the path of a `.npy` file, it never reads more than its share. Those rows are most of the traffic, so every
+# rank also keeps the 5% that batches need most often.
+
+# %%
+sharded = gb.ShardedFeature.split(features, replicate=gb.hot_nodes(sampled(train_ids, [10, 10]), 0.05))
+store = gb.BasicFeatureStore({("node", None, "x"): sharded})
+del features
+print(f"rank {dist.get_rank()} holds the edges into {graph.local_nodes} and the features of {sharded.local_rows}")
+
+
+def loader(ids, fanouts):
+    return gb.DataLoader(sampled(ids, fanouts).fetch_feature(store, ["x"]).pad_to_fixed_size())
 
 
 # %% [markdown]
@@ -133,6 +148,8 @@ with torch.no_grad():
         counts += torch.stack([right[batch.seeds_mask].sum(), batch.seeds_mask.sum()])
 dist.all_reduce(counts)
 rank, world_size = dist.get_rank(), dist.get_world_size()
+graph.close()
+sharded.close()
 dist.destroy_process_group()
 if rank == 0:
     print(f"test accuracy {counts[0] / counts[1]:.1%} on {counts[1]:.0f} nodes, with {world_size} rank(s)")

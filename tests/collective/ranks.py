@@ -65,8 +65,9 @@ def check_shares(rank, world_size, folder):
             duplicate(graph)
 
     bare = gb.fused_csc_sampling_graph(whole.csc_indptr.long(), whole.indices.long())  # positions are its edge IDs
+    mixed = gb.fused_csc_sampling_graph(whole.csc_indptr.long(), whole.indices)  # as with over 2**31 edges
     empty = gb.from_edges(([], []), 500)
-    for own in (bare, empty):
+    for own in (bare, mixed, empty):
         assert_same_batches(own, gb.ShardedGraph.split(own), lambda own: nodes(40).sample_neighbor(own, [2, 2]))
     typed = random_typed_graph()
     assert (gb.ShardedGraph.split(typed).num_nodes, gb.ShardedGraph.split(typed).num_edges) == (
