@@ -85,3 +85,25 @@ def reference(data, seeds, hops, disjoint=False, time_attr=None, times=None, las
             node_counts[name].append(len(own) - known[name])
         done = known
     return rows, edges, node_counts, edge_counts
+
+
+def check_padded(padded, batch):
+    (nodes, edges), (real_nodes, real_edges) = stores_of(padded), stores_of(batch)
+    rows = {name: store.nodes_mask.cumsum(0) - 1 for name, store in nodes.items()}
+    seeds = next(store.seeds_mask for store in padded.stores if "seeds_mask" in store)
+    for name, store in nodes.items():
+        mask, real = store.nodes_mask, real_nodes[name]
+        assert all(torch.equal(store[k][mask], real[k]) for k in ("x", "y", "n_id", "batch") if k in real)
+        assert not store.x[~mask].any() and ("y" not in store or (store.y[~mask] == -100).all())
+        for field in {"src_index", "dst_pos_index", "dst_neg_index"} & set(store.keys()):
+            assert torch.equal(rows[name][store[field][seeds]], real[field]) and not mask[store[field][~seeds]].any()
+        assert "seed_time" not in real or torch.equal(store.seed_time[seeds], real.seed_time)
+    for key, store in edges.items():
+        real = real_edges[key]
+        for field, mask in (("edge_index", store.edges_mask), ("edge_label_index", seeds)):
+            for end, name in enumerate(key[::2] if key else (None, None)) if field in real else ():
+                assert torch.equal(rows[name][store[field][end, mask]], real[field][end])
+                assert not nodes[name].nodes_mask[store[field][end, ~mask]].any()
+        assert all(torch.equal(store[k][store.edges_mask], real[k]) for k in ("e_id", "edge_attr") if k in real)
+        if "edge_label" in real:
+            assert torch.equal(store.edge_label[seeds], real.edge_label) and store.edge_label[~seeds].isnan().all()

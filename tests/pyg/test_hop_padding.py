@@ -9,7 +9,7 @@ from torch_geometric.nn import GraphSAGE
 
 import gbpipes as gb
 from gbpipes.pyg import LinkNeighborLoader, NeighborLoader
-from tests.pyg.graphs import RATES, random_graph, random_typed_graph, stores_of
+from tests.pyg.graphs import RATES, check_padded, random_graph, random_typed_graph
 
 TIMED = {"time_attr": "time", "edge_label_time": torch.arange(30)}
 CASES = {
@@ -39,28 +39,6 @@ def build(name, **extra):
 
 def shape_of(batch):
     return [{k: v.shape if torch.is_tensor(v) else v for k, v in store.items()} for store in batch.stores]
-
-
-def check_padded(padded, batch):
-    (nodes, edges), (real_nodes, real_edges) = stores_of(padded), stores_of(batch)
-    rows = {name: store.nodes_mask.cumsum(0) - 1 for name, store in nodes.items()}
-    seeds = next(store.seeds_mask for store in padded.stores if "seeds_mask" in store)
-    for name, store in nodes.items():
-        mask, real = store.nodes_mask, real_nodes[name]
-        assert all(torch.equal(store[k][mask], real[k]) for k in ("x", "y", "n_id", "batch") if k in real)
-        assert not store.x[~mask].any() and ("y" not in store or (store.y[~mask] == -100).all())
-        for field in {"src_index", "dst_pos_index", "dst_neg_index"} & set(store.keys()):
-            assert torch.equal(rows[name][store[field][seeds]], real[field]) and not mask[store[field][~seeds]].any()
-        assert "seed_time" not in real or torch.equal(store.seed_time[seeds], real.seed_time)
-    for key, store in edges.items():
-        real = real_edges[key]
-        for field, mask in (("edge_index", store.edges_mask), ("edge_label_index", seeds)):
-            for end, name in enumerate(key[::2] if key else (None, None)) if field in real else ():
-                assert torch.equal(rows[name][store[field][end, mask]], real[field][end])
-                assert not nodes[name].nodes_mask[store[field][end, ~mask]].any()
-        assert all(torch.equal(store[k][store.edges_mask], real[k]) for k in ("e_id", "edge_attr") if k in real)
-        if "edge_label" in real:
-            assert torch.equal(store.edge_label[seeds], real.edge_label) and store.edge_label[~seeds].isnan().all()
 
 
 @pytest.mark.parametrize("name", CASES)

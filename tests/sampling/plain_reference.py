@@ -192,7 +192,7 @@ def _is_banned(banned, name, source, destination, owner):
     return not (banned or {}).get(name, set()).isdisjoint([(source, destination, None), (source, destination, owner)])
 
 
-def _as_read(graph, banned, outward):
+def as_read(graph, banned, outward):
     if not outward:
         return graph, banned
     return graph.reversed(), {turned(name): set(map(_flipped, pairs)) for name, pairs in banned.items()}
@@ -200,17 +200,20 @@ def _as_read(graph, banned, outward):
 
 def _times_of(graph, name, edge, options):
     times = [edge.time] if options.get("edge_timestamp_attr_name") else []
-    return times + ([graph.node_times[ends(name)[0]][edge.source]] if options.get("node_timestamp_attr_name") else [])
+    born = graph.node_times.get(ends(name)[0]) if options.get("node_timestamp_attr_name") else None
+    return times + ([] if born is None else [born[edge.source]])
 
 
 def eligible_edges(graph, name, node, options, banned=None, now=None, owner=None):
-    window = options.get("window")
+    window, inclusive = options.get("window"), options.get("inclusive", False)
     return [
         edge
         for edge in graph.into.get((name, node), ())
         if (edge.weight > 0 or not options.get("prob_name"))
         and not _is_banned(banned, name, edge.source, node, owner)
-        and all(t < now and (window is None or t > now - window) for t in _times_of(graph, name, edge, options))
+        and all(
+            t < now + inclusive and (window is None or t > now - window) for t in _times_of(graph, name, edge, options)
+        )
     ]
 
 
@@ -223,21 +226,22 @@ def _check_draw(graph, drawn, eligible, fanout, options):
     places = [eligible.index(item) for item in drawn]
     assert places == sorted(places if replace else set(places))
     if options.get("strategy") == "last":
-        by_age = sorted(range(len(eligible)), key=lambda i: _times_of(graph, *eligible[i], options)[0])
-        assert places == sorted(by_age[len(by_age) - len(drawn) :])
+        times = {i: own[0] for i, item in enumerate(eligible) if (own := _times_of(graph, *item, options))}
+        latest = sorted(times, key=times.get)[::-1][: len(drawn)]  # types without times fill up the rest
+        assert [place for place in places if place in times] == sorted(latest)
 
 
-def _columns_of(csc, values):
+def columns_of(csc, values):
     offsets, values = csc.indptr.tolist(), values.tolist()
     assert offsets[0] == 0 and offsets[-1] == len(values) and offsets == sorted(offsets)
     return [values[start:end] for start, end in itertools.pairwise(offsets)]
 
 
-def _ids(entries):
+def ids_of(entries):
     return {name: [node for node, _ in listed] for name, listed in entries.items()}
 
 
-class _Rows:
+class Rows:
     """A layer's rows: its columns, and then new nodes in order of first appearance."""
 
     def __init__(self, columns, merges, owned, last_copy):
@@ -274,14 +278,14 @@ def check_neighbors(graph, given, batch, fanouts, **options):
         for fanout in fanouts
     ]
     banned = banned_pairs(given, options, per_seed=timed or disjoint) if options.get("exclude_seed_edges") else {}
-    graph, banned = _as_read(graph, banned, options.get("direction") == "out")
+    graph, banned = as_read(graph, banned, options.get("direction") == "out")
     assert len(batch.sampled_subgraphs) == len(fanouts)
 
     for layer, budgets in zip(reversed(batch.sampled_subgraphs), reversed(by_name)):
         edges, ids = typed(layer.sampled_csc), typed(layer.original_edge_ids)
         assert list(edges) == list(graph.edges)
         by_id = {name: {edge.id: edge for edge in listed} for name, listed in graph.edges.items()}
-        drawn = {name: [[by_id[name][i] for i in own] for own in _columns_of(edges[name], ids[name])] for name in edges}
+        drawn = {name: [[by_id[name][i] for i in own] for own in columns_of(edges[name], ids[name])] for name in edges}
         for node_type, entries in columns.items():
             into = [name for name in edges if ends(name)[1] == node_type]
             assert all(len(drawn[name]) == len(entries) for name in into)
@@ -295,17 +299,17 @@ def check_neighbors(graph, given, batch, fanouts, **options):
                         (n, e) for n in names for e in eligible_edges(graph, n, node, options, banned, now, owner)
                     ]
                     _check_draw(graph, [(n, e) for n in names for e in drawn[n][c]], eligible, fanout, options)
-        rows = _Rows(columns, merges, disjoint, old)
+        rows = Rows(columns, merges, disjoint, old)
         for name in edges:
             source, destination = ends(name)
             pairs = zip(columns[destination], drawn[name])
             expected = [rows.add(source, edge.source, owner) for (_, owner), own in pairs for edge in own]
             assert edges[name].indices.tolist() == expected
-        assert lists(layer.original_column_node_ids) == _ids(columns)
-        assert lists(layer.original_row_node_ids) == _ids(rows.entries)
+        assert lists(layer.original_column_node_ids) == ids_of(columns)
+        assert lists(layer.original_row_node_ids) == ids_of(rows.entries)
         columns = rows.entries
 
-    assert lists(batch.input_nodes) == _ids(columns)
+    assert lists(batch.input_nodes) == ids_of(columns)
     if disjoint:
         assert lists(batch.owners) == {name: [owner for _, owner in listed] for name, listed in columns.items()}
     return columns
@@ -316,13 +320,13 @@ def check_induced(graph, given, sampled, batch, fanouts, **options):
     nodes = check_neighbors(graph, given, sampled, fanouts, **options)
     seeds, times = check_seeds(graph, given, batch, options.get("disjoint", False))
     banned = banned_pairs(given, options, per_seed=options.get("disjoint")) if options.get("exclude_seed_edges") else {}
-    graph, banned = _as_read(graph, banned, options.get("direction") == "out")
-    rows = _Rows(nodes, True, options.get("disjoint"), given.node_pairs is not None or given.seed_nodes is not None)
-    assert lists(batch.input_nodes) == _ids(nodes) and len(batch.sampled_subgraphs) == len(fanouts)
+    graph, banned = as_read(graph, banned, options.get("direction") == "out")
+    rows = Rows(nodes, True, options.get("disjoint"), given.node_pairs is not None or given.seed_nodes is not None)
+    assert lists(batch.input_nodes) == ids_of(nodes) and len(batch.sampled_subgraphs) == len(fanouts)
     for layer in batch.sampled_subgraphs:
         columns = seeds if layer is batch.sampled_subgraphs[-1] else nodes
-        assert lists(layer.original_row_node_ids) == _ids(nodes)
-        assert lists(layer.original_column_node_ids) == _ids(columns)
+        assert lists(layer.original_row_node_ids) == ids_of(nodes)
+        assert lists(layer.original_column_node_ids) == ids_of(columns)
         for name in graph.edges:
             source, destination = ends(name)
             csc, expected = typed(layer.sampled_csc)[name], []
@@ -330,7 +334,7 @@ def check_induced(graph, given, sampled, batch, fanouts, **options):
                 own = eligible_edges(graph, name, node, options, banned, times.get(owner), owner)
                 found = [(rows.find(source, edge.source, owner), edge.id) for edge in own]
                 expected.append([item for item in found if item[0] is not None])
-            sources, ids = _columns_of(csc, csc.indices), _columns_of(csc, typed(layer.original_edge_ids)[name])
+            sources, ids = columns_of(csc, csc.indices), columns_of(csc, typed(layer.original_edge_ids)[name])
             assert [list(zip(*column)) for column in zip(sources, ids)] == expected
     return nodes
 
@@ -340,7 +344,7 @@ def edges_by_column(layer):
     rows, columns, found = lists(layer.original_row_node_ids), lists(layer.original_column_node_ids), {}
     for name, csc in typed(layer.sampled_csc).items():
         source, destination = ends(name)
-        parts = _columns_of(csc, csc.indices), _columns_of(csc, typed(layer.original_edge_ids)[name])
+        parts = columns_of(csc, csc.indices), columns_of(csc, typed(layer.original_edge_ids)[name])
         found[name] = [
             [(rows[source][row], node, i) for row, i in zip(*column)]
             for node, *column in zip(columns[destination], *parts)
@@ -350,7 +354,7 @@ def edges_by_column(layer):
 
 def check_exclusion(graph, given, batch, borrowed, outward, rows=None, **options):
     """``rows`` are `check_neighbors`' result, if each seed has a subgraph of its own."""
-    banned = _as_read(graph, banned_pairs(given, options, borrowed, rows is not None), outward)[1]
+    banned = as_read(graph, banned_pairs(given, options, borrowed, rows is not None), outward)[1]
     for before, after in zip(given.sampled_subgraphs, batch.sampled_subgraphs, strict=True):
         assert edges_by_column(after) == {
             name: [
@@ -384,7 +388,7 @@ def allowed_negatives(graph, given, **options):
                     pool = pool & {pair[end] for pair in graph.pairs(key)}
                 elif weights is not None:
                     pool = {node for node in pool if typed(weights)[node_type][node] > 0}
-                if options.get("node_timestamp_attr_name"):
+                if options.get("node_timestamp_attr_name") and node_type in graph.node_times:
                     now = int(typed(given.timestamp)[key][i])
                     pool = {node for node in pool if graph.node_times[node_type][node] < now}
                 pools.append(pool)
@@ -420,53 +424,3 @@ def check_negatives(graph, given, batch, ratio, **options):
             places = links_of(batch, "compacted_")[key][0]
             assert [tuple(columns[end][row] for end, row in zip(ends(key), pair)) for pair in places] == rows
     return masked
-
-
-def _metapaths(options, outward):
-    """By the type that it starts from, each metapath in the names of the graph as it is read."""
-    paths = [[turned(name) if outward else name for name in path] for path in options.get("metapath", [[None]])]
-    return {ends(path[0])[1]: path for path in paths}
-
-
-def check_walks(graph, given, batch, length, num_walks, **options):
-    outward = options.get("direction", "out") == "out"
-    graph, paths = _as_read(graph, {}, outward)[0], _metapaths(options, outward)
-    assert list(typed(batch.walks)) == list(typed(given.seeds))
-    for key, seeds in lists(given.seeds).items():
-        assert typed(batch.walks)[key].shape == (len(seeds), num_walks, 1 + length)
-        for seed, walks in zip(seeds, lists(batch.walks)[key]):
-            for walk in walks:
-                assert walk[0] == seed
-                for step, (node, following) in enumerate(itertools.pairwise(walk)):
-                    name = paths[key][step % len(paths[key])]
-                    onward = {edge.source for edge in eligible_edges(graph, name, node, options)}
-                    may_end = not onward or (step > 0 and options.get("stop_prob"))
-                    assert following in onward or (following == -1 and may_end)
-
-
-def check_walk_neighbors(graph, given, batch, fanouts, num_walks, num_traversals, **options):
-    columns, _ = check_seeds(graph, given, batch, False)
-    outward = options.get("direction", "out") == "out"
-    banned = banned_pairs(given, options) if options.get("exclude_seed_edges") else {}
-    (graph, banned), paths = _as_read(graph, banned, outward), _metapaths(options, outward)
-    for layer, fanout in zip(reversed(batch.sampled_subgraphs), reversed(fanouts), strict=True):
-        rows = _Rows(columns, True, False, given.node_pairs is not None or given.seed_nodes is not None)
-        nodes = lists(layer.original_row_node_ids)
-        for node_type, path in paths.items():
-            name = node_type and f"{node_type}:visits:{node_type}"
-            csc = typed(layer.sampled_csc)[name]
-            parts = _columns_of(csc, csc.indices), _columns_of(csc, typed(layer.visit_counts)[name])
-            for (node, _), places, counts in zip(columns[node_type], *parts, strict=True):
-                reached, here = set(), {node}
-                for _ in range(num_traversals):
-                    for step in path:
-                        here = {e.source for at in here for e in eligible_edges(graph, step, at, options, banned)}
-                    reached |= here
-                found = [nodes[node_type][place] for place in places]
-                assert len(set(found)) == len(found) and set(found) <= reached - {node}
-                assert fanout < 0 or len(found) <= fanout
-                assert counts == sorted(counts, reverse=True) and sum(counts) <= num_walks * num_traversals
-                assert all(counts) and places == [rows.add(node_type, neighbor, None) for neighbor in found]
-        assert lists(layer.original_column_node_ids) == _ids(columns) and nodes == _ids(rows.entries)
-        columns = rows.entries
-    assert lists(batch.input_nodes) == _ids(columns)

@@ -4,6 +4,7 @@ For a long run, with every combination of dtypes:
 
     NUMBA_BOUNDSCHECK=1 python -m tests.stress.pipelines 100000
 
+``--kind tables`` runs them on graphs from `gb.from_tables`, and ``--kind pyg`` checks PyG's neighbour loaders.
 Under ``torchrun``, the same pipelines run on a sharded graph, and are compared with those on the whole.
 """
 
@@ -11,7 +12,6 @@ import argparse
 import collections
 import functools
 import os
-import random
 import sys
 import time
 import traceback
@@ -25,7 +25,10 @@ import gbpipes as gb
 from gbpipes.core.record import replace
 from tests.collective.job import gathered
 from tests.sampling import plain_reference as reference
+from tests.sampling import plain_walks
 from tests.sampling.plain_reference import ends, lists, typed
+from tests.stress.choices import Choices
+from tests.stress.tables import Database
 from tests.support import assert_same
 
 
@@ -33,30 +36,24 @@ def spelled(values):
     return values.get(None, values)
 
 
-class Case:
+class Case(Choices):
     """One pipeline, a function of its number. ``every_dtype`` costs minutes of compiling."""
 
+    node_time, edge_time = "born", "time"
+    share_timed, time_zero = 0.3, 0
+
     def __init__(self, number, every_dtype=False):
-        self.number, self.rng = number, random.Random(number)
-        self.stages, self.story = [], []  # (add the stage to a pipe, check its output against its input)
+        super().__init__(number)
+        self.stages = []  # (add the stage to a pipe, check its output against its input)
         self.borrowed = self.outward = False
-        self.is_typed = self.chance(0.6)
-        self.plain = reference.random_plain_graph(self.rng, self.is_typed, most_edges=self.pick(30, 30, 30, 200))
         self.graph = self.choose_graph(every_dtype)
         self.items = self.choose_items()
         self.batch_size, self.shuffle = self.pick(2, 3, 8, 8), self.chance(0.5)
         self.choose_stages()
 
-    def chance(self, probability):
-        return self.rng.random() < probability
-
-    def pick(self, *choices):
-        return self.rng.choice(choices)
-
-    def sometimes(self, probability, **options):
-        return options if self.chance(probability) else {}
-
     def choose_graph(self, every_dtype):
+        self.is_typed = self.chance(0.6)
+        self.plain = reference.random_plain_graph(self.rng, self.is_typed, most_edges=self.pick(30, 30, 30, 200))
         floats = torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64
         graph = self.plain.build(self.pick(*floats) if every_dtype else torch.float32)
         if every_dtype:
@@ -74,7 +71,7 @@ class Case:
         filled = [name for name in counts if counts[name]]
         relations = [name for name in self.plain.edges if all(counts[end] for end in ends(name))]
         self.kind = self.pick("nodes", "nodes", *["links"] * 4 * bool(relations), "hyperlinks")
-        self.timed, old = self.chance(0.3), self.chance(0.35)
+        self.timed, old = self.chance(self.share_timed), self.chance(0.35)
         if self.kind == "nodes":
             name, keys = "seed_nodes" if old else "seeds", {key: [key] for key in filled}
         elif self.kind == "links":
@@ -90,7 +87,7 @@ class Case:
                 rows = [self.pick(*self.plain.edges[key])[1:3] for _ in range(count)]
             columns = {name: torch.tensor(rows, dtype=dtype).squeeze(1)}
             if self.timed:
-                columns["timestamp"] = torch.tensor([self.rng.randint(-3, 11) for _ in range(count)])
+                columns["timestamp"] = torch.tensor([self.rng.randint(-3, 11) for _ in range(count)]) + self.time_zero
             sets[key] = gb.ItemSet(tuple(columns.values()), names=tuple(columns))
         self.seed_types = list(sets)
         return gb.HeteroItemSet(sets) if self.is_typed else sets[None]
@@ -106,7 +103,7 @@ class Case:
             self.add_walks()
         if negatives == "before":
             self.add_negatives()
-        by_walks = self.chance(0.08) and self.add_walk_neighbors()
+        by_walks = self.chance(0.14) and self.pick(self.add_walk_neighbors, self.add_ppr_neighbors)()
         disjoint = not by_walks and self.add_neighbors()
         later = [self.add_fetch if by_walks else functools.partial(self.add_fetch, True)] * self.chance(0.4)
         later += [self.add_exclusion] * (links and not by_walks and self.chance(0.4))
@@ -136,7 +133,7 @@ class Case:
             **self.sometimes(0.2, exclude_self_loops=True),
             **self.sometimes(0.2, known_positives=spelled(known)),
             **self.sometimes(0.3, weights=self.pick("degree", spelled(weights)), power=self.pick(1, 0.75, -1)),
-            **self.sometimes(0.4 * self.timed, node_timestamp_attr_name="born"),
+            **self.sometimes(0.4 * self.timed, node_timestamp_attr_name=self.node_time),
         }
         self.negative_options = options
         check = functools.partial(reference.check_negatives, self.plain, ratio=ratio, **options)
@@ -165,8 +162,9 @@ class Case:
             **self.sometimes(0.4 * (self.kind == "links"), exclude_seed_edges=True, **self.exclusion_options()),
         }
         if temporal:
-            times = {"edge_timestamp_attr_name": "time"}, {"node_timestamp_attr_name": "born"}
-            options |= self.pick(times[0], times[0], times[1], times[0] | times[1])
+            times = {"edge_timestamp_attr_name": self.edge_time}, {"node_timestamp_attr_name": self.node_time}
+            options |= self.pick(times[0], times[0], times[1], times[0] | times[1]) if self.edge_time else times[1]
+            options |= self.sometimes(0.3, inclusive=True)
             options |= self.sometimes(0.4, window=self.pick(0, 2, 5, 9, 2**63 - 1))
             options |= self.sometimes(0.6 * (not labor and "replace" not in options), strategy="last")
         else:
@@ -214,7 +212,9 @@ class Case:
     def add_walks(self):
         options, length, count = self.walk_options(self.seed_types), self.rng.randint(0, 5), self.pick(1, 3)
         if options is not None:
-            check = functools.partial(reference.check_walks, self.plain, length=length, num_walks=count, **options)
+            biases = 1e-100, 1e-30, 0.25, 1, 4, 1e30, 1e100
+            options |= self.sometimes(0.6, p=self.pick(*biases), q=self.pick(*biases))
+            check = functools.partial(plain_walks.check_walks, self.plain, length=length, num_walks=count, **options)
             self.add("sample_random_walk", check, self.graph, length, count, **options)
 
     def add_walk_neighbors(self):
@@ -224,8 +224,21 @@ class Case:
         options |= self.sometimes(0.5 * (self.kind == "links"), exclude_seed_edges=True, **self.exclusion_options())
         options |= {"num_walks": self.pick(1, 6), "num_traversals": self.pick(1, 2)}
         fanouts = [self.pick(-1, 0, 1, 3) for _ in range(self.pick(1, 2))]
-        check = functools.partial(reference.check_walk_neighbors, self.plain, fanouts=fanouts, **options)
+        check = functools.partial(plain_walks.check_walk_neighbors, self.plain, fanouts=fanouts, **options)
         self.add("sample_random_walk_neighbor", check, self.graph, fanouts, **options)
+        return True
+
+    def add_ppr_neighbors(self):
+        options = {
+            "alpha": self.pick(0.15, 0.5, 0.99),
+            "eps": self.pick(1e-9, 1e-9, 1e-4, 0.1),
+            "direction": self.pick("in", "out"),
+            **self.sometimes(0.4, prob_name="weight"),
+            **self.sometimes(0.5 * (self.kind == "links"), exclude_seed_edges=True, **self.exclusion_options()),
+        }
+        fanouts = [self.pick(-1, 0, 1, 3) for _ in range(self.pick(1, 2))]
+        check = functools.partial(plain_walks.check_ppr_neighbors, self.plain, fanouts=fanouts, **options)
+        self.add("sample_ppr_neighbor", check, self.graph, fanouts, **options)
         return True
 
     def add_exclusion(self):
@@ -283,7 +296,7 @@ class Case:
         """The name of the first option that a sharded graph must refuse, if there is one."""
         for form, _, options in self.story:
             needs = {
-                form: "walk" in form,
+                form: "walk" in form or "ppr" in form,
                 "direction='out'": options.get("direction") == "out",
                 "strict": "strict" in options,
                 "weights='degree'": isinstance(options.get("weights"), str),
@@ -328,9 +341,21 @@ class Case:
             return len(batches)
         assert len(batches) == -(-len(self.items) // self.batch_size)
         assert_same(list(self.pipe()), batches)  # with no taps between them, stages may run as one step
-        if self.chance(0.05):
-            assert_same(list(gb.DataLoader(self.pipe(), num_workers=2)), batches)
+        if self.chance(0.05 if self.is_typed else 0.3):  # by default, small untyped batches are sampled in chunks
+            assert_same(list(gb.DataLoader(self.pipe(), num_workers=self.pick(2, None, None))), batches)
         return len(batches)
+
+
+class TableCase(Case):
+    """A pipeline on the graph of random tables, whose edges and times the reference works out from the cells."""
+
+    node_time, edge_time = "timestamp", None
+    share_timed, time_zero = 0.9, Database.TIME_ZERO
+
+    def choose_graph(self, every_dtype):
+        database = Database(self.number)
+        self.is_typed, (graph, self.plain) = True, database.build()
+        return graph
 
 
 def check_padding(given, batch):
@@ -349,17 +374,26 @@ def check_padding(given, batch):
             assert [columns[destination][i] for i in targets] == mask
 
 
-def run_case(number, every_dtype=False):
+def case_class(kind):
+    if kind == "pyg":
+        from tests.stress.pyg_loaders import LoaderCase  # PyG is an extra
+
+        return LoaderCase
+    return TableCase if kind == "tables" else Case
+
+
+def run_case(number, every_dtype=False, kind="pipes"):
     """Build and check one pipeline. Returns it, and the number of its batches."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", gb.GBWarning)
-        case = Case(number, every_dtype)
+        case = case_class(kind)(number, every_dtype)
         return case, case.run_sharded() if dist.is_initialized() else case.run()
 
 
 def main():
     parser = argparse.ArgumentParser(description="Check generated pipelines against the plain reference.")
     parser.add_argument("count", type=int)
+    parser.add_argument("--kind", choices=["pipes", "tables", "pyg"], default="pipes")
     parser.add_argument("--first", type=int, default=0, help="the number of the first pipeline")
     parser.add_argument("--few-dtypes", action="store_true", help="compile only what the default tests do")
     arguments = parser.parse_args()
@@ -369,7 +403,7 @@ def main():
     failures, stages, batches = collections.Counter(), collections.Counter(), 0
     for done, number in enumerate(range(arguments.first, arguments.first + arguments.count), 1):
         try:
-            case, count = run_case(number, not arguments.few_dtypes)
+            case, count = run_case(number, not arguments.few_dtypes, arguments.kind)
             stages.update(form for form, _, _ in case.story)
             batches += count
         except Exception as error:
