@@ -69,7 +69,8 @@ class _Record(pydantic.BaseModel):
             return values
         known = {key: value for key, value in values.items() if key in cls.model_fields and value is not None}
         extra = {key: value for key, value in values.items() if key not in cls.model_fields}
-        return {**known, "extra_fields": {**known.get("extra_fields", {}), **extra}}
+        given = known.get("extra_fields", {})  # pydantic refuses one that is no mapping
+        return {**known, "extra_fields": {**given, **extra} if isinstance(given, Mapping) else given}
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the attributes by name, so that it does not depend on pydantic's version."""

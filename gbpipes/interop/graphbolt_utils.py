@@ -99,7 +99,10 @@ def get_nonproperty_attributes(_obj: Any) -> list[str]:
 
 
 def _is_data(holder: Any, name: str) -> bool:
-    return not name.startswith("__") and not callable(getattr(holder, name, callable))
+    try:
+        return not name.startswith("__") and not callable(getattr(holder, name, callable))
+    except Exception:  # a property that has no value for this object, like a vector's ``H``, is still no method
+        return True
 
 
 def check_sha1(filename: StrPath, sha1_hash: str) -> bool:
@@ -139,6 +142,8 @@ def download(
         if not name:
             raise BadValueError(f"{url} does not end in a file's name. Give one as path.")
         target /= name
+    if sha1_hash is not None and not isinstance(sha1_hash, str):  # before the download, not after it
+        raise BadTypeError(f"sha1_hash must be a string or None, but is {describe(sha1_hash)}.")
     options = downloads.Options(
         check_int("retries", retries, 0), check_flag("verify_ssl", verify_ssl), check_flag("log", log)
     )

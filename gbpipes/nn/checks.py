@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,13 @@ def check_size(name: str, value: Any, minimum: int = 0) -> int:
     size = check_int(name, value, minimum)
     check_fits_memory(size, f"A parameter with {name}={size}", f"Check {name}.")
     return size
+
+
+def check_number(name: str, value: Any) -> float:
+    """``value`` as a finite float."""
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise BadValueError(f"{name} must be a number that is finite, but is {describe(value)}.")
+    return float(value)
 
 
 def widths(in_feats: Any) -> tuple[int, int]:

@@ -9,7 +9,15 @@ from torch import nn
 
 from gbpipes.core.errors import BadValueError, check_flag, check_probability, describe
 from gbpipes.kernels.messages import columns_of
-from gbpipes.nn.checks import check_in_degrees, check_size, is_pair, optional_function, rows_and_columns, widths
+from gbpipes.nn.checks import (
+    check_in_degrees,
+    check_number,
+    check_size,
+    is_pair,
+    optional_function,
+    rows_and_columns,
+    widths,
+)
 from gbpipes.nn.linear import cheaper_to_project_first, is_plain, linear
 from gbpipes.training.adjacency import Adjacency, adjacency_of
 from gbpipes.training.messages import at_edges_from, reduce_along, softmax_along
@@ -54,7 +62,7 @@ class GATConv(nn.Module):
         self.attn_l, self.attn_r = (nn.Parameter(torch.empty(1, heads, width)) for _ in range(2))
         self.feat_drop = nn.Dropout(check_probability("feat_drop", feat_drop))
         self.attn_drop = nn.Dropout(check_probability("attn_drop", attn_drop))
-        self.leaky_relu = nn.LeakyReLU(negative_slope)
+        self.leaky_relu = nn.LeakyReLU(check_number("negative_slope", negative_slope))
         self.res_fc: nn.Module | None = None
         if check_flag("residual", residual):
             self.res_fc = nn.Identity() if columns == heads * width else nn.Linear(columns, heads * width, bool(bias))
@@ -83,7 +91,7 @@ class GATConv(nn.Module):
 
         ``edge_weight``, of (edges,), multiplies the attention weights after their softmax.
         """
-        edges = adjacency_of(graph)
+        edges, get_attention = adjacency_of(graph), check_flag("get_attention", get_attention)
         x, own = rows_and_columns(edges, feat, self._widths, self.feat_drop)
         own = x[: edges.num_columns] if own is None else own
         if not self._allow_zero_in_degree:

@@ -50,6 +50,8 @@ class HeteroGraphConv(nn.Module):
         if not hasattr(block, "canonical_etypes"):
             raise BadTypeError(f"g must be one of batch.sampled_subgraphs or batch.blocks, but is {describe(g)}.")
         rows, columns = _rows_and_columns(block, inputs)
+        self._check_extras("mod_args", mod_args, (tuple, list), block)
+        self._check_extras("mod_kwargs", mod_kwargs, (Mapping,), block)
         results: dict[str, list[torch.Tensor]] = {}
         for etype in block.canonical_etypes:
             source, _, destination = etype
@@ -62,6 +64,19 @@ class HeteroGraphConv(nn.Module):
             result = self.mods[key](block[etype], pair, *_entry(mod_args, etype, ()), **options)
             results.setdefault(destination, []).append(result)
         return {name: self._combine(results[name], name) for name in block.dsttypes if name in results}
+
+    def _check_extras(self, name: str, given: Any, kinds: tuple[type, ...], block: Any) -> None:
+        """Refuse further arguments that no layer would get, or that would be unpacked into something else."""
+        if given is None:
+            return
+        known = [key for etype in block.canonical_etypes for key in _spellings(etype)]
+        entries = _items(name, given)
+        if entries and not any(key in known or str(key) in self.mods for key, _ in entries):
+            raise UnknownNameError(f"{name} must be a dict by edge type, from {list(self.mods)}, but has {[*given]}.")
+        for key, value in entries:
+            if not isinstance(value, kinds):
+                wanted = "a tuple of arguments" if tuple in kinds else "a dict of arguments by name"
+                raise BadTypeError(f"{name}[{key!r}] must be {wanted}, but is {describe(value)}.")
 
     def _combine(self, parts: list[torch.Tensor], node_type: str) -> Any:
         if callable(self._aggregate):
@@ -102,7 +117,7 @@ class HeteroEmbedding(nn.Module):
 
     def forward(self, input_ids: Mapping[Any, torch.Tensor]) -> dict[Any, torch.Tensor]:
         """The rows at the IDs, by type."""
-        return {key: _part(self.embeds, key)(ids) for key, ids in _items("input_ids", input_ids)}
+        return {key: _part(self.embeds, key)(ids) for key, ids in _tensors("input_ids", input_ids)}
 
 
 class HeteroLinear(nn.Module):
@@ -122,13 +137,21 @@ class HeteroLinear(nn.Module):
 
     def forward(self, feat: Mapping[Any, torch.Tensor]) -> dict[Any, torch.Tensor]:
         """The mapped features, by type."""
-        return {key: _part(self.linears, key)(x) for key, x in _items("feat", feat)}
+        return {key: _part(self.linears, key)(x) for key, x in _tensors("feat", feat)}
 
 
 def _items(name: str, value: Any) -> list[tuple[Any, Any]]:
     if not isinstance(value, (Mapping, nn.ModuleDict)):
         raise BadTypeError(f"{name} must be a dict by type, but is {describe(value)}.")
     return list(value.items())
+
+
+def _tensors(name: str, value: Any) -> list[tuple[Any, torch.Tensor]]:
+    entries = _items(name, value)
+    for key, tensor in entries:
+        if not isinstance(tensor, torch.Tensor):
+            raise BadTypeError(f"{name}[{key!r}] must be a tensor, but is {describe(tensor)}.")
+    return entries
 
 
 def _part(modules: nn.ModuleDict, key: Any) -> nn.Module:

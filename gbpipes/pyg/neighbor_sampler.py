@@ -232,6 +232,7 @@ class Sampling:
 
     def checked_nodes(self, inputs: Any) -> Inputs:
         """A ``NodeSamplerInput`` as `Inputs`."""
+        _check_inputs(inputs, "NodeSamplerInput", "node")
         key, times = inputs.input_type, self.graph.node_times
         nodes = self._ids("input_nodes", key, inputs.node)
         if inputs.time is None and self.graph.clock is not None:
@@ -245,6 +246,7 @@ class Sampling:
 
     def checked_links(self, inputs: Any, negatives: Any) -> Inputs:
         """An ``EdgeSamplerInput`` as `Inputs`, for a ``NegativeSampling`` or ``None``."""
+        _check_inputs(inputs, "EdgeSamplerInput", "row")
         key, label = inputs.input_type, inputs.label
         ends = tuple(self._ids("edge_label_index", *end) for end in zip(node_types_of(key), (inputs.row, inputs.col)))
         if label is not None and (label.ndim == 0 or len(label) != len(ends[0])):
@@ -370,6 +372,11 @@ class Sampling:
             edge_index[key] = torch.from_numpy(ends[::-1].copy() if self.backward else ends)
             edge_ids[key] = torch.from_numpy(ids)
         return edge_index, edge_ids
+
+
+def _check_inputs(inputs: Any, kind: str, field: str) -> None:
+    if not (hasattr(inputs, "input_type") and hasattr(inputs, field)):
+        raise BadArgumentError(f"inputs must be a torch_geometric.sampler.{kind}, but is {describe(inputs)}.")
 
 
 class BadTypeNameError(UnknownNameError, TypeError):

@@ -223,6 +223,8 @@ def test_schema_records_are_built_by_keyword_and_checked():
     task = gb.OnDiskTaskData(train_set=[{"data": [column]}], num_classes=3)
     assert (task.train_set, task.test_set) == ([gb.OnDiskTVTSet(data=[column])], [])
     assert task.extra_fields == {"num_classes": 3}
+    with pytest.raises(ValueError, match="extra_fields"):
+        gb.OnDiskMetaData(extra_fields=3)
     meta = gb.OnDiskMetaData(graph_topology={"type": "FusedCSCSamplingGraph", "path": "g.pt"}, tasks=[task])
     assert meta.graph_topology == gb.OnDiskGraphTopology(
         type=gb.OnDiskGraphTopologyType.FUSED_CSC_SAMPLING, path="g.pt"

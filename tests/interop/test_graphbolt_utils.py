@@ -86,3 +86,4 @@ def test_small_helpers():
     assert gb.gb_warning_format("careful", UserWarning, "a.py", 1) == "a.py:1: UserWarning: careful\n"
     holder = type("Holder", (), {"a": 1, "b": property(lambda self: 2), "c": lambda self: 3})()
     assert (gb.get_attributes(holder), gb.get_nonproperty_attributes(holder)) == (["a", "b"], ["a"])
+    assert {"H", "shape"} <= set(gb.get_attributes(torch.zeros(2)))

@@ -155,6 +155,10 @@ def test_mistakes_are_named():
     by_type = {name: torch.randn(len(ids), 5) for name, ids in typed.input_nodes.items()}
     sage, hetero = SAGEConv(5, 4, "mean"), HeteroGraphConv({"near": GraphConv(5, 4)})
     for call, error, message in [
+        (lambda: GATConv(5, 4, 1, negative_slope=float("nan")), ValueError, "negative_slope must be a number"),
+        (lambda: GATConv(5, 4, 1)(layer, x, None, "no"), TypeError, "get_attention must be True or False"),
+        (lambda: hetero(typed.blocks[0], by_type, mod_kwargs={"edge_weight": x}), KeyError, "by edge type"),
+        (lambda: hetero(typed.blocks[0], by_type, mod_args={"near": x}), TypeError, "must be a tuple of arguments"),
         (lambda: sage(second, x), ValueError, "first layer"),
         (lambda: sage(layer, x[:, :3]), ValueError, "takes 5 features"),
         (lambda: sage(layer.sampled_csc, x), ValueError, "must be a pair"),
