@@ -152,6 +152,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except Exception as error:
         if extra == "dgl":  # whose binaries fail to load with FileNotFoundError, OSError and more
             remedy = dgl_remedy()
+        elif extra == "pyg" and isinstance(error, AttributeError) and "torch.jit" in str(error):
+            remedy = (
+                f"This PyG needs torch.jit.script, which torch {torch.__version__} lacks. "
+                'Run: pip install "torch<2.16", or upgrade torch-geometric if it has a release after 2.8.1.'
+            )
         elif isinstance(error, ImportError):
             remedy = f"Install gbpipes with its '{extra}' extra: pip install '.[{extra}]' in a checkout."
         else:

@@ -68,6 +68,17 @@ def test_a_dgl_that_does_not_load_is_explained(monkeypatch, error, version, plat
         _errors.import_extra("dgl", "dgl")
 
 
+def test_a_pyg_for_an_older_torch_is_explained(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ImportError, match='pip install "torch<2.16"'):
+        patch.setattr(
+            importlib, "import_module", failing(AttributeError("module 'torch.jit' has no attribute 'script'"))
+        )
+        _errors.import_extra("torch_geometric", "pyg")
+    with monkeypatch.context() as patch, pytest.raises(AttributeError, match="another fault"):
+        patch.setattr(importlib, "import_module", failing(AttributeError("another fault")))
+        _errors.import_extra("torch_geometric", "pyg")
+
+
 @pytest.mark.parametrize(("numpy", "fitting"), [("1.26.4", "pyarrow<26"), ("2.0.2", "pyarrow>=16")])
 def test_a_pyarrow_for_another_numpy_is_explained(monkeypatch, numpy, fitting):
     readers = importlib.import_module("gbpipes.datasets.readers")
