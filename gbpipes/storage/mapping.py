@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
+from torch.utils.data.datapipes import datapipe
 
 from gbpipes.core.errors import BadValueError
 from gbpipes.core.types import map_leaves, map_tensors
@@ -213,12 +214,29 @@ def _remember(pages: mmap.mmap, found: _Map) -> None:
     if not _maps:  # a program that maps nothing keeps torch's reducers
         for kind in (torch.Tensor, ReadOnlyTensor):
             ForkingPickler.register(kind, _reduce_for_process)
-            copyreg.pickle(kind, _reduce)
+        copyreg.pickle(ReadOnlyTensor, _reduce)
+        for name in ("_IterDataPipeSerializationWrapper", "_MapDataPipeSerializationWrapper"):
+            if hasattr(datapipe, name):
+                ForkingPickler.register(getattr(datapipe, name), _reduce_wrapped_pipe)
     _maps[pages] = found
 
 
+def _reduce_wrapped_pipe(wrapper: object) -> Any:
+    """Torch's loader sends a pipe in a wrapper that uses plain pickle, so `_reduce` is registered meanwhile.
+
+    It cannot stay registered: from torch 2.16, ``torch.export.save`` refuses to run if tensors have a reducer.
+    """
+    reducers: dict[type, Any] = copyreg.dispatch_table
+    reducers.setdefault(torch.Tensor, _reduce)
+    try:
+        return wrapper.__reduce_ex__(2)
+    finally:
+        if reducers.get(torch.Tensor) is _reduce:
+            reducers.pop(torch.Tensor, None)
+
+
 def _reduce(tensor: torch.Tensor) -> Any:
-    """Torch's own reduction, except while a process is being spawned: torch's loader sends a pipe by plain pickle."""
+    """Torch's own reduction, except while a process is being spawned."""
     place = None if get_spawning_popen() is None else _place_of(tensor)
     return tensor.__reduce_ex__(2) if place is None else (_receive, (place,))  # type: ignore[no-untyped-call]
 

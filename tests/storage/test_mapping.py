@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import copyreg
 import io
 import os
 import pickle
@@ -218,6 +219,7 @@ def test_a_spawned_worker_of_torchs_loader_maps_what_its_pipe_reads(npy, monkeyp
     pipe = pipe.fetch_feature(gb.BasicFeatureStore({("node", None, "x"): feature}), ["x"]).map(FilesOf(graph, feature))
     (found,) = torch.utils.data.DataLoader(pipe, None, num_workers=1, multiprocessing_context="spawn")
     assert found[:2] == [str(file_of(graph.indices)), str(npy)] and torch.equal(found[2], next(iter(pipe))[2])
+    assert torch.Tensor not in copyreg.dispatch_table  # or torch.export.save would refuse to run, from torch 2.16
 
 
 @pytest.mark.parametrize("system_tells", [True, False])
