@@ -265,12 +265,15 @@ class LoaderCase(Choices):
     def run(self):
         """Returns the number of batches that were checked."""
         try:
-            batches = list(self.loader())
-        except ValueError as error:
+            return self.check_all()
+        except ValueError as error:  # with a fractional amount, it may be only calibration that meets such a link
             if "has no strict negative" not in str(error):
                 raise
             assert not all(map(self.allowed_negatives, range(len(self.inputs))))
             return 0
+
+    def check_all(self):
+        batches = list(self.loader())
         induced = self.loader(subgraph_type="induced") if self.chance(0.3) else [None] * len(batches)
         seen = [i for pair in zip(batches, induced, strict=True) for i in self.check(*pair)]
         assert (sorted(seen) if self.options["shuffle"] else seen) == list(range(len(self.inputs)))
