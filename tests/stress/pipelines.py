@@ -214,6 +214,7 @@ class Case(Choices):
         if options is not None:
             biases = 1e-100, 1e-30, 0.25, 1, 4, 1e30, 1e100
             options |= self.sometimes(0.6, p=self.pick(*biases), q=self.pick(*biases))
+            length, count = (length + 2, 8) if "p" in options else (length, count)  # they act from the second step
             check = functools.partial(plain_walks.check_walks, self.plain, length=length, num_walks=count, **options)
             self.add("sample_random_walk", check, self.graph, length, count, **options)
 
