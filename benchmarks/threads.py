@@ -4,6 +4,7 @@ A loader with one thread runs twice for the same time under py-spy, which first 
 in which a thread holds the GIL. Threads take turns in that share, so together they are at most its inverse as fast.
 """
 
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -36,6 +37,8 @@ def load(name, seconds, *inputs):
     for _ in zip(range(8), pipe):  # loads the kernels and takes the memory, outside the functions that are counted
         pass
     consume(gb.DataLoader(pipe, num_workers=1), float(seconds))
+    print("finished", flush=True)
+    sys.stdin.read()  # py-spy can hang if the process ends while it is sampled
 
 
 def count_samples(option, functions, *arguments):
@@ -44,7 +47,11 @@ def count_samples(option, functions, *arguments):
         stacks = Path(folder, "stacks")
         spy = [PY_SPY, "record", option, "--format=raw", "--rate=400", "-o", stacks]
         command = [*spy, "--", sys.executable, __file__, "load", *map(str, arguments)]
-        subprocess.run(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
+        with subprocess.Popen(command, env=ENVIRONMENT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            if b"finished\n" not in process.stdout:
+                sys.exit("py-spy or the loader failed.")
+            process.send_signal(signal.SIGINT)
+            process.wait()
         lines = [line.rpartition(" ") for line in stacks.read_text().splitlines()]
     return sum(int(count) for stack, _, count in lines if any(f";{name} (" in stack for name in functions))
 
