@@ -6,6 +6,7 @@ threads beside each of the loader's.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +23,14 @@ def join(vectors: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(list(vectors))
     arrays = [vector.numpy() for vector in vectors]
     return torch.from_numpy(np.concatenate(arrays, out=empty_array(sum(map(len, arrays)), arrays[0].dtype)))
+
+
+def split(vector: torch.Tensor, lengths: Sequence[int]) -> Sequence[torch.Tensor]:
+    """The inverse of `join`, as views."""
+    if not vector.is_cpu:
+        return vector.split_with_sizes(lengths)
+    array, ends = vector.numpy(), itertools.accumulate(lengths)
+    return [torch.from_numpy(array[end - length : end]) for length, end in zip(lengths, ends)]
 
 
 def count_up(start: int, stop: int, like: torch.Tensor) -> torch.Tensor:

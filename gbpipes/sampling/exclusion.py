@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 
 from gbpipes.core.axes import name_of, unplaced
@@ -48,7 +47,7 @@ def without_seed_edges_in_place(sample: Sample, include_reverse: bool) -> Sample
     ids = None if layers[0].edge_ids is None else layers[0].edge_ids[None]
     if ids is not None and (ids.ndim != 1 or ids.dtype not in ID_DTYPES):
         return None
-    ends, kept = links.numpy().astype(np.int64).reshape(-1), []
+    ends, kept = links.numpy().ravel(), []
     for layer in layers:
         (indptr, indices), ids = layer.edges[None], None if layer.edge_ids is None else layer.edge_ids[None]
         indices, ids = drop_links(ends, include_reverse, indptr, indices, ids)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from gbpipes.kernels import backend
-from gbpipes.kernels.vectors import converted, count_up, ids_and_owners, join, with_owners
+from gbpipes.kernels.vectors import converted, count_up, ids_and_owners, join, split, with_owners
 
 
 def relabel(
@@ -29,7 +29,7 @@ def relabel(
     else:
         rows = join([columns, *sources])
         places = count_up(columns.shape[0], rows.shape[0], rows)
-    return rows, [places] if len(sources) == 1 else places.split([ids.shape[0] for ids in sources])
+    return rows, [places] if len(sources) == 1 else split(places, [ids.shape[0] for ids in sources])
 
 
 def relabel_per_seed(

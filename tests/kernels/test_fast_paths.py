@@ -3,12 +3,14 @@
 import functools
 import random
 
+import numba
+import numpy as np
 import pytest
 import torch
 
 import gbpipes as gb
 from gbpipes.graph.fused import csc_of
-from gbpipes.kernels.cpu import buffers, gather, hops, parallel, pick, ranges, relabel
+from gbpipes.kernels.cpu import buffers, gather, hops, parallel, pick, ranges, relabel, weighted
 from gbpipes.sampling import negatives, seeds
 from gbpipes.steps import rewrites
 from tests.support import assert_same, random_graph
@@ -82,6 +84,21 @@ def test_type_ranges_match_counting(dtype):
     for own, (first, end) in zip(wanted, found):
         assert (first - ends + lengths).tolist() == [int((column < own).sum()) for column in columns]
         assert (end - first).tolist() == [int((column == own).sum()) for column in columns]
+
+
+def test_a_weighted_key_from_the_series_has_the_upper_bits_of_the_logarithms():
+    @numba.njit
+    def both(ranks, weights):
+        keys = np.empty((2, len(ranks)))
+        for i, (rank, weight) in enumerate(zip(ranks, weights)):
+            keys[0, i], keys[1, i] = weighted._key(rank, weight), weighted._exponential(rank) / weight
+        return keys
+
+    rng, ends_of_cells = np.random.default_rng(0), (np.arange(256)[:, None] << 24) + [0, 2**24 - 1]
+    ranks = np.append(rng.integers(2**32, size=3_000_000), ends_of_cells).astype(np.uint32)
+    quick, exact = both(ranks, 2.0 ** rng.uniform(-1070, 1020, len(ranks))).view(np.int64)
+    assert np.array_equal(quick >> 31, exact >> 31)
+    assert 0 < np.abs(quick - exact).max() < weighted._MARGIN / 4
 
 
 @pytest.mark.parametrize("number", range(60))

@@ -57,7 +57,7 @@ def empty_array(length: int, dtype: Any) -> Array:
     if length < SMALLEST // 8:  # small in any dtype
         return np.empty(length, dtype)
     size = length * np.dtype(dtype).itemsize
-    return np.empty(length, dtype) if size < SMALLEST else _lease(size).view(dtype)
+    return np.empty(length, dtype) if size < SMALLEST else _lease(size, 0, dtype)[:length]
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -69,7 +69,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     slots = slots if shape[0] == rows else 0
     if (device := _destination.get()) is not None:
         return _pinned(shape, dtype, slots, device)
-    return _as_tensor(_lease(size, slots and size // rows * slots), shape, dtype)
+    return _as_tensor(_lease(size, slots and size // rows * slots)[:size], shape, dtype)
 
 
 @contextlib.contextmanager
@@ -91,11 +91,11 @@ def extend(tensor: torch.Tensor, rows: int) -> torch.Tensor | None:
     lease = None if reference is None else reference()
     shape = (rows, *tensor.shape[1:])
     size = math.prod(shape) * tensor.element_size()
-    if lease is None or size > len(lease) or not tensor.is_contiguous() or tensor.requires_grad:
+    if lease is None or size > lease.nbytes or not tensor.is_contiguous() or tensor.requires_grad:
         return None
     if _bytes_in_use.pop(address, None) != tensor.nbytes:
         return None
-    return _as_tensor(lease[:size], shape, tensor.dtype)
+    return _as_tensor(lease.view(np.uint8)[:size], shape, tensor.dtype)
 
 
 def release_idle() -> None:
@@ -150,9 +150,10 @@ def _as_tensor(memory: Array, shape: tuple[int, ...], dtype: torch.dtype) -> tor
     return torch.from_numpy(memory).view(dtype).view(shape).detach()
 
 
-def _lease(size: int, room: int = 0) -> Array:
+def _lease(size: int, room: int = 0, dtype: Any = np.uint8) -> Array:
+    """A whole block, of which the first ``size`` bytes count as used."""
     address, block = _idle_block(max(size, room)) or _new_block(max(size, room))
-    lease = np.frombuffer(block, np.uint8)  # its base is no array, so NumPy makes it the base of all views
+    lease = np.frombuffer(block, dtype)  # its base is no array, so NumPy makes it the base of all views
 
     def give_back(_: object, leased: Any = _leased, in_use: Any = _bytes_in_use, keep: Any = _keep) -> None:
         del leased[address]  # globals are bound above because this also runs while the interpreter exits
@@ -161,7 +162,7 @@ def _lease(size: int, room: int = 0) -> Array:
 
     _leased[address] = weakref.ref(lease, give_back)
     _bytes_in_use[address], _wanted[address] = size, None
-    return lease[:size]
+    return lease
 
 
 def _idle_block(size: int) -> tuple[int, memoryview] | None:
@@ -174,11 +175,11 @@ def _idle_block(size: int) -> tuple[int, memoryview] | None:
 def _new_block(size: int) -> tuple[int, memoryview]:
     check_fits_memory(size, *_TOO_LARGE)
     try:
-        memory = allocate(lambda: np.empty(int(size * _HEADROOM) + 64, np.uint8))
+        memory = allocate(lambda: np.empty(int(size * _HEADROOM) + 128, np.uint8))
     except MemoryError:
-        memory = np.empty(size + 64, np.uint8)
+        memory = np.empty(size + 128, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :]
-    return aligned.ctypes.data, aligned.data
+    return aligned.ctypes.data, aligned[: len(aligned) & -64].data
 
 
 def _keep(

@@ -140,10 +140,12 @@ def find_edges(
 
 @kernel
 def _drop_links(links: Array, reverse: bool, indptr: Array, indices: Array, ids: Array, scratch: Array) -> int:
-    """Move the edges that stay towards the end, and return where they now start."""
+    """Move the edges that stay towards the end, and return where they now start, or -1 if the links are not first."""
     count = 0
     for i in range(len(links)):
         count = max(count, links[i] + 1)
+    if count > len(links):
+        return -1
     heads, marks, chain = scratch[:count], scratch[count : 2 * count + 1], scratch[2 * count + 1 :]
     for i in range(2 * count + 1):
         scratch[i] = -1
@@ -171,13 +173,14 @@ def drop_links(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Remove edges in place from a layer that the sampler has just made. Returns the ``indices`` and ``ids`` left.
 
-    ``links`` has each int64 source and destination in turn, as compacted IDs of seed nodes. Those are the first
+    ``links`` has each source and destination in turn, as compacted IDs of seed nodes. Those are the first
     rows and columns, so no other column is read or moved.
     """
     rows = indices.numpy()
     edge_ids = rows[:0] if ids is None else ids.numpy()
     offsets = indptr.numpy()
-    gone = _drop_links(links, reverse, offsets, rows, edge_ids, np.empty(2 * len(offsets) + len(links), np.int64))
+    gone = _drop_links(links, reverse, offsets, rows, edge_ids, np.empty(3 * len(links) + 1, np.int64))
+    assert gone >= 0
     return torch.from_numpy(rows[gone:]), None if ids is None else torch.from_numpy(edge_ids[gone:])
 
 

@@ -19,6 +19,27 @@ def _exponential(rank: Any) -> Any:
     return -math.log(1 - (rank + 0.5) * 2.0**-32)  # the subtraction is exact
 
 
+_STEPS = np.arange(1, 257) / 256
+_LOGS, _INVERSES = np.array([-math.log(step) for step in _STEPS]), 1 / _STEPS
+_MARGIN = 1 << 17  # units in the last place, about ten times the error of the series
+
+
+@helper
+def _key(rank: Any, weight: Any) -> Any:
+    """``_exponential(rank) / weight``, exact in the upper 33 bits, in half the time.
+
+    It comes from a table and a short series, unless that is too close to a change in those bits to be sure of them.
+    """
+    cell = u64(255) - (u64(rank) >> u64(24))
+    rest = ((u64(rank) & u64(2**24 - 1)) + 0.5) * 2.0**-32 * _INVERSES[cell]
+    square = rest * rest
+    series = rest + square * ((1 / 2 + rest * (1 / 3)) + square * ((1 / 4 + rest * (1 / 5)) + square * (1 / 6)))
+    key = (_LOGS[cell] + series) / weight
+    if cell >= 32 and (float_bits(key) + u64(_MARGIN)) & u64(2**31 - 1) >= u64(2 * _MARGIN):
+        return key
+    return _exponential(rank) / weight
+
+
 @helper
 def weighted_subset(ranks: Array, weights: Array, n: Any, k: Any, keys: Array, out: Array) -> None:
     """Successive draws without replacement: the k smallest of Exp(1) / weight (Efraimidis and Spirakis, 2006).
@@ -35,7 +56,7 @@ def weighted_subset(ranks: Array, weights: Array, n: Any, k: Any, keys: Array, o
             keys[i] = ranks[i] > weights[i] * scale
         found, sure = places_up_to(keys, n, 0, out), 0
         for i in range(found):
-            key = _exponential(ranks[u64(out[i])]) / weights[u64(out[i])]
+            key = _key(ranks[u64(out[i])], weights[u64(out[i])])
             keys[i] = u32(float_bits(key) >> u64(31))
             sure += key <= limit
         if sure >= k:
