@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -33,8 +32,8 @@ def test_a_benchmark_runs_on_a_tiny_input(script, tmp_path, monkeypatch, request
     arguments = COMMANDS[script]
     if script in ("packing.py", "pyg_loaders.py"):
         pytest.importorskip("torch_geometric")
-    if script == "threads.py" and not Path(sysconfig.get_path("scripts"), "py-spy").exists():
-        pytest.skip("py-spy is not installed")
+    if script == "threads.py" and sys.version_info >= (3, 12):
+        pytest.skip("a thread cannot see who holds the GIL")
     if script == "accuracy.py":
         arguments = ["--data", request.getfixturevalue("data_dir")]
     monkeypatch.setenv("PYTHONPATH", str(PROJECT), prepend=os.pathsep)
