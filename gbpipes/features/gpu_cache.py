@@ -27,7 +27,7 @@ from gbpipes.features.cached import (
 )
 from gbpipes.features.memory import ROW_ID, TorchBasedFeature
 from gbpipes.kernels import gather_backend, gpu_kernels, has_gpu_kernels, streams
-from gbpipes.kernels.bounds import Bounds, current_bounds, fault_word
+from gbpipes.kernels.bounds import Bounds, fault_word
 from gbpipes.kernels.rules import bad_id
 
 _WAYS = 16
@@ -258,11 +258,8 @@ class GPUCachedFeature(CachedFeature):
             return fallback.read(ids)
         if not (streams.is_readable(fallback._tensor, ids.device) and gpu_kernels().gather.is_plain(fallback._tensor)):
             return fallback.read(ids)
-        token = current_bounds.set(Bounds(0, 0, fault_word(ids.device)))
-        try:
+        with Bounds(0, 0, fault_word(ids.device)).in_force():
             return fallback.read(ids)
-        finally:
-            current_bounds.reset(token)
 
 
 def gpu_cached_feature(fallback_features: Any, max_cache_size_in_bytes: int) -> Any:

@@ -16,9 +16,8 @@ from gbpipes.core.keys import fresh_key
 from gbpipes.core.links import pair_ends
 from gbpipes.core.types import type_name
 from gbpipes.graph.one_hop import labor_draw, plain_draw, sample_once
-from gbpipes.kernels.rules import DrawOptions
+from gbpipes.kernels.rules import ALL_EDGES, DrawOptions
 from gbpipes.sampling.hop import attribute_filters
-from gbpipes.sampling.methods import ALL_EDGES
 from gbpipes.sampling.negatives import stack_negatives, uniform_destinations
 from gbpipes.sampling.times import clock_of
 

@@ -41,6 +41,10 @@ class DrawOptions(NamedTuple):
     """(columns,) int64: the columns' places in a larger frontier, which key their draws. Only on the CPU."""
 
 
+ALL_EDGES = DrawOptions(-1, False, 0, 0)
+"""The draw that takes every edge."""
+
+
 class Filters(NamedTuple):
     """What makes an edge eligible. IDs are int64. On the CPU, a graph's attributes may be strided."""
 

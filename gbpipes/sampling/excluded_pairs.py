@@ -13,7 +13,7 @@ from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.negatives import are_in_ranges, are_listed
 from gbpipes.kernels.cpu.pairs import pair_set
-from gbpipes.sampling.methods import ALL_EDGES
+from gbpipes.kernels.rules import ALL_EDGES
 from gbpipes.sampling.reverse import edge_ranges, reversed_edges
 
 _LONGEST_SCAN = 1 << 17  # in-edges of one node; beyond it, bisecting the reversed graph pays for building it

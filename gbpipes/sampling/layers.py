@@ -20,7 +20,7 @@ from gbpipes.kernels.bounds import NO_LIMIT, Bounds, current_check, fault_word, 
 from gbpipes.kernels.cpu.gather import take_rows
 from gbpipes.kernels.cpu.hops import sample_hops
 from gbpipes.kernels.cpu.paging import reads_cold_files
-from gbpipes.kernels.rules import DrawOptions, Filters
+from gbpipes.kernels.rules import ALL_EDGES, DrawOptions, Filters
 from gbpipes.sampling.carried import NOTHING_CARRIED, Carried, Carrier
 from gbpipes.sampling.hop import (
     Eligibility,
@@ -31,7 +31,7 @@ from gbpipes.sampling.hop import (
     with_every_type,
 )
 from gbpipes.sampling.induced import induced_layers
-from gbpipes.sampling.methods import ALL_EDGES, InEdges, Labor, Method, Uniform
+from gbpipes.sampling.methods import InEdges, Labor, Method, Uniform
 from gbpipes.sampling.relabel import relabel, relabel_per_seed
 from gbpipes.sampling.reverse import reversed_pairs
 from gbpipes.sampling.seed_edges import ExclusionOptions, banned_edges, seed_edges

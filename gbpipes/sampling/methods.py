@@ -12,11 +12,9 @@ from gbpipes.core.keys import BatchContext, derive_key
 from gbpipes.core.options import only
 from gbpipes.core.schema import EdgeType
 from gbpipes.core.types import Tensors, TypeName
-from gbpipes.kernels.rules import DrawOptions
+from gbpipes.kernels.rules import ALL_EDGES, DrawOptions
 from gbpipes.sampling.hop import Eligibility, Fanouts, Hop, sample_hop
 from gbpipes.sampling.share import AllShares
-
-ALL_EDGES = DrawOptions(-1, False, 0, 0)
 
 
 class EdgeBound(NamedTuple):

@@ -21,11 +21,11 @@ from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.negatives import are_in_ranges
 from gbpipes.kernels.cpu.sort import sort_ranges
 from gbpipes.kernels.cpu.time_ranges import is_sorted_by_time, last_of, time_ranges
-from gbpipes.kernels.rules import STREAMS_PER_HOP, DrawOptions, Filters
+from gbpipes.kernels.rules import ALL_EDGES, STREAMS_PER_HOP, DrawOptions, Filters
 from gbpipes.kernels.vectors import converted, with_owners
 from gbpipes.sampling.excluded_pairs import find_sorted
 from gbpipes.sampling.hop import Eligibility, Fanouts, Hop, SampledEdges
-from gbpipes.sampling.methods import ALL_EDGES, Method
+from gbpipes.sampling.methods import Method
 
 
 class Relation(NamedTuple):

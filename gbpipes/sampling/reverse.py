@@ -14,7 +14,7 @@ from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.jit import Array
 from gbpipes.kernels.cpu.transpose import add_out_degrees, transpose
 from gbpipes.kernels.pinning import pin
-from gbpipes.kernels.rules import DrawOptions
+from gbpipes.kernels.rules import ALL_EDGES
 
 
 class Reversed(NamedTuple):
@@ -51,8 +51,7 @@ def edge_ranges(csc: Csc, edge_type: TypeName, nodes: Array | None = None) -> Ar
 def listed_edges(csc: Csc, edge_type: TypeName, ranges: Array) -> tuple[Array, Array, Array]:
     """Every edge in some `edge_ranges`: the number of its range, its position, and its source's graph ID."""
     sources = csc.schema.nodes[csc.schema.edges[edge_type].source]
-    every = DrawOptions(-1, False, 0, 0)
-    _, positions, ids = cpu.pick_edges(torch.from_numpy(ranges), csc.indices, every, None, *sources, torch.int64)
+    _, positions, ids = cpu.pick_edges(torch.from_numpy(ranges), csc.indices, ALL_EDGES, None, *sources, torch.int64)
     return np.repeat(np.arange(ranges.shape[1]), ranges[1] - ranges[0]), positions.numpy(), ids.numpy()
 
 

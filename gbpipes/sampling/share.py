@@ -21,7 +21,7 @@ from gbpipes.core.schema import EdgeType
 from gbpipes.core.types import Tensors, TypeName
 from gbpipes.kernels import cpu
 from gbpipes.kernels.cpu.jit import Array
-from gbpipes.kernels.rules import DrawOptions
+from gbpipes.kernels.rules import ALL_EDGES, DrawOptions
 from gbpipes.kernels.vectors import converted, ids_and_owners, join
 from gbpipes.sampling.hop import Eligibility, Fanouts, Hop, SampledEdges, edge_ids_at, sample_hop
 
@@ -206,9 +206,9 @@ class AllShares(Share):
         degrees, order = join(counts).numpy(), route.order.numpy()
         ends, ranges = degrees.cumsum(dtype=np.int64), np.empty((2, len(order)), np.int64)
         ranges[0, order], ranges[1, order] = ends - degrees, ends
-        every, size = DrawOptions(-1, False, 0, 0), self.schema.nodes[edge_type.source].size
+        size = self.schema.nodes[edge_type.source].size
         indptr, places, nodes = cpu.pick_edges(
-            torch.from_numpy(ranges), join(sources), every, None, 0, size, self.indptr.dtype
+            torch.from_numpy(ranges), join(sources), ALL_EDGES, None, 0, size, self.indptr.dtype
         )
         for arrived in self._arrived.values():
             arrived += next(parts)

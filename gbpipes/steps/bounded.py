@@ -19,7 +19,7 @@ from gbpipes.core.types import ORIGINAL_EDGE_ID, TypeName
 from gbpipes.engine.step import Step
 from gbpipes.features.base import FeatureKey
 from gbpipes.kernels import gpu_kernels
-from gbpipes.kernels.bounds import NO_FAULT, Bounds, current_bounds
+from gbpipes.kernels.bounds import NO_FAULT, Bounds
 from gbpipes.kernels.rules import uva_threads
 from gbpipes.padding.capacity import Capacity
 from gbpipes.padding.rows import pad_value
@@ -107,19 +107,18 @@ class BoundedSteps:
 
     def read_features(self, made: GpuBatch, tables: dict[FeatureKey, torch.Tensor]) -> list[torch.Tensor]:
         """The rows for each of ``made.wanted``, in new memory. An ID that a table lacks goes into the report."""
-        features, token = [], current_bounds.set(Bounds(0, 0, made.report))
-        threads = uva_threads.set(self.fetcher.max_uva_threads if self.fetcher else None)
+        features, threads = [], uva_threads.set(self.fetcher.max_uva_threads if self.fetcher else None)
         try:
-            for wanted in made.wanted:
-                table, filler = tables[wanted.key], None
-                value = pad_value(self.padder.pad_values, wanted.pad_key, table.dtype)
-                if value or isinstance(value, float):
-                    filler = torch.full(table.shape[1:], value, dtype=table.dtype, device=self.device)
-                mask = made.sample.masks[wanted.axis][wanted.kind]
-                features.append(gpu_kernels().take_rows(table, wanted.ids, "", filler, mask))
+            with Bounds(0, 0, made.report).in_force():
+                for wanted in made.wanted:
+                    table, filler = tables[wanted.key], None
+                    value = pad_value(self.padder.pad_values, wanted.pad_key, table.dtype)
+                    if value or isinstance(value, float):
+                        filler = torch.full(table.shape[1:], value, dtype=table.dtype, device=self.device)
+                    mask = made.sample.masks[wanted.axis][wanted.kind]
+                    features.append(gpu_kernels().take_rows(table, wanted.ids, "", filler, mask))
         finally:
             uva_threads.reset(threads)
-            current_bounds.reset(token)
         return features
 
     def with_features(self, made: GpuBatch, features: list[torch.Tensor]) -> MiniBatch:
