@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 
@@ -41,6 +42,23 @@ def test_writers_take_turns_and_leave_no_file(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(add_one, range(200)))
     assert (counter.read_text(), os.listdir(tmp_path)) == ("200", ["count"])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be deleted there")
+def test_a_writer_that_is_leaving_does_not_undo_the_lock_of_the_next(tmp_path, monkeypatch):
+    place, unlink = tmp_path / "x", Path.unlink
+    second, third = (filelock.FileLock(drafts.lock_file(place), timeout=0) for _ in range(2))
+
+    def unlink_and_let_in(path):
+        monkeypatch.setattr(Path, "unlink", unlink)
+        unlink(path)
+        second.acquire()
+
+    with drafts.locked(place):
+        monkeypatch.setattr(Path, "unlink", unlink_and_let_in)
+    with pytest.raises(filelock.Timeout):
+        third.acquire()
+    second.release()
 
 
 def test_only_abandoned_drafts_are_removed(tmp_path):
