@@ -83,9 +83,12 @@ class Pool:
                 for result in self._results(stream, threads):
                     if (count := next(counts)) % _REVIEW_EVERY == 0 or count == _REVIEW_EVERY // 2:
                         self._review(result[1])
-                    start = process_times()
-                    yield result
-                    self._pace.looped(process_times(start))
+                    if self._pace.untimed:
+                        yield result
+                    else:
+                        start = process_times()
+                        yield result
+                        self._pace.looped(process_times(start), start.wall)
                     del result  # or its memory could not serve the next batch
                     threads.check_process()
             finally:
@@ -118,12 +121,14 @@ class Pool:
 
     def _work_here(self, batch: Any, context: BatchContext) -> Any:
         """Run the steps on the consumer's thread. If the loop trains on torch's threads, kernels may use them too."""
-        start, token = thread_times(), may_borrow_threads.set(self._pace.shares_cores)
+        start = None if self._pace.untimed else thread_times()
+        token = may_borrow_threads.set(self._pace.shares_cores)
         try:
             return apply_all(self._calls, batch, context)
         finally:
             may_borrow_threads.reset(token)
-            self._pace.loaded(thread_times(start))
+            if start is not None:
+                self._pace.loaded(thread_times(start))
 
     def _work(self, number: int, batch: Any, context: BatchContext, earlier: _Gates, gates: _Gates) -> Any:
         """Run the steps. An ordered step waits for the batch before to open its gate, and then opens its own."""

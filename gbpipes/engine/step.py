@@ -39,6 +39,10 @@ class BatchTimes:
     """Whether the calling thread is faster alone."""
     seconds: list[float] = dataclasses.field(default_factory=list)
     """The time of each batch since ``cheap`` was last decided."""
+    alone: float = 0.0
+    """The seconds from batch to batch when the calling thread last made them."""
+    stalled: float = 0.0
+    """The same for threads, if they gained little. It fades, so that they get another try."""
 
 
 @dataclasses.dataclass(frozen=True)

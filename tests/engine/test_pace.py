@@ -20,12 +20,22 @@ CASES = {  # (wall, CPU) ms of loading and of the loop's body on 2 cores; whethe
 }
 
 
-def reviewed(chosen, load, loop):
-    for _ in range(4):
+def reviewed(chosen, load, loop, period=None, pause=0):
+    """The choice after 8 batches that came ``period`` ms apart, with a ``pause`` in their middle."""
+    for i in range(8):
         chosen.loaded(Times(load[0] / 1000, load[1] / 1000))
-        chosen.looped(Times(loop[0] / 1000, loop[1] / 1000))
+        chosen.looped(Times(loop[0] / 1000, loop[1] / 1000), (i * (period or loop[0]) + pause * (i > 3)) / 1000)
     chosen.review()
     return chosen.on_caller, chosen.shares_cores
+
+
+def places(on_threads, alone, count, pause=0):
+    """Where batches of 2 ms are made after each review, given their period on threads and on the caller."""
+    chosen, found = Pace(2, BatchTimes()), ""
+    for _ in range(count):
+        load, period = ((alone, alone), alone) if chosen.on_caller else ((2 * on_threads, 2), on_threads)
+        found += "c" if reviewed(chosen, load, (0.01, 0.01), period, pause)[0] else "T"
+    return found
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -33,6 +43,25 @@ def test_the_choice_follows_the_times_unless_the_user_made_it(name):
     load, loop, *wanted = CASES[name]
     assert list(reviewed(Pace(2, BatchTimes()), load, loop)) == wanted
     assert reviewed(Pace(2, None), load, loop) == (False, False)
+
+
+def test_the_caller_takes_over_from_threads_that_are_slower_and_lets_them_try_again():
+    assert places(2.2, 2, 12) == "cccccTcccccT"
+    assert places(4.9, 2, 22) == "c" * 21 + "T"
+
+
+def test_threads_that_are_faster_lose_at_most_one_review_to_a_trial():
+    assert places(1.5, 2, 6) == "cTTTTT"
+    assert places(1, 2, 6) == places(1, 2, 6, pause=5000) == "TTTTTT"
+    assert places(20, 40, 6) == "TTTTTT"  # they wait for a disk
+
+
+def test_cheap_batches_are_timed_now_and_then(monkeypatch):
+    timed, loaded = [], Pace.loaded
+    monkeypatch.setattr(Pace, "loaded", lambda own, times: timed.append(loaded(own, Times(1e-4, 1e-4))))
+    loader = gb.DataLoader(gb.ItemSampler(gb.ItemSet(640, names="seeds"), 1).map(lambda batch: int(batch.seeds)))
+    assert list(loader) == list(range(640))
+    assert 64 < len(timed) < 128
 
 
 def test_threads_return_when_the_loop_stops_training():
