@@ -75,7 +75,6 @@ class DataOutput:
         self._forms: dict[Key, dict[str, Any]] = {}
         self._values: dict[Key, _Table] = {}
         self._counted: set[Key] = set()
-        self._held: dict[Key, set[str]] = {}
         self._features: Any = data[0] if is_store_pair(data) else None
         if self._features is not None:
             self._attrs = self._features.get_all_tensor_attrs()
@@ -83,8 +82,6 @@ class DataOutput:
             return
         self._template = data = copy.copy(data)
         typed = isinstance(data, HeteroData)
-        stores = [*data.node_items(), *data.edge_items()] if typed else [(None, data.stores[0])]
-        self._held = {key: set(store.keys()) for key, store in stores}
         for key, store in data.node_items() if typed else [(None, data.stores[0])]:
             self._node_tables[key] = self._tables(key, store, True)
             self._counted |= {key} if "num_nodes" in store else set()
@@ -135,12 +132,13 @@ class DataOutput:
         """The batch: a shallow copy of the data, with ``fields`` in place of its attributes."""
         batch = copy.copy(self._template)
         for key, own in fields.items():
-            store = batch.stores[0] if key is None else batch[key]
+            # Assigning through the store would search, for each name, a cache that a new copy does not have.
+            attributes = (batch.stores[0] if key is None else batch[key])._mapping
             for name, value in own.items():
                 if value is not None:
-                    store[name] = value
-                elif name in self._held.get(key, ()):
-                    del store[name]
+                    attributes[name] = value
+                else:
+                    attributes.pop(name, None)
         return batch
 
     def _attributes(self) -> Iterator[Any]:
