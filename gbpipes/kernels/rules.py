@@ -13,6 +13,8 @@ STREAMS_PER_HOP = 1 << 24
 """Plain sampling draws from the stream ``hop * STREAMS_PER_HOP + edge type``."""
 COPY_SHIFT = 36
 """With ``split_parallel``, a source's k-th further edge into a column draws as node ``source + (k << COPY_SHIFT)``."""
+OWNER_SHIFT = 36
+"""A node and its owner, the seed in whose subgraph it is, share the int64 ``node + (owner << OWNER_SHIFT)``."""
 UVA_THREADS = 10240
 """GraphBolt's default for ``max_uva_threads``."""
 

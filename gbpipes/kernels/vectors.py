@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from gbpipes.kernels.cpu.buffers import empty_array
-
-_OWNER_SHIFT = 36  # a node and its owner share one int64
+from gbpipes.kernels.rules import OWNER_SHIFT
 
 
 def join(vectors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -53,13 +52,13 @@ def converted(vector: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def with_owners(ids: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
     """Each node ID packed into one int64 with its int64 *owner*, the number of the seed whose subgraph it is in."""
     if not ids.is_cpu:
-        return torch.add(ids, owners, alpha=1 << _OWNER_SHIFT)
-    both = np.left_shift(owners.numpy(), _OWNER_SHIFT, out=empty_array(len(ids), np.int64))
+        return torch.add(ids, owners, alpha=1 << OWNER_SHIFT)
+    both = np.left_shift(owners.numpy(), OWNER_SHIFT, out=empty_array(len(ids), np.int64))
     return torch.from_numpy(np.add(both, ids.numpy(), out=both))
 
 
 def ids_and_owners(both: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """The inverse of `with_owners`, for IDs of ``dtype``."""
     values = both.numpy() if both.is_cpu else both
-    ids, owners = values & ((1 << _OWNER_SHIFT) - 1), values >> _OWNER_SHIFT
+    ids, owners = values & ((1 << OWNER_SHIFT) - 1), values >> OWNER_SHIFT
     return converted(torch.as_tensor(ids), dtype), torch.as_tensor(owners)

@@ -38,7 +38,7 @@ from gbpipes.sampling.seed_edges import ExclusionOptions, banned_edges, seed_edg
 from gbpipes.sampling.seeds import SeedNodes
 from gbpipes.sampling.times import Limits, Times, checked_times, clock_of
 
-_UNIFORM = Uniform()
+_UNIFORM, _LABOR = Uniform(), Labor()
 _MOST_ROOM = 1 << 23  # edges that a hop on a GPU allocates before it knows how many it picks
 
 
@@ -91,8 +91,8 @@ class SamplingOptions:
     @functools.cached_property
     def fits_one_call(self) -> bool:
         """Whether `sample_hops`, which runs all hops in one kernel, gives these layers."""
-        known = only(self, "fanouts", "method", "keep_edge_ids", "new_nodes_only")
-        return known and bool(self.fanouts) and self.method in (_UNIFORM, Labor())
+        suits = bool(self.fanouts) and self.method in (_UNIFORM, _LABOR)
+        return suits and only(self, "fanouts", "method", "keep_edge_ids", "new_nodes_only")
 
     @functools.cached_property
     def runs_under_bounds(self) -> bool:

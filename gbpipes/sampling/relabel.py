@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from gbpipes.kernels import backend
-from gbpipes.kernels.vectors import converted, count_up, ids_and_owners, join, split, with_owners
+from gbpipes.kernels.vectors import count_up, join, split
 
 
 def relabel(
@@ -24,12 +24,11 @@ def relabel(
     if not sources:
         return columns, []
     if deduplicate:
-        joined = sources[0] if len(sources) == 1 else join(sources)
-        rows, places = backend(columns).compact(columns, joined, bound, last_copy)
+        rows, places = backend(columns).compact(columns, _joined(sources), bound, last_copy)
     else:
         rows = join([columns, *sources])
         places = count_up(columns.shape[0], rows.shape[0], rows)
-    return rows, [places] if len(sources) == 1 else split(places, [ids.shape[0] for ids in sources])
+    return rows, _split_like(places, sources)
 
 
 def relabel_per_seed(
@@ -40,9 +39,20 @@ def relabel_per_seed(
     deduplicate: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, Sequence[torch.Tensor]]:
     """`relabel`, where nodes with different int64 owners are different rows. Also returns the rows' owners."""
-    if not deduplicate:
+    if not (deduplicate and sources):
         rows, places = relabel(columns, sources, False)
         return rows, join([column_owners, *owners]), places
-    known, *new = map(with_owners, [columns, *sources], [column_owners, *owners])
-    both, places = relabel(known, new, True)
-    return *ids_and_owners(both, columns.dtype), [converted(place, columns.dtype) for place in places]
+    rows, row_owners, found = backend(columns).compact_per_seed(
+        columns, column_owners, _joined(sources), _joined(owners)
+    )
+    return rows, row_owners, _split_like(found, sources)
+
+
+def _joined(vectors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """`join`, without a copy where only one of them has entries."""
+    filled = [vector for vector in vectors if vector.shape[0]] or vectors[:1]
+    return filled[0] if len(filled) == 1 else join(filled)
+
+
+def _split_like(vector: torch.Tensor, parts: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return [vector] if len(parts) == 1 else split(vector, [part.shape[0] for part in parts])

@@ -129,25 +129,21 @@ class ByRelation(Method):
                 picked[name] = SampledEdges(indptr, _NONE[torch.int32], _NONE[nodes.dtype])
                 continue
             ranges = relation.ranges(nodes)
-            if self.before is not None:
-                ranges = self._in_time(relation, ranges, cpu.take_rows(self.before, owners[destination]))
+            times = relation.edge_times if relation.source_times is None else relation.source_times
+            if self.before is not None and times is not None:
+                by_source = None if relation.source_times is None else relation.indices
+                ranges = time_ranges(ranges, times, by_source, cpu.take_rows(self.before, owners[destination]), None)
             filters = None if relation.weights is None or fanout < 0 else Filters(relation.weights)
             if name in self.banned and (owners or not hop):  # a seed that is no copy is expanded only in the first hop
                 filters = self._with_bans(filters or Filters(), name, nodes, owners.get(destination))
             own = DrawOptions(fanout, self.replace, draw.key, hop * STREAMS_PER_HOP + number)
-            if self.latest and fanout > 0 and (relation.edge_times is not None or relation.source_times is not None):
+            if self.latest and fanout > 0 and times is not None:
                 ranges = self._latest(relation, ranges, fanout, filters)
             indptr, positions, sources = cpu.pick_edges(
                 ranges, relation.indices, own, filters, 0, relation.num_sources, relation.indptr.dtype
             )
             picked[name] = SampledEdges(indptr, positions, converted(sources, nodes.dtype))
         return Hop(picked)
-
-    @staticmethod
-    def _in_time(relation: Relation, ranges: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
-        if relation.source_times is not None:
-            return time_ranges(ranges, relation.source_times, relation.indices, before, None)
-        return ranges if relation.edge_times is None else time_ranges(ranges, relation.edge_times, None, before, None)
 
     def _with_bans(self, filters: Filters, name: TypeName, nodes: torch.Tensor, owners: torch.Tensor | None) -> Filters:
         columns = converted(nodes, torch.int64)

@@ -252,6 +252,18 @@ def test_compact(cuda, last_copy, bound, scale):
     both("compact", ids[:0], ids[:0], bound, last_copy)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_compact_per_seed(cuda, dtype):
+    ids, owners = torch.from_numpy(np.random.default_rng(3).integers([[20], [9]], size=(2, 300)))
+    rows, row_owners, places = both(
+        "compact_per_seed", ids[:40].to(dtype), owners[:40], ids[40:].to(dtype), owners[40:]
+    )
+    pairs = list(zip(ids.tolist(), owners.tolist()))
+    wanted = pairs[:40] + [pair for pair in dict.fromkeys(pairs) if pair not in pairs[:40]]
+    assert list(zip(rows.tolist(), row_owners.tolist())) == wanted and rows.dtype == places.dtype == dtype
+    assert places.tolist() == [wanted.index(pair) for pair in pairs[40:]]
+
+
 def test_finding_and_deleting_edges(cuda):
     (ranges, indices), rng = columns(), np.random.default_rng(4)
     indptr, rows, targets = torch.cat([ranges[0], ranges[1, -1:]]), torch.arange(NODES) << 33, torch.arange(12) % 7

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
 
 from gbpipes.kernels.cpu.buffers import empty_array
 from gbpipes.kernels.cpu.intrinsics import prefetch_once
-from gbpipes.kernels.cpu.jit import Array, kernel, u64
+from gbpipes.kernels.cpu.jit import Array, helper, kernel, u64
 
 _BLOCK = 2048  # edges that are read twice while they are in the first cache
 _EDGES_PER_THREAD = 1 << 21
@@ -57,6 +58,19 @@ def offsets_if_sorted(destinations: torch.Tensor, num_columns: int) -> torch.Ten
     return torch.from_numpy(np.maximum.accumulate(indptr, out=indptr)) if is_sorted else None
 
 
+@helper
+def fill_column(out: Array, start: Any, end: Any, value: Any) -> None:
+    """Set ``out[start:end]``. Fill columns in order, since this may write past ``end``, though within ``out``."""
+    if end - start == 1:  # as along a foreign key
+        out[u64(start)] = value
+    elif end - start <= 16 <= len(out) - start:  # a fixed length needs no branch
+        for j in range(16):
+            out[u64(start + j)] = value
+    else:
+        for e in range(start, end):
+            out[u64(e)] = value
+
+
 @kernel
 def _list_edges(
     indptr: Array, indices: Array, positions: Array, ids: Array, first: int, at: int, ends: Array, edge_ids: Array
@@ -66,13 +80,7 @@ def _list_edges(
     for e in range(count):
         sources[e] = indices[e]
     for i in range(len(indptr) - 1):
-        start, end = indptr[i], indptr[i + 1]
-        if end - start <= 16 <= count - start:  # a fixed length needs no branch, and the next columns overwrite
-            for j in range(16):
-                destinations[u64(start + j)] = first + i
-        else:
-            for e in range(start, end):
-                destinations[u64(e)] = first + i
+        fill_column(destinations, indptr[i], indptr[i + 1], first + i)
     if len(ids):
         for e in range(count):
             prefetch_once(ids, positions[u64(min(e + _AHEAD, count - 1))])

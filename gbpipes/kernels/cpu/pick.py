@@ -85,6 +85,9 @@ def _pick_many(
     state = random_word(key, stream)
     for i in range(ranges.shape[1]):
         start, degree = ranges[0, i], ranges[1, i] - ranges[0, i]
+        if degree == 1 == indptr[i + 1] - indptr[i]:  # as along a foreign key
+            positions[u64(indptr[i])] = start
+            continue
         column = positions[indptr[i] : indptr[i + 1]]
         if len(column) and (replace or len(column) < degree):
             own = random_word(state, numbers[i] if len(numbers) else i)

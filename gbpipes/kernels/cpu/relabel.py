@@ -9,9 +9,10 @@ import torch
 from numba.extending import register_jitable
 
 from gbpipes.kernels.cpu.buffers import empty_array, idle_tables
+from gbpipes.kernels.cpu.edge_list import fill_column
 from gbpipes.kernels.cpu.intrinsics import choose, multiply_high, prefetch
 from gbpipes.kernels.cpu.jit import Array, helper, i64, kernel, u64
-from gbpipes.kernels.rules import bad_id
+from gbpipes.kernels.rules import OWNER_SHIFT, bad_id
 
 MOST_DIRECT = 12 << 20  # nodes, at 4 bytes each, for which a thread keeps an entry each
 _FITS_CACHE = 1 << 13  # IDs whose hash table stays in the processor's second cache
@@ -172,6 +173,42 @@ def compact_arrays(old: Array, new: Array, bound: int | None, last_copy: bool = 
     return rows[:count], places
 
 
+@kernel
+def _compact_per_seed(
+    known: Array,
+    known_owners: Array,
+    ids: Array,
+    owners: Array,
+    table: Array,
+    rows: Array,
+    row_owners: Array,
+    out: Array,
+) -> int:
+    """``row_owners`` first holds each ID with its owner, and those are compacted in place."""
+    old, new = row_owners[: len(known)], row_owners[len(known) :]
+    for i in range(len(known)):
+        old[i] = (known_owners[i] << OWNER_SHIFT) + known[i]
+    for i in range(len(ids)):
+        new[i] = (owners[i] << OWNER_SHIFT) + ids[i]
+    count = compact_hashed(old, new, False, table, row_owners, out)
+    for i in range(count):
+        rows[i], row_owners[i] = row_owners[i] & ((1 << OWNER_SHIFT) - 1), row_owners[i] >> OWNER_SHIFT
+    return count
+
+
+def compact_per_seed(
+    known: torch.Tensor, known_owners: torch.Tensor, ids: torch.Tensor, owners: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`compact`, where equal IDs with different int64 owners stay apart. Returns the rows, their owners and places."""
+    old, new = known.numpy(), ids.numpy()
+    most = len(old) + len(new)
+    rows, row_owners = empty_array(most, old.dtype), empty_array(most, np.int64)
+    places = empty_array(len(new), old.dtype)
+    given = old, known_owners.numpy(), new, owners.numpy()
+    count = _compact_per_seed(*given, hash_table(most), rows, row_owners, places)
+    return torch.from_numpy(rows[:count]), torch.from_numpy(row_owners[:count]), torch.from_numpy(places)
+
+
 def suits_direct(bound: int, most: int) -> bool:
     """Whether to number up to ``most`` IDs through an entry for each node, or else through a hash table."""
     return bound <= MOST_DIRECT and most < 2**31 and (most > _FITS_CACHE or bound <= 16 * _FITS_CACHE)
@@ -209,8 +246,7 @@ def direct_table(bound: int, most: int) -> tuple[Array, int]:
 @kernel
 def _repeat(indptr: Array, values: Array, out: Array) -> None:
     for i in range(len(values)):
-        for e in range(indptr[i], indptr[i + 1]):
-            out[u64(e)] = values[i]
+        fill_column(out, indptr[i], indptr[i + 1], values[i])
 
 
 def repeat_by_column(indptr: torch.Tensor, values: torch.Tensor, num_edges: int) -> torch.Tensor:

@@ -10,12 +10,13 @@ from gbpipes.kernels.cuda.pairs import delete_rows, find_edges
 from gbpipes.kernels.cuda.pick import edges_within, pick_edges
 from gbpipes.kernels.cuda.random import random_integers
 from gbpipes.kernels.cuda.ranges import column_ranges, type_ranges
-from gbpipes.kernels.cuda.relabel import compact, repeat_by_column
+from gbpipes.kernels.cuda.relabel import compact, compact_per_seed, repeat_by_column
 
 __all__ = [
     "check_ids",
     "column_ranges",
     "compact",
+    "compact_per_seed",
     "delete_rows",
     "edges_within",
     "find_edges",

@@ -14,6 +14,7 @@ from gbpipes.kernels.bounds import PAD_ID, current_bounds, fault_word, first_fau
 from gbpipes.kernels.cuda.jit import Pointer, Tile, entries, helper, kernel, launch, note_fault
 from gbpipes.kernels.cuda.sums import SUM_BLOCK, launch_counting, own_run, store_length, store_sums, sum_through
 from gbpipes.kernels.rules import bad_id
+from gbpipes.kernels.vectors import converted, ids_and_owners, with_owners
 
 _MOST_DIRECT = 1 << 28  # nodes that get an entry each. Of more, the IDs present are ranked by sorting first.
 
@@ -157,6 +158,14 @@ def compact(
         return shortened(rows, *read_sizes(length)), places
     bounds.note_length(rows, length)
     return rows, places
+
+
+def compact_per_seed(
+    known: torch.Tensor, known_owners: torch.Tensor, ids: torch.Tensor, owners: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`compact`, where equal IDs with different int64 owners stay apart. Returns the rows, their owners and places."""
+    both, places = compact(with_owners(known, known_owners), with_owners(ids, owners), None)
+    return *ids_and_owners(both, known.dtype), converted(places, known.dtype)
 
 
 def _ranks(values: torch.Tensor) -> torch.Tensor:
