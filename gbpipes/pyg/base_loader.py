@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from gbpipes.batch.itemset import ItemSet
 from gbpipes.core.errors import BadValueError, check_device, check_flag, check_int, describe, gb_warning
-from gbpipes.core.keys import BatchContext, fresh_key, seed_or_fresh
+from gbpipes.core.keys import fresh_key, seed_or_fresh
 from gbpipes.engine.ranks import usable_cores
 from gbpipes.engine.step import Step
 from gbpipes.kernels import streams
@@ -31,6 +31,7 @@ from gbpipes.pyg.neighbor_pipe import (
     GatherFields,
     HopPadding,
     OnCaller,
+    SampleByUser,
     SampleSubgraph,
     SubgraphStage,
     checked_index,
@@ -242,15 +243,7 @@ class SubgraphLoader(TorchLoader[Any]):
 
     def _sampling(self) -> list[Step]:
         name, sample = type(self).__name__, None if self._overrides("collate_fn") else self._sample()
-        steps: list[Step] = []
-        if sample is None:
-            steps.append(SampleSubgraph(name, lambda index, _: Subgraph.of(self.collate_fn(index.tolist())), True))
-        else:
-
-            def keyed(index: torch.Tensor, context: BatchContext) -> Subgraph:
-                return sample(index, context.next_key("neighbor"))
-
-            steps.append(SampleSubgraph(name, keyed))
+        steps: list[Step] = [SampleByUser(name, self.collate_fn) if sample is None else SampleSubgraph(name, sample)]
         if (transform := self.transform_sampler_output) is not None and not self._overrides("filter_fn"):
             steps.append(OnCaller(lambda subgraph: Subgraph.of(transform(subgraph.output()))))
         return steps

@@ -16,6 +16,7 @@ from gbpipes.pipes.state import as_json
 from gbpipes.pyg.base_loader import Sample, SubgraphLoader
 from gbpipes.pyg.graph_input import BadArgumentError, Key, Topology, checked_ends, node_types_of
 from gbpipes.pyg.link_seeds import LinkRules, checked_negatives
+from gbpipes.pyg.neighbor_pipe import AroundNodes
 from gbpipes.pyg.neighbor_sampler import BadTypeNameError, NeighborSampler
 from gbpipes.sampling.excluded_pairs import ExcludedPairs, PairList, SelfLoops
 
@@ -120,8 +121,7 @@ class NeighborLoader(SubgraphLoader, pyg.NeighborLoader):
         if not self._own_sampler("sample_from_nodes"):
             return None
         sampling = self.neighbor_sampler.plan()
-        inputs = self._checked(lambda: sampling.checked_nodes(self.input_data))
-        return lambda index, key: sampling.from_nodes(inputs.at(index), key)
+        return AroundNodes(sampling, self._checked(lambda: sampling.checked_nodes(self.input_data)))
 
     def _foreign_sample(self, index: torch.Tensor) -> Any:
         return self.neighbor_sampler.sample_from_nodes(self.input_data[index])

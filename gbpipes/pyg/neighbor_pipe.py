@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,8 @@ from gbpipes.pipes.source import CALIBRATION_BATCHES, Source, check_replayed
 from gbpipes.pyg.data_output import DataOutput, Fields
 from gbpipes.pyg.graph_input import BadArgumentError, Key
 from gbpipes.pyg.hop_padding import fitted, likely_sizes, pad, segments_of, slots_of
-from gbpipes.pyg.neighbor_sampler import Subgraph
+from gbpipes.pyg.neighbor_sampler import Inputs, Sampling, Subgraph
+from gbpipes.sampling.hop import Fanouts
 from gbpipes.steps.base import SampleStep
 from gbpipes.steps.move import MoveToDevice
 
@@ -93,16 +94,48 @@ class BatchSamplerSource(Source):
 class SampleSubgraph(SampleStep):
     """From a `Sample` whose seeds are indices of the loader's inputs to a `Subgraph`."""
 
-    sample: Callable[[torch.Tensor, BatchContext], Subgraph]
-    runs_user_code: bool = False
+    sample: Callable[[torch.Tensor, int], Subgraph]
+    """Takes the indices and a random key."""
     gives = Subgraph
 
     def __call__(self, value: Sample, context: BatchContext) -> Subgraph:
-        return self.sample(value.seeds.ids[None], context)
+        return self.sample(value.seeds.ids[None], context.next_key("neighbor"))
 
     @property
-    def placement(self) -> Placement:
-        return Placement.ON_CALLER if self.runs_user_code else Placement.ANYWHERE
+    def fanouts_together(self) -> tuple[Fanouts, ...]:
+        if not (isinstance(self.sample, AroundNodes) and self.sample.sampling.is_plain):
+            return ()
+        options = self.sample.sampling.options
+        return options.fanouts if options.fits_one_call else ()
+
+    def together(self, values: list[Sample], contexts: list[BatchContext]) -> Iterable[Subgraph]:
+        assert isinstance(self.sample, AroundNodes)
+        batches = [self.sample.inputs.at(value.seeds.ids[None]) for value in values]
+        return self.sample.sampling.from_nodes_together(batches, [context.next_key("neighbor") for context in contexts])
+
+
+@dataclasses.dataclass(frozen=True)
+class AroundNodes:
+    """Samples around some of a loader's input nodes."""
+
+    sampling: Sampling
+    inputs: Inputs
+
+    def __call__(self, index: torch.Tensor, key: int) -> Subgraph:
+        return self.sampling.from_nodes(self.inputs.at(index), key)
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleByUser(SampleStep):
+    """`SampleSubgraph` by a user's sampler or ``collate_fn``, on the consumer's thread."""
+
+    collate_fn: Callable[[list[int]], Any]
+    gives = Subgraph
+    runs_user_code = True
+    placement = Placement.ON_CALLER
+
+    def __call__(self, value: Sample, context: BatchContext) -> Subgraph:
+        return Subgraph.of(self.collate_fn(value.seeds.ids[None].tolist()))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from gbpipes.kernels.rules import DrawOptions
 from gbpipes.kernels.vectors import converted
 from gbpipes.pyg.graph_input import BadArgumentError, Key, SamplingGraph, Topology, cpu_times, node_types_of, read_graph
 from gbpipes.pyg.link_seeds import LinkRules, Negatives, banned_links, checked_negatives, link_seeds
-from gbpipes.sampling.layers import SamplingOptions, sample_layers
+from gbpipes.sampling.layers import SamplingOptions, sample_in_one_call, sample_layers
 from gbpipes.sampling.relations import ByRelation
 from gbpipes.sampling.seeds import SeedNodes
 from gbpipes.sampling.times import Times
@@ -269,6 +269,18 @@ class Sampling:
         method = None if self.is_plain else self._method(inputs.before)
         return self._sample({inputs.key: inputs.ends[0]}, method, key, (inputs.input_id, inputs.time))
 
+    def from_nodes_together(self, batches: Sequence[Inputs], keys: Sequence[int]) -> Iterable[Subgraph]:
+        """`from_nodes` for several batches of a plain graph, in one kernel call, or else each as it is taken."""
+        seeds, draws = [{own.key: own.ends[0]} for own in batches], [DrawOptions(0, False, key, 0) for key in keys]
+        starts = [*map(self._seed_nodes, seeds)]
+        samples = sample_in_one_call([_NO_ITEMS] * len(keys), starts, self.graph.csc, self.options, draws)
+        if not samples:
+            return map(self.from_nodes, batches, keys)
+        return (
+            self._subgraph(nodes, sample, self.options, draw, (own.input_id, own.time))
+            for nodes, sample, draw, own in zip(seeds, samples, draws, batches)
+        )
+
     def from_links(self, inputs: Inputs, negatives: Any, rules: LinkRules, key: int) -> Subgraph:
         """Draw negatives for links, and sample around all their ends."""
         edge_type, pairs, input_id, time, before, label = inputs
@@ -320,19 +332,30 @@ class Sampling:
         return self.method if before is None else dataclasses.replace(self.method, before=torch.from_numpy(before))
 
     def _sample(self, seeds: Mapping[Key, Array], method: ByRelation | None, key: int, metadata: Any) -> Subgraph:
-        """Run the hop loop from int64 ``seeds``, which if disjoint are numbered in the order given."""
-        graph, options = self.graph, self.options
+        """Run the hop loop from int64 ``seeds``."""
+        options = self.options if method is None else dataclasses.replace(self.options, method=method)
+        draw = DrawOptions(0, False, key, 0)
+        sample = sample_layers(_NO_ITEMS, self._seed_nodes(seeds), self.graph.csc, options, draw)
+        return self._subgraph(seeds, sample, options, draw, metadata)
+
+    def _seed_nodes(self, seeds: Mapping[Key, Array]) -> SeedNodes:
+        """``seeds`` for the hop loop. If disjoint, they are numbered in the order given."""
+        graph = self.graph
         dtype = np.int32 if graph.csc.indices.dtype == torch.int32 else np.int64
         nodes: Tensors = {}
         owners: Tensors = {}
         for node_type, ids in seeds.items():
-            if options.disjoint:
+            if self.options.disjoint:
                 first = sum(map(len, owners.values()))
                 owners[graph.node_names[node_type]] = torch.from_numpy(np.arange(first, first + len(ids)))
             nodes[graph.node_names[node_type]] = torch.from_numpy(ids.astype(dtype))
-        options = options if method is None else dataclasses.replace(options, method=method)
-        start, draw = SeedNodes(nodes, NO_SEEDS, owners or None), DrawOptions(0, False, key, 0)
-        sample = sample_layers(_NO_ITEMS, start, graph.csc, options, draw)
+        return SeedNodes(nodes, NO_SEEDS, owners or None)
+
+    def _subgraph(
+        self, seeds: Mapping[Key, Array], sample: Sample, options: SamplingOptions, draw: DrawOptions, metadata: Any
+    ) -> Subgraph:
+        """What the hop loop sampled with these ``options``, in PyG's layout."""
+        graph = self.graph
         layers, rows = (sample.layers or ())[::-1], sample.input_nodes or {}
         batch = sample.attributes[_OWNERS].values if options.disjoint else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gbpipes.batch.convert import to_minibatch, to_sample
@@ -13,6 +13,7 @@ from gbpipes.core.errors import gb_warning
 from gbpipes.core.keys import BatchContext
 from gbpipes.core.sample import Sample
 from gbpipes.engine.step import Placement, Step
+from gbpipes.sampling.hop import Fanouts
 
 
 class Warnings:
@@ -42,6 +43,18 @@ class SampleStep(Step):
     @property
     def takes(self) -> type:
         return Sample
+
+    @property
+    def fanouts_together(self) -> tuple[Fanouts, ...]:
+        """If it is a sampler whose `together` can be faster than a call for each batch, its fanouts."""
+        return ()
+
+    def together(self, values: list[Sample], contexts: list[BatchContext]) -> Iterable[Any]:
+        """The results for several batches of one source, from one kernel call if that can be.
+
+        Otherwise each is made as it is taken from the result, so that an error comes in its batch's turn.
+        """
+        return map(self, values, contexts)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from gbpipes.core.keys import BatchContext
 from gbpipes.core.sample import Sample
 from gbpipes.engine.step import BatchStream, Boundary, RunOptions, Upstream
 from gbpipes.engine.threads import Job, Threads
-from gbpipes.steps.sampling import SampleLayers
+from gbpipes.steps.base import SampleStep
 
 CHUNK = 16
 """Batches that are sampled together."""
@@ -25,19 +25,20 @@ MOST_ROWS = 8192
 
 @dataclasses.dataclass(frozen=True)
 class SampleInChunks(Boundary):
-    """Takes the place of a `SampleLayers`, and gives its results."""
+    """Takes the place of a sampler's step, and gives its results."""
 
     takes = Sample
+    gives: type = Sample
 
     @classmethod
-    def of(cls, step: SampleLayers) -> SampleInChunks:
+    def of(cls, step: SampleStep) -> SampleInChunks:
         def start(upstream: Upstream, options: RunOptions) -> BatchStream:
             return _in_chunks(step, upstream(options))
 
-        return cls(f"{step} in chunks of {CHUNK}", start)
+        return cls(f"{step} in chunks of {CHUNK}", start, gives=step.gives)
 
 
-def _in_chunks(step: SampleLayers, stream: BatchStream) -> BatchStream:
+def _in_chunks(step: SampleStep, stream: BatchStream) -> BatchStream:
     ahead: list[tuple[list[BatchContext], Job]] = []
     with Threads(1) as threads, contextlib.closing(stream):  # type: ignore[type-var]
         while True:

@@ -123,12 +123,12 @@ def sample_in_chunks(steps: list[Step]) -> list[Step]:
     It follows the rewrites that look for a `SampleLayers`, because it hides that step.
     """
     source, sampler, *later = *steps, None
-    if not (isinstance(source, Read) and source.batch_size and isinstance(sampler, SampleLayers)):
+    if not (isinstance(source, Read) and source.batch_size and isinstance(sampler, SampleStep)):
         return steps
     loader = next((step for step in later if isinstance(step, Boundary)), None)
-    if loader is None or not loader.chooses_threads or not sampler.can_sample_together:
+    if loader is None or not loader.chooses_threads or not (fanouts := sampler.fanouts_together):
         return steps
-    is_small = most_rows(source.batch_size, sampler.options.fanouts) <= chunks.MOST_ROWS
+    is_small = most_rows(source.batch_size, fanouts) <= chunks.MOST_ROWS
     return [source, chunks.SampleInChunks.of(sampler), *steps[2:]] if is_small else steps
 
 

@@ -20,7 +20,7 @@ from gbpipes.core.types import as_tensor, of_type
 from gbpipes.engine.step import Step
 from gbpipes.kernels.cpu.paging import Pager
 from gbpipes.sampling.exclusion import without_seed_edges, without_seed_edges_in_place
-from gbpipes.sampling.hop import Eligibility, attribute_filters, node_ids
+from gbpipes.sampling.hop import Eligibility, Fanouts, attribute_filters, node_ids
 from gbpipes.sampling.layers import SamplingOptions, sample_in_one_call, sample_layers, with_attribute
 from gbpipes.sampling.seed_edges import ExclusionOptions
 from gbpipes.sampling.seeds import SeedNodes, ignored_negatives, seed_nodes
@@ -48,14 +48,10 @@ class SampleLayers(SampleStep):
             return sample_layers(value, seeds, self.csc, self.options, draw)
 
     def together(self, values: list[Sample], contexts: list[BatchContext]) -> Iterable[Sample]:
-        """The results for several batches of one source, from one kernel call if that can be.
-
-        Otherwise each is sampled as it is taken from the result, so that an error comes in its batch's turn.
-        """
         try:
             seeds = [*map(self._seeds, values, contexts)]
         except Exception:
-            return map(self, values, contexts)
+            return super().together(values, contexts)
         csc, options = self.csc, self.options
         draws = [*map(options.method.draw, contexts)]
         return sample_in_one_call(values, seeds, csc, options, draws) or (
@@ -63,11 +59,10 @@ class SampleLayers(SampleStep):
         )
 
     @property
-    def can_sample_together(self) -> bool:
-        """Whether `together` can be faster than a call for each batch."""
+    def fanouts_together(self) -> tuple[Fanouts, ...]:
         csc = self.csc
         plain = csc.is_whole and csc.indices.is_cpu and not csc.schema.typed
-        return plain and self.options.fits_one_call and self._pager is None
+        return self.options.fanouts if plain and self.options.fits_one_call and self._pager is None else ()
 
     def _seeds(self, value: Sample, context: BatchContext) -> SeedNodes:
         """The nodes from which to start, with warnings about what the batch has that is not heeded."""
