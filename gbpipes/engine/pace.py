@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from typing import NamedTuple
 
@@ -87,8 +86,8 @@ class Pace:
     def _threads_stall(self, load: Times, loop: Times, deliveries: list[float]) -> bool:
         """Whether threads gain so little that the calling thread should try, or has proved faster."""
         # Two threads deliver in pairs, and the median passes over a pause for a checkpoint or a log.
-        gaps = [(later - earlier) / 2 for earlier, later in zip(deliveries, deliveries[2:])]
-        kept, period = self._kept, statistics.median_low(gaps or [0.0])
+        gaps = sorted((later - earlier) / 2 for earlier, later in zip(deliveries, deliveries[2:]))
+        kept, period = self._kept, gaps[(len(gaps) - 1) // 2] if gaps else 0.0
         if kept.cheap:
             kept.alone, kept.stalled = period, _FADING * min(kept.stalled, _MOST_STALLED * period)
         else:
