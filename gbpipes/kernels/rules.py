@@ -42,6 +42,11 @@ class DrawOptions(NamedTuple):
     numbers: torch.Tensor | None = None
     """(columns,) int64: the columns' places in a larger frontier, which key their draws. Only on the CPU."""
 
+    @property
+    def has_own_variates(self) -> bool:
+        """Whether this is LABOR with an option under which an edge's rank is more than its source's hash."""
+        return self.labor and bool((self.replace and self.fanout > 0) or self.second_share or self.split_parallel)
+
 
 ALL_EDGES = DrawOptions(-1, False, 0, 0)
 """The draw that takes every edge."""

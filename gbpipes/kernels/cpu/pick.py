@@ -184,8 +184,7 @@ def pick_edges(
     positions, sources = empty_array(total, indptr.dtype), empty_array(total, graph_sources.dtype)
     most = fanout if replace else max(min(fanout, longest), 0)
 
-    filtered = filters is not None or (draw.labor and (replace or draw.second_share or draw.split_parallel))
-    filtered = filtered or (draw.labor and pieces is not None)
+    filtered = filters is not None or draw.has_own_variates or (draw.labor and pieces is not None)
     if reads_cold_files.get() and fanout and (filtered or draw.labor):
         _request_candidates(ranges, indices, draw, filters or Filters())
     labor = draw.labor and fanout >= 0 and not filtered

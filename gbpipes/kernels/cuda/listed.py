@@ -19,11 +19,6 @@ from gbpipes.kernels.rules import COPY_SHIFT, DrawOptions, Filters, bad_source, 
 _TYPE_BITS = 20  # a banned edge's source and type share one int64
 
 
-def has_own_variates(draw: DrawOptions) -> bool:
-    """Whether this is LABOR with an option under which an edge's rank is more than its source's hash."""
-    return draw.labor and bool(draw.replace or draw.second_share or draw.split_parallel)
-
-
 def pick_listed(
     ranges: torch.Tensor,
     indices: torch.Tensor,
@@ -43,7 +38,7 @@ def pick_listed(
     eligible, times, weights = _filter(filters, column, edges, nodes)
     before = count_before(eligible)
     # `choose` reads only the columns' lists, so it needs no count of them. The rest repeats the last edge.
-    only_lists = not (draw.latest or has_own_variates(draw))
+    only_lists = not (draw.latest or draw.has_own_variates)
     kept = positions_of(before, len(edges) if only_lists else read_sizes(before[-1:])[0])
     ends, column, edges, nodes = before[ends], column[kept], edges[kept], nodes[kept]
     weights = None if weights is None else weights[kept]

@@ -59,7 +59,7 @@ def count_before(chosen: torch.Tensor) -> torch.Tensor:
 
 def positions_of(before: torch.Tensor, count: int) -> torch.Tensor:
     """Where the first ``count`` chosen entries are, given their `count_before`. The last entry makes up a lack."""
-    return torch.searchsorted(before[1:-1], torch.arange(count, device=before.device), right=True)
+    return columns_of(before, count)  # each entry is a column of one edge or none
 
 
 def keep_rows(values: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 
 from gbpipes.kernels.bounds import first_true
 from gbpipes.kernels.cuda.choose import Picked, choose
-from gbpipes.kernels.cuda.listed import has_own_variates, pick_listed
+from gbpipes.kernels.cuda.listed import pick_listed
 from gbpipes.kernels.cuda.pairs import count_before, keep_rows
 from gbpipes.kernels.cuda.relabel import columns_of
 from gbpipes.kernels.rules import DrawOptions, Filters, bad_source
@@ -27,7 +27,7 @@ def pick_edges(
     """
     draw, filters = draw._replace(replace=draw.replace and draw.fanout > 0), filters or Filters()
     filtered = filters.before is not None or filters.banned is not None
-    if filtered or has_own_variates(draw):
+    if filtered or draw.has_own_variates:
         return pick_listed(ranges, indices, draw, filters, (first, count), dtype)
     return choose(ranges.contiguous(), indices, draw, filters.weights, (first, count), dtype)
 
